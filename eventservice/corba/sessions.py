@@ -69,6 +69,14 @@ class SessionServant(Servant, ES__POA.Session):
     def commit(self, changes: Any) -> None:
         self._commit(self._holder(), changes)
 
+    def commit_and_count(self, changes: Any) -> int:
+        holder = self._holder()
+        self._commit(holder, changes)
+        return holder.skipped()
+
+    def postpone(self, event_id: int, after_ms: int) -> None:
+        self._holder().postpone(event_id, after_ms / 1000)
+
     def commit_and_receive(self, changes: Any, most: int, wait_ms: int) -> list[Any]:
         holder = self._holder()
         self._commit(holder, changes)

@@ -30,6 +30,7 @@ class Draft:
         "charge",
         "expires_at",
         "key",
+        "known",
         "payload",
         "priority",
         "routing",
@@ -46,6 +47,7 @@ class Draft:
         self.priority = priority
         self.expires_at = expires_at  # wall time; 0 is never
         self.key = key  # a digest
+        self.known = False  # True if its key kept it from being stored
         self.wanted = True  # False if the supplier's side filtered it out
         self.routing: Routing | None = None  # what `targets` was worked out from
         self.targets: list[Target] = []

@@ -34,6 +34,7 @@ class Posting:
     def accept(self, draft: Draft) -> None:
         channel, ledger = self.channel, self.ledger
         if draft.key and not self._remember(draft.key):
+            draft.known = True
             return
         if draft.routing is not channel.routing:
             self.broker.routing(channel).route(draft, self.wall)

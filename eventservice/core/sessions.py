@@ -1,6 +1,7 @@
 """Sessions: numbered commits across channels, by one holder of a name at a time."""
 
 import hashlib
+import heapq
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from eventservice import log
 from eventservice.core import clients, consuming, supplying, transactions
-from eventservice.core.broker import Broker
+from eventservice.core.broker import Broker, Retry
 from eventservice.core.calls import interrupt
 from eventservice.core.changes import Change, Edit
 from eventservice.core.channels import Channel, Proxy
@@ -41,6 +42,7 @@ class Session:
         self.reader: Proxy | None = None  # its place among the source's consumers
         self.transaction: Transaction | None = None
         self.sent_ahead = 0
+        self.skipped = 0  # events of the last commit whose key was known
         self.on_trial: tuple[Delivery, int] | None = None  # a lone event, and its failures when received
         self.committing: Change | None = None  # every other call waits for this
         self.last_seen = now
@@ -286,6 +288,19 @@ def rollback(broker: Broker, session: Session, reason: str | None) -> None:
     transactions.end(broker, session, _failure(reason))
 
 
+def postpone(broker: Broker, session: Session, event_id: int, seconds: float) -> None:
+    held = []
+    if transaction := session.transaction:
+        transactions.check(broker, transaction)
+        held = transaction.held
+    delivery = next((each for each in held if each.event.id == event_id), None)
+    if delivery is None:
+        raise Refused(Cause.ROLLED_BACK)
+    held.remove(delivery)
+    delivery.queue.park(delivery)
+    heapq.heappush(broker.retries, Retry(broker.now() + seconds, id(delivery), delivery))
+
+
 def take_death_notice(session: Session) -> bool:
     """Whether the event received last has since had its last failed delivery. Says so only once."""
     trial, session.on_trial = session.on_trial, None
@@ -343,6 +358,7 @@ def commit(broker: Broker, session: Session, work: Work) -> Change:
         session.committing = None
         if done.error is None:
             session.record = record
+            session.skipped = session.sent_ahead - sum(not d.known for d in done.drafts) if transaction else 0
             verdicts.apply()
             if work.checkpoint:
                 kept[0].checkpoint_size = len(work.checkpoint[1])

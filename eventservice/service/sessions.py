@@ -76,6 +76,14 @@ class Holder:
             self._engine.writer.flush()
             return died
 
+    def skipped(self) -> int:
+        with self._engine.lock:
+            return self._session().skipped
+
+    def postpone(self, event_id: int, seconds: float) -> None:
+        with self._engine.lock:
+            sessions.postpone(self._broker, self._session(), event_id, seconds)
+
     def keep_alive(self) -> None:
         with self._engine.lock:
             sessions.keep_alive(self._broker, self._session())

@@ -542,8 +542,10 @@ omniORB.registerType(Session._NP_RepositoryId, _0_ES._d_Session, _0_ES._tc_Sessi
 Session._d_receive = ((omniORB.tcInternal.tv_ulong, omniORB.tcInternal.tv_ulong), (omniORB.typeMapping["IDL:ES/ReceivedSeq:1.0"], ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_send = ((omniORB.typeMapping["IDL:ES/OutgoingSeq:1.0"], ), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_commit = ((omniORB.typeMapping["IDL:ES/Work:1.0"], ), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Session._d_commit_and_count = ((omniORB.typeMapping["IDL:ES/Work:1.0"], ), (omniORB.tcInternal.tv_ulong, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_commit_and_receive = ((omniORB.typeMapping["IDL:ES/Work:1.0"], omniORB.tcInternal.tv_ulong, omniORB.tcInternal.tv_ulong), (omniORB.typeMapping["IDL:ES/ReceivedSeq:1.0"], ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_rollback = ((omniORB.tcInternal.tv_boolean, (omniORB.tcInternal.tv_wstring,0)), (omniORB.tcInternal.tv_boolean, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
+Session._d_postpone = ((omniORB.typeMapping["IDL:ES/EventId:1.0"], omniORB.tcInternal.tv_ulonglong), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_settle = ((omniORB.tcInternal.tv_ulonglong, ), (omniORB.tcInternal.tv_boolean, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_keep_alive = ((), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_ping = ((), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
@@ -566,11 +568,17 @@ class _objref_Session (CORBA.Object):
     def commit(self, *args):
         return self._obj.invoke("commit", _0_ES.Session._d_commit, args)
 
+    def commit_and_count(self, *args):
+        return self._obj.invoke("commit_and_count", _0_ES.Session._d_commit_and_count, args)
+
     def commit_and_receive(self, *args):
         return self._obj.invoke("commit_and_receive", _0_ES.Session._d_commit_and_receive, args)
 
     def rollback(self, *args):
         return self._obj.invoke("rollback", _0_ES.Session._d_rollback, args)
+
+    def postpone(self, *args):
+        return self._obj.invoke("postpone", _0_ES.Session._d_postpone, args)
 
     def settle(self, *args):
         return self._obj.invoke("settle", _0_ES.Session._d_settle, args)
@@ -597,7 +605,7 @@ class Session (PortableServer.Servant):
     _NP_RepositoryId = _0_ES.Session._NP_RepositoryId
 
 
-    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "rollback": _0_ES.Session._d_rollback, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "close": _0_ES.Session._d_close}
+    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_count": _0_ES.Session._d_commit_and_count, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "rollback": _0_ES.Session._d_rollback, "postpone": _0_ES.Session._d_postpone, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "close": _0_ES.Session._d_close}
 
 Session._omni_skeleton = Session
 _0_ES__POA.Session = Session

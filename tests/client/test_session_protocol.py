@@ -222,3 +222,24 @@ def test_on_multicast_only_the_last_subscriber_makes_room(service, client, front
     other.commit(work(1, [other.receive(1, 0)[0].id]))
     one.commit(work(2, [one.receive(1, 0)[0].id], [out(1, "g/news")]))
     assert service.ledger("g/news")["queued"] == 1
+
+
+def test_a_commit_counts_the_events_whose_key_was_known(service, session, drain):
+    assert session.commit_and_count(work(1, [], [out(1, key="a"), out(2, key="a"), out(3)])) == 1
+    session.send([out(4, key="a"), out(5, key="b")])
+    second = work(2, [], [out(6, key="b"), out(7, key="c")], ahead=2)
+    assert (session.commit_and_count(second), session.commit_and_count(second)) == (2, 2)
+    assert session.commit_and_count(work(3)) == 0
+    service.make("g/full", ptp=True, edmax=1)
+    counts = [session.commit_and_count(work(number, [], [out(8, "g/full", "k")])) for number in (4, 5)]
+    assert (counts, drain()) == ([0, 1], [1, 3, 5, 7])
+
+
+def test_a_postponed_event_leaves_the_transaction_and_comes_again_uncounted(session):
+    a, b, c = session.receive(3, 0)
+    session.postpone(a.id, 3_600_000)
+    session.postpone(b.id, 100)
+    with refused(Cause.ROLLED_BACK):
+        session.postpone(a.id, 0)
+    session.commit(work(1, [c.id]))
+    assert (seen(session.receive(3, 10_000)), session.backlog()) == ([("b", 0)], 2)
