@@ -21,7 +21,7 @@ run: $(VENV)/installed
 	@exec $(BIN)/esstart --foreground
 
 demo: $(VENV)/installed
-	@$(BIN)/python -m eventservice.proof.demo
+	@$(BIN)/python examples/demo.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

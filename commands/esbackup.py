@@ -14,9 +14,9 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import Cause, CommandError, Refused, UsageError
 from eventservice.home import Home, checked_database
-from eventservice_commands.auditing import audited, surviving_a_crash, verify_folder
-from eventservice_commands.common import command, json_option
-from eventservice_commands.output import note, print_json, progress, say, size
+from eventservice_commands.shared.auditing import audited, surviving_a_crash, verify_folder
+from eventservice_commands.shared.output import note, print_json, progress, say, size
+from eventservice_commands.shared.program import command, json_option
 
 if TYPE_CHECKING:
     from eventservice.admin.copying import Target

@@ -4,9 +4,8 @@ import click
 
 from eventservice.admin.access import open_admin
 from eventservice.home import Home
-from eventservice_commands.common import command, group_option, option_c
-from eventservice_commands.output import say
-from eventservice_commands.parsing import Several
+from eventservice_commands.shared.output import say
+from eventservice_commands.shared.program import Several, command, group_option, option_c
 
 
 @command(example="eschgblock -g shop -c orders -b on")

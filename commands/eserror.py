@@ -6,8 +6,8 @@ import click
 
 from eventservice.errors import INTERSTAGE, INTERSTAGE_ALTERNATE, Cause, CommandError, UsageError, cause_of
 from eventservice.home import Home
-from eventservice_commands.common import command, json_option
-from eventservice_commands.output import print_json, print_table, say
+from eventservice_commands.shared.output import print_json, print_table, say
+from eventservice_commands.shared.program import command, json_option
 
 VENDORS = {0x4F4D0: "the OMG's standard codes", 0x41540: "omniORB's codes"}
 

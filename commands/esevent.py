@@ -10,8 +10,7 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
-from eventservice_commands.common import Decorator, command, group, json_option, path_argument, split_path
-from eventservice_commands.output import (
+from eventservice_commands.shared.output import (
     counted,
     duration,
     json_list,
@@ -21,7 +20,15 @@ from eventservice_commands.output import (
     progress,
     say,
 )
-from eventservice_commands.overview import Row
+from eventservice_commands.shared.overview import Row
+from eventservice_commands.shared.program import (
+    Decorator,
+    command,
+    group,
+    json_option,
+    path_argument,
+    split_path,
+)
 
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
@@ -116,7 +123,7 @@ def show(
     home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool, most: int | None
 ) -> None:
     """Print events' contents, with member names."""
-    from eventservice_commands import payloads
+    from eventservice_commands.shared import payloads
 
     _check(path, ids, everything)
     limit = most or (None if everything or ids else SHOWN)

@@ -8,8 +8,8 @@ from eventservice.admin.access import open_admin
 from eventservice.core.records import NOTIFICATION, OMNIEVENTS
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.common import command, json_option, option_c, option_g
-from eventservice_commands.output import print_json, say
+from eventservice_commands.shared.output import print_json, say
+from eventservice_commands.shared.program import command, json_option, option_c, option_g
 
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from eventservice.home import Home
-from eventservice_commands.common import command, json_option
-from eventservice_commands.output import print_json, say
+from eventservice_commands.shared.output import print_json, say
+from eventservice_commands.shared.program import command, json_option
 
 
 @command(example='omniidl -bcxx -I/usr/share/idl/omniORB -I/usr/share/idl/omniORB/COS "$(esidl)"')

@@ -6,10 +6,9 @@ from eventservice.admin.access import open_admin
 from eventservice.core.settings import MAX_CLIENTS, PERSIST
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.common import command, group_option, option_c
-from eventservice_commands.output import note, say
-from eventservice_commands.parsing import Several
-from eventservice_commands.setting_options import channel_options, report_set, typed_settings
+from eventservice_commands.shared.output import note, say
+from eventservice_commands.shared.program import Several, command, group_option, option_c
+from eventservice_commands.shared.settings import channel_options, report_set, typed_settings
 
 UNIMPLEMENTED = {
     "-ots": "use -tran, or a session for a commit across channels and databases",

@@ -8,9 +8,9 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.common import command, json_option, option_g
-from eventservice_commands.output import print_json, say
-from eventservice_commands.overview import advice, headline, print_channels
+from eventservice_commands.shared.output import print_json, say
+from eventservice_commands.shared.overview import advice, headline, keep_showing, print_channels
+from eventservice_commands.shared.program import command, json_option, option_g
 
 
 @command(example="esmonitor\nesmonitor --watch")
@@ -34,8 +34,6 @@ def main(home: Home, group: str | None, watch: bool, interval: float, as_json: b
     if watch:
         if as_json:
             raise UsageError("--watch has no JSON form; call esmonitor --json as often as you need")
-        from eventservice_commands.watch import keep_showing
-
         keep_showing(home, look, interval)
         return
     status, channels = look()

@@ -6,9 +6,9 @@ import click
 
 from eventservice.admin.access import open_admin
 from eventservice.home import Home
-from eventservice_commands.common import command, group_option, json_option, option_c
-from eventservice_commands.output import counted, duration, print_json, print_table, progress, say
-from eventservice_commands.overview import Row, advice, headline, print_channels
+from eventservice_commands.shared.output import counted, duration, print_json, print_table, progress, say
+from eventservice_commands.shared.overview import Row, advice, headline, print_channels
+from eventservice_commands.shared.program import command, group_option, json_option, option_c
 
 HEADINGS = ("ID", "ROLE", "STYLE", "ADDRESS", "SESSION", "STATE", "DURABLE", "BACKLOG", "TRAN", "IDLE")
 

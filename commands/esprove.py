@@ -15,8 +15,8 @@ from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home, checked_database
 from eventservice.proof.faults import Fault, most_blows
 from eventservice.proof.modes import Mode
-from eventservice_commands.common import command, json_option
-from eventservice_commands.output import note, print_json, print_table, say
+from eventservice_commands.shared.output import note, print_json, print_table, say
+from eventservice_commands.shared.program import command, json_option
 
 if TYPE_CHECKING:
     from eventservice.proof.pair import TwoNodes

@@ -5,9 +5,9 @@ import click
 
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.common import command, path_argument
-from eventservice_commands.output import note
-from eventservice_commands.reaching import address_option, reach
+from eventservice_commands.shared.connection import address_option, reach
+from eventservice_commands.shared.output import note
+from eventservice_commands.shared.program import command, path_argument
 
 if TYPE_CHECKING:
     from eventservice.client import Event, Transaction
@@ -43,7 +43,7 @@ def main(
     from omniORB import CORBA
 
     from eventservice.client.service import check_name
-    from eventservice_commands.lines import line_of
+    from eventservice_commands.shared.lines import line_of
 
     try:
         check_name(name)

@@ -6,12 +6,12 @@ import click
 
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
-from eventservice_commands.common import command, path_argument
-from eventservice_commands.output import counted
-from eventservice_commands.reaching import address_option, reach
+from eventservice_commands.shared.connection import address_option, reach
+from eventservice_commands.shared.output import counted
+from eventservice_commands.shared.program import command, path_argument
 
 if TYPE_CHECKING:
-    from eventservice_commands.lines import Line
+    from eventservice_commands.shared.lines import Line
 
 
 @command(example="echo hello | espush shop/orders")
@@ -42,7 +42,7 @@ def main(
     from omniORB import CORBA
 
     from eventservice.client import errors, events
-    from eventservice_commands import lines
+    from eventservice_commands.shared import lines
 
     if key == "" or (key and key_field is not None):
         raise UsageError("give either --key, not empty, or --key-field")

@@ -4,8 +4,8 @@ import click
 
 from eventservice.admin.access import open_admin
 from eventservice.home import Home
-from eventservice_commands.common import channels_option, command, group_option
-from eventservice_commands.output import say
+from eventservice_commands.shared.output import say
+from eventservice_commands.shared.program import channels_option, command, group_option
 
 
 @command(example="esrmchnl -g shop -c orders")

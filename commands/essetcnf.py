@@ -10,9 +10,9 @@ from eventservice.admin.access import open_admin
 from eventservice.core.settings import SETTINGS
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.common import command, json_option
-from eventservice_commands.output import print_json, say
-from eventservice_commands.setting_options import (
+from eventservice_commands.shared.output import print_json, say
+from eventservice_commands.shared.program import command, json_option
+from eventservice_commands.shared.settings import (
     choose_action,
     print_settings,
     report_not_needed,

@@ -7,10 +7,10 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.common import command, json_option, option_c, option_g
-from eventservice_commands.output import print_json, print_table, say
-from eventservice_commands.overview import Row, advice, path_of
-from eventservice_commands.setting_options import (
+from eventservice_commands.shared.output import print_json, print_table, say
+from eventservice_commands.shared.overview import Row, advice, path_of
+from eventservice_commands.shared.program import command, json_option, option_c, option_g
+from eventservice_commands.shared.settings import (
     channel_options,
     choose_action,
     print_settings,

@@ -15,8 +15,8 @@ from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS
 from eventservice.core.settings import SETTINGS, Values, is_wildcard, split_address
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
-from eventservice_commands.common import command
-from eventservice_commands.output import note, say
+from eventservice_commands.shared.output import note, say
+from eventservice_commands.shared.program import command
 
 if TYPE_CHECKING:
     from eventservice.server import Server

@@ -2,8 +2,8 @@
 
 from eventservice.admin.access import open_admin
 from eventservice.home import Home
-from eventservice_commands.common import channels_option, command, group_option
-from eventservice_commands.output import note, say
+from eventservice_commands.shared.output import note, say
+from eventservice_commands.shared.program import channels_option, command, group_option
 
 
 @command(example="esstartchnl -g shop -c orders")

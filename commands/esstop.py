@@ -11,8 +11,8 @@ import click
 from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS, Connection
 from eventservice.errors import CommandError
 from eventservice.home import Home
-from eventservice_commands.common import command
-from eventservice_commands.output import say
+from eventservice_commands.shared.output import say
+from eventservice_commands.shared.program import command
 
 ANSWER_SECONDS = 5
 

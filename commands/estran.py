@@ -8,9 +8,9 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import CommandError
 from eventservice.home import Home
-from eventservice_commands.common import command, group, json_option
-from eventservice_commands.output import counted, duration, print_json, print_table, say
-from eventservice_commands.reaching import address_option, reach
+from eventservice_commands.shared.connection import address_option, reach
+from eventservice_commands.shared.output import counted, duration, print_json, print_table, say
+from eventservice_commands.shared.program import command, group, json_option
 
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin

@@ -1,4 +1,4 @@
-"""Shows what the service promises on a throw-away system: `esprove` and the demo.
+"""Shows what the service promises on a throw-away system, for `esprove`.
 
 system     the system under test: real service processes on a scratch folder
 faults     what is done to it, and when

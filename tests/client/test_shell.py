@@ -8,7 +8,7 @@ import time
 import pytest
 
 from eventservice.client import Structured
-from eventservice_commands.lines import line_of
+from eventservice_commands.shared.lines import line_of
 from tests.harness import BIN, free_port, wait_until
 
 pytestmark = pytest.mark.usefixtures("client")

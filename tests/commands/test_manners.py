@@ -14,7 +14,7 @@ import click
 import pytest
 
 from eventservice.errors import Cause
-from eventservice_commands.output import table_lines
+from eventservice_commands.shared.output import table_lines
 from tests.commands.shell import data, failure, sh
 from tests.harness import BIN, ROOT, wait_until
 

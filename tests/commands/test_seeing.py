@@ -8,7 +8,7 @@ from omniORB import CORBA
 
 from eventservice.errors import Cause
 from eventservice.home import Home
-from eventservice_commands.watch import Trends
+from eventservice_commands.shared.overview import Trends
 from tests.commands.shell import data, failure, make_dead_letters, push, sh, terminal
 from tests.harness import Channel, refused, wait_until
 

@@ -83,7 +83,7 @@ def test_the_file_is_private_and_rotated(tmp_path):
 
 def actions_in_the_code():
     """The words in the first argument of each call of the log."""
-    for path in [*(ROOT / "eventservice").rglob("*.py"), *(ROOT / "commands").glob("*.py")]:
+    for path in [*(ROOT / "eventservice").rglob("*.py"), *(ROOT / "commands").rglob("*.py")]:
         text = path.read_text()
         # The client library has a logger of its own.
         for node in ast.walk(ast.parse("" if path.parent.name == "client" else text)):

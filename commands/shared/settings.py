@@ -7,8 +7,8 @@ import click
 
 from eventservice.core.settings import NOT_NEEDED, SETTINGS, Setting
 from eventservice.errors import UsageError
-from eventservice_commands.common import Decorator
-from eventservice_commands.output import say
+from eventservice_commands.shared.output import say
+from eventservice_commands.shared.program import Decorator
 
 _PREFIX = "set_"  # a setting's name may start with a digit
 

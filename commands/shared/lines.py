@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from eventservice.client import Structured
-from eventservice_commands import payloads
+from eventservice_commands.shared import payloads
 
 READ_BYTES = 1 << 20
 MOST_LINES = 1000

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from eventservice.admin.access import open_engine
 from eventservice.errors import CommandError
 from eventservice.home import Home
-from eventservice_commands.output import counted, print_json, progress, say
+from eventservice_commands.shared.output import counted, print_json, progress, say
 
 if TYPE_CHECKING:
     from eventservice.service.engine import Engine
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @contextmanager
 def audited(home: Home) -> Iterator[tuple["Engine", list[str]]]:
     from eventservice.core.audit import audit
-    from eventservice_commands import payloads
+    from eventservice_commands.shared import payloads
 
     if not home.store.is_dir() or not any(home.store.iterdir()):
         raise CommandError(f"there is no store in {home.path}; name a state folder, or a copy of one")
