@@ -1,0 +1,135 @@
+"""Stores that the first release left in a crash open whole. format1/make.py says what is in them."""
+
+import gzip
+import json
+import struct
+from pathlib import Path
+
+import psycopg
+import pytest
+from omniORB import CORBA
+
+from eventservice.errors import Cause
+from eventservice.stubs import ES
+from tests import notify
+from tests.harness import ENGINES, Channel, Client, Service, orb, refused, to_any, wait_until
+
+KEPT = Path(__file__).parent / "format1"
+
+
+def unpack(folder, url=""):
+    """Puts the kept store into a new state folder, or into the empty database at `url`."""
+    if url:
+        with psycopg.connect(url) as connection:
+            connection.execute(gzip.decompress((KEPT / "postgres.sql.gz").read_bytes()))
+    else:
+        (folder / "store").mkdir(parents=True)
+        (folder / "store/data.mdb").write_bytes(gzip.decompress((KEPT / "data.mdb.gz").read_bytes()))
+
+
+class OldSystem:
+    def __init__(self, folder, url):
+        unpack(folder, url)
+        self.facts = json.loads((KEPT / "facts.json").read_text())["postgres" if url else "lmdb"]
+        self.service = Service(folder, url)
+
+    def saved(self, name):
+        """A reference that a client saved, with only its port changed to this test's."""
+        old, new = (b"127.0.0.1\0" + struct.pack("<H", p) for p in (self.facts["port"], self.service.port))
+        reference = self.facts["references"][name]
+        assert old.hex() in reference
+        return orb().string_to_object(reference.replace(old.hex(), new.hex()))
+
+
+@pytest.fixture(params=ENGINES)
+def old(request, tmp_path):
+    url = request.getfixturevalue("cluster").new_database() if request.param == "postgres" else ""
+    system = OldSystem(tmp_path / "state", url)
+    yield system
+    system.service.kill()
+    assert "internal_error" not in system.service.log, system.service.log
+
+
+def check_configuration(old):
+    service = old.service
+    assert service.admin("status")["store_id"] == old.facts["store_id"]
+    channels = {f"{row['group']}/{row['channel']}": row for row in service.admin("channels")}
+    assert set(channels) == {
+        "shop/orders", "shop/news", "net/alarms", "link/source", "link/target", "omniEvents/made",
+        "misc/volatile", "misc/blocked", "misc/quiet", "misc/tran",
+    }  # fmt: skip
+    assert not channels["misc/volatile"]["persistent"]
+    assert channels["misc/blocked"]["state"] == "blocked"
+    settings = service.admin("settings", group="shop", channel="orders")
+    assert [settings[name]["value"] for name in ("wtime", "redeliver", "edmax")] == [7, 3, 5000]
+    assert old.saved("factory channel")._narrow(ES.EventChannel).is_alive()
+
+
+def check_session(old):
+    """Its events in order, its dead letter, checkpoint, keys and decision."""
+    service, store_id = old.service, old.facts["store_id"]
+    ledger = service.ledger("shop/orders")
+    assert [ledger[state] for state in ("accepted", "consumed", "dead", "queued")] == [305, 1, 1, 303]
+    (letter,) = service.admin("events", path="shop/orders", dead=True)
+    assert letter["reason"] == "no order number"
+    service.run("esevent", "redo", "shop/orders", "--dead", "--all")
+
+    front = service.object("EventService", ES.Service).full_reference()
+    (branch,) = front.unfinished(store_id)
+    assert (branch.session_name, branch.number, branch.database) == ("billing", 2, "shop@1")
+    assert front.resolve(store_id, branch) == ES.COMMITTED
+
+    session = old.saved("session")
+    assert session.settle(3)
+    sent = [ES.Outgoing("shop/orders", key, ES.Event(data=to_any(key))) for key in ("key-1", "鍵", "new")]
+    session.commit(ES.Work(4, [], [], [], sent, 0, [], []))
+    events = session.receive(1000, 0)
+    expected = ["in steps", "東京", "L" * 20_000, *range(300), "poison", "new"]
+    assert [event.body.data.value() for event in events] == expected
+    assert events[0].checkpoint.value() == "halfway"
+    assert front.open_session("billing", "shop/orders").last_number == 4
+
+
+def check_subscriptions(old):
+    assert Client(None, old.saved("quick")).drain() == ["b" * 5000, "c"]
+    assert Client(None, old.saved("slow")).drain() == ["a", "b" * 5000, "c"]
+    assert old.service.ledger("shop/news")["consumed"] == 3
+
+
+def check_filters(old):
+    (info,) = old.saved("filter").get_all_constraints()
+    assert info.constraint_expression.constraint_expr == "$n > 0"
+    assert all(row["expires_at"] for row in old.service.admin("events", path="net/alarms"))
+    assert notify.drain(old.saved("filtered")) == [3, 2, 1]  # by priority
+    old.saved("alarm supplier").push_structured_events([notify.event(n, n=n) for n in (0, 2, 4)])
+    assert notify.drain(old.saved("filtered")) == [2]
+
+
+def check_other_clients(old):
+    service = old.service
+    old.saved("dormant").push(to_any("awake"))
+    assert service.ledger("misc/quiet")["queued"] == 1
+
+    Channel(service, "link/source").supplier().push("across")
+    wait_until(lambda: service.ledger("link/target")["queued"] == 1)
+
+    consumer = Channel(service, "misc/tran").consumer()
+    consumer.begin()
+    assert consumer.drain() == ["committed"]
+    consumer.commit()
+
+    with refused(Cause.CHANNEL_BLOCKED):
+        Channel(service, "misc/blocked").supplier().push("refused")
+    with pytest.raises(CORBA.OBJECT_NOT_EXIST):
+        Channel(service, "misc/gone").supplier()
+
+
+def test_everything_in_a_format_1_store_is_found(old):
+    old.service.start()
+    check_configuration(old)
+    check_session(old)
+    check_subscriptions(old)
+    check_filters(old)
+    check_other_clients(old)
+    old.service.stop()
+    old.service.run("esbackup", "--verify", *[] if old.service.home.database else [old.service.home.path])
