@@ -1,1 +1,1 @@
-"""The benchmark. docs/performance.md gives its method; `python -m bench --help` its options."""
+"""The benchmark. docs/reference/performance.md gives its method; `python -m bench --help` its options."""

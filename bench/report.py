@@ -1,4 +1,4 @@
-"""Rewrites the marked parts of docs/performance.md, and its charts, from results.json."""
+"""Rewrites the marked parts of docs/reference/performance.md, and its charts, from results.json."""
 
 import re
 
@@ -9,7 +9,7 @@ from bench.rows.soak import SOAK
 from bench.stage import ROOT
 from bench.tables import Measured, conditions_table, medians_table, timeline_table
 
-DOCS = ROOT / "docs"
+DOCS = ROOT / "docs" / "reference"
 _MARKED = re.compile(r"(?<=<!-- bench: )(\w+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 
 

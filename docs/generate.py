@@ -32,7 +32,8 @@ def settings_page() -> str:
 
 `essetcnf -s` sets the service's values, and `essetcnfchnl -s` those of a group or channel. Channel beats
 group, and group beats service. The value `default` unsets. A change is in force when the command returns,
-unless its row says that it needs a restart. In a [configuration file](operating.md#configuration-as-a-file)
+unless its row says that it needs a restart. In a
+[configuration file](../how-to/operating.md#configuration-as-a-file)
 the key is the option without its dash.
 
 ## For the service, a group or a channel
@@ -78,8 +79,8 @@ Interstage also has a `0x464a09xx` form of each. The client library and `eserror
 """
 
 
-PAGES = {"settings.md": settings_page, "errors.md": errors_page}
+PAGES = {"reference/settings.md": settings_page, "reference/errors.md": errors_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
-        Path(__file__).with_name(name).write_text(page(), encoding="utf-8")
+        (Path(__file__).parent / name).write_text(page(), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The library that applications import. docs/python.md is its reference."""
+"""The library that applications import. docs/reference/python.md is its reference."""
 
 from eventservice.client.databases import DatabaseUnusable
 from eventservice.client.errors import can_start_over, is_timeout

@@ -1,4 +1,4 @@
-"""The Notification Service's default constraint language; docs/filters.md is its reference.
+"""The Notification Service's default constraint language; docs/reference/filters.md is its reference.
 
 `parser` reads an expression by `grammar.lark` and has `closures` build one function for each
 operator. At run time those functions fetch values from a `Subject` along `paths`, and combine

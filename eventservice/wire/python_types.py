@@ -1,4 +1,4 @@
-"""The TypeCodes for Python data that no basic CORBA type holds. docs/payloads.md gives them as IDL."""
+"""TypeCodes for Python data that no basic CORBA type holds. docs/reference/payloads.md has their IDL."""
 
 from omniORB import CORBA, tcInternal
 

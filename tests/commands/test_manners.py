@@ -32,7 +32,7 @@ def test_help_has_an_example_and_the_manual_has_the_command(name, capsys):
         assert ended.value.code == 0
         assert name in text.partition("Example:")[2]
         assert "-M NAME" in text or (is_group and not words)
-    assert f"`{name}" in (ROOT / "docs/commands.md").read_text()
+    assert f"`{name}" in (ROOT / "docs/reference/commands.md").read_text()
 
 
 @pytest.mark.parametrize(

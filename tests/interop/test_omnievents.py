@@ -15,7 +15,7 @@ from tests.stock_clients import ON_LOOPBACK
 RECORD = struct.Struct("=IIIi")  # what `events` writes for a long: seconds, nanoseconds, TCKind, value
 TK_LONG = 3
 
-# Each is in docs/omnievents.md.
+# Each is in docs/how-to/from-omnievents.md.
 DIFFERENCES = {
     "an InsName with a slash": ("ok", "InvalidCriteria"),
     "an InsName with a blank": ("ok", "InvalidCriteria"),

@@ -75,7 +75,9 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
     promtool("test", "rules", tmp_path / "tests.yml")
     alerts = set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
     assert alerts == {name for _, firing in CASES for name in firing}
-    assert alerts == set(re.findall(r"^\| `(Event\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M))
+    assert alerts == set(
+        re.findall(r"^\| `(Event\w+)`", (ROOT / "docs/reference/monitoring.md").read_text(), re.M)
+    )
 
 
 LARGE_ROUND_TRIP = """

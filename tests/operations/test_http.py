@@ -76,7 +76,7 @@ def test_metrics_pass_promtool_and_match_the_manual_and_the_alerts(service):
     assert checked.returncode == 0, checked.stderr
     served = set(re.findall(r"^eventservice_\w+", text, re.M))
     assert served == set(
-        re.findall(r"^\| `(eventservice_\w+)", (ROOT / "docs/monitoring.md").read_text(), re.M)
+        re.findall(r"^\| `(eventservice_\w+)", (ROOT / "docs/reference/monitoring.md").read_text(), re.M)
     )
     assert served > set(re.findall(r"eventservice_\w+", (ROOT / "conf/alerts.yml").read_text()))
 

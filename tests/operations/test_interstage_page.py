@@ -1,4 +1,4 @@
-"""docs/interstage.md against the tables that it describes."""
+"""docs/how-to/from-interstage.md against the tables that it describes."""
 
 import re
 
@@ -8,7 +8,7 @@ from eventservice.stubs import ES__POA
 from eventservice_commands.esmkchnl import UNIMPLEMENTED
 from tests.harness import ROOT
 
-PAGE = (ROOT / "docs/interstage.md").read_text()
+PAGE = (ROOT / "docs/how-to/from-interstage.md").read_text()
 
 
 def test_it_lists_each_of_interstages_minor_codes():

@@ -1,4 +1,4 @@
-"""conf/stunnel-*.conf, set up as docs/security.md says."""
+"""conf/stunnel-*.conf, set up as docs/how-to/security.md says."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ HOME, NAME, MOUTH = "198.51.100.1", "events.example.com", "127.0.0.1:11171"
 
 
 def make_certificates(folder):
-    blocks = re.findall(r"```shell\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.S)
+    blocks = re.findall(r"```shell\n(.*?)```", (ROOT / "docs/how-to/security.md").read_text(), re.S)
     (script,) = [block for block in blocks if "openssl" in block]
     folder.mkdir()
     subprocess.run(["bash", "-ec", script], cwd=folder, check=True, capture_output=True)

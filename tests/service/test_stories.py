@@ -1,4 +1,4 @@
-"""The trap and the cure of docs/transactions.md."""
+"""The trap and the cure of docs/reference/transactions.md."""
 
 import threading
 import time

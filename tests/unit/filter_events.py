@@ -43,7 +43,7 @@ def untyped(value):
 
 
 def alarm():
-    """The example event of docs/filters.md."""
+    """The example event of docs/reference/filters.md."""
     data = {
         "severity": 3,
         "site": "東京",

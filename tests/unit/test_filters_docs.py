@@ -1,4 +1,4 @@
-"""Runs the examples of docs/filters.md."""
+"""Runs the examples of docs/reference/filters.md."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import pytest
 from eventservice.filters import InvalidConstraint, limits
 from tests.unit.filter_events import alarm, matches, pairs, untyped
 
-PAGE = (Path(__file__).parents[2] / "docs" / "filters.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/filters.md").read_text(encoding="utf-8")
 
 
 def rows_under(*columns):

@@ -94,7 +94,9 @@ def actions_in_the_code():
 
 
 def test_the_manual_lists_every_action():
-    table = (ROOT / "docs/monitoring.md").read_text().partition("### Actions")[2].partition("\n#")[0]
+    table = (
+        (ROOT / "docs/reference/monitoring.md").read_text().partition("### Actions")[2].partition("\n#")[0]
+    )
     listed = set(re.findall(r"^\| `(\w+)` \|", table, re.M))
     # The code chooses these at run time.
     chosen = {"repeats_left_out", "not_allowed", "callback_not_allowed", "disconnected"}
