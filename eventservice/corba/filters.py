@@ -16,7 +16,7 @@ from eventservice.core.filtering import Constraint, Entry
 from eventservice.core.qos import number_of
 from eventservice.core.routing import best_first, rules_of
 from eventservice.errors import Cause, Refused
-from eventservice.filters import GRAMMARS, InvalidConstraint, Subject, compile_constraint
+from eventservice.filters import GRAMMARS, FilterInput, InvalidConstraint, compile_constraint
 
 import CosNotification
 import CosNotifyFilter
@@ -114,7 +114,7 @@ class ConstraintsServant(Servant):
     def info(self, number: int, entry: Entry) -> Any:
         raise NotImplementedError
 
-    def outcome(self, event: Subject) -> Any:
+    def outcome(self, event: FilterInput) -> Any:
         raise NotImplementedError
 
     @contextmanager
@@ -163,7 +163,7 @@ class ConstraintsServant(Servant):
             filtering.destroy(self.broker, source)
 
     def match(self, data: wire.OpaqueAny) -> Any:
-        return self.outcome(Subject(wire.value_of(data), structured=False))
+        return self.outcome(FilterInput(wire.value_of(data), structured=False))
 
     def match_structured(self, event: Any) -> Any:
         return self.outcome(self.broker.payload_reader.subject(wire.pack_structured(event)))
@@ -181,7 +181,7 @@ class FilterServant(ConstraintsServant, CosNotifyFilter__POA.Filter):
     def info(self, number: int, entry: Entry) -> Any:
         return CosNotifyFilter.ConstraintInfo(_expression(entry), number)
 
-    def outcome(self, event: Subject) -> bool:
+    def outcome(self, event: FilterInput) -> bool:
         with self.engine.lock:
             rules = rules_of(self.subject())
         return any(test(event) for test, _ in rules)
@@ -220,7 +220,7 @@ class MappingFilterServant(ConstraintsServant, CosNotifyFilter__POA.MappingFilte
     def info(self, number: int, entry: Entry) -> Any:
         return CosNotifyFilter.MappingConstraintInfo(_expression(entry), number, _value(entry))
 
-    def outcome(self, event: Subject) -> tuple[bool, wire.OpaqueAny]:
+    def outcome(self, event: FilterInput) -> tuple[bool, wire.OpaqueAny]:
         with self.engine.lock:
             source = self.subject()
             entries, rules = list(source.record.constraints.values()), rules_of(source)

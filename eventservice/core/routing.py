@@ -7,7 +7,7 @@ from eventservice.core.channels import Admin, Channel, Filter, Proxy
 from eventservice.core.events import PLAIN_RANK, Draft
 from eventservice.core.queues import SHARED, Queue
 from eventservice.core.records import Properties
-from eventservice.filters import Subject, compile_constraint
+from eventservice.filters import FilterInput, compile_constraint
 
 # CosNotification's OrderPolicy and DiscardPolicy values.
 ANY_ORDER, FIFO_ORDER, PRIORITY_ORDER, DEADLINE_ORDER, LIFO_ORDER = range(5)
@@ -16,7 +16,7 @@ LONGEST_TIME = (1 << 64) - 1
 HIGHEST_PRIORITY = 32767
 NEVER = float("inf")  # as a draft's expiry, it beats every default
 
-Test = Callable[[Subject], bool]
+Test = Callable[[FilterInput], bool]
 Rule = tuple[Test, int | None]  # a constraint, and its result in a mapping filter
 FindFilter = Callable[[str], Filter | None]
 
@@ -24,7 +24,7 @@ FindFilter = Callable[[str], Filter | None]
 class PayloadReader(Protocol):
     """The core never looks inside a payload itself."""
 
-    def subject(self, payload: bytes) -> Subject: ...
+    def subject(self, payload: bytes) -> FilterInput: ...
 
     def repository_id(self, payload: bytes) -> str: ...
 
@@ -96,7 +96,7 @@ class Mapping:
         self._rules = [(rules[index][0], bounded(rules[index][1])) for index in best_first(rules)]
         self.default = bounded((source.record.default or {}).get("number"))
 
-    def matched(self, subject: Subject) -> int | None:
+    def matched(self, subject: FilterInput) -> int | None:
         return next((result for test, result in self._rules if test(subject)), None)
 
 
@@ -130,7 +130,7 @@ class Route:
             self.looks_inside or self.priority or self.timeout or self.discard in (PRIORITY_ORDER, LIFO_ORDER)
         )
 
-    def target(self, draft: Draft, subject: Subject | None, wall: float) -> Target:
+    def target(self, draft: Draft, subject: FilterInput | None, wall: float) -> Target:
         # A matching mapping constraint beats the event's own value, which beats every default.
         priority = self.priority if draft.priority is None else draft.priority
         expires_at = draft.expires_at or expiry(wall, self.timeout)

@@ -60,18 +60,22 @@ class _Rules(Transformer[Token, Operand]):
 
     def sum(self, first: Operand, *symbols_and_operands: Any) -> Operand:
         symbols = map(str, symbols_and_operands[::2])
-        return closures.arithmetic(first, list(zip(symbols, symbols_and_operands[1::2], strict=True)))
+        rest = list(zip(symbols, symbols_and_operands[1::2], strict=True))
+        return closures.apply(closures.arithmetic, first, rest)
 
     product = sum
 
     def comparison(self, left: Operand, symbol: Token, right: Operand) -> Operand:
-        return closures.comparison(left, str(symbol), right)
+        return closures.apply(closures.comparison, left, str(symbol), right)
 
     def membership(self, element: Operand, sequence: Operand) -> Operand:
-        return closures.membership(element, sequence)
+        return closures.apply(closures.membership, element, sequence)
 
     def substring(self, part: Operand, whole: Operand) -> Operand:
-        return closures.substring(part, whole)
+        return closures.apply(closures.substring, part, whole)
+
+    def grouped(self, operand: Operand) -> Operand:
+        return closures.grouped(operand)
 
     def negated(self, operand: Operand) -> Operand:
         return closures.negation(operand)

@@ -14,7 +14,7 @@ from eventservice.core.calls import Call
 from eventservice.core.channels import Proxy
 from eventservice.core.loading import load
 from eventservice.errors import Cause, Refused
-from eventservice.filters import Subject
+from eventservice.filters import FilterInput
 from eventservice.service.callers import Callers, User
 from eventservice.service.writer import Writer
 from eventservice.store import DurableStore, Lease
@@ -26,10 +26,10 @@ T = TypeVar("T")
 class WirePayloads:
     """Imports the ORB only when a payload is looked at, which most commands never do."""
 
-    def subject(self, payload: bytes) -> Subject:
+    def subject(self, payload: bytes) -> FilterInput:
         from eventservice import wire
 
-        return Subject(wire.inspect(payload), wire.is_structured(payload))
+        return FilterInput(wire.inspect(payload), wire.is_structured(payload))
 
     def repository_id(self, payload: bytes) -> str:
         from eventservice import wire

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from eventservice.filters import Subject, compile_constraint
+from eventservice.filters import FilterInput, compile_constraint
 from eventservice.values import Enumerator, Struct, Union
 
 
@@ -35,11 +35,11 @@ def structured_event(domain="Telecom", kind="CommunicationsAlarm", header=None, 
 
 
 def structured(*event_type, **parts):
-    return Subject(structured_event(*event_type, **parts), structured=True)
+    return FilterInput(structured_event(*event_type, **parts), structured=True)
 
 
 def untyped(value):
-    return Subject(value, structured=False)
+    return FilterInput(value, structured=False)
 
 
 def alarm():

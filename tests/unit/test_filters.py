@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from eventservice.filters import GRAMMARS, Subject, compile_constraint
+from eventservice.filters import GRAMMARS, FilterInput, compile_constraint
 from eventservice.values import Opaque, Struct
 from tests.unit.filter_events import (
     alarm,
@@ -231,8 +231,8 @@ def test_curtime_is_read_anew_for_an_event_that_waits(monkeypatch):
 
 def test_filters_that_share_a_subject_follow_a_path_once(monkeypatch):
     followed = []
-    find = Subject.find
-    monkeypatch.setattr(Subject, "find", lambda self, path: followed.append(path) or find(self, path))
+    find = FilterInput.find
+    monkeypatch.setattr(FilterInput, "find", lambda self, path: followed.append(path) or find(self, path))
     subject = alarm()
     assert [n for n in range(9) if matches(f"not exist $owner and $severity == {n}", subject)] == [3]
     assert [path.variable for path in followed] == ["owner", "severity"]
@@ -242,3 +242,41 @@ def test_a_constraint_remembers_nothing_of_earlier_events():
     test = compile_constraint([], "$a == 1 and 1 in $b")
     events = [{"a": 1, "b": [1]}, {"a": 2, "b": [1]}, {"a": 1, "b": [2]}, {}, {"a": 1.0, "b": [1]}]
     assert [test(structured(data=data)) for data in events] == [True, False, False, False, True]
+
+
+def test_an_alarm_probes_filter_passes_every_severity_but_five():
+    expression = "($e == 3) OR (NOT $h == 5)"
+    passed = [h for h in range(1, 7) if matches(expression, structured(data={"e": 1, "h": h}))]
+    assert passed == [1, 2, 3, 4, 6]
+    assert matches(expression, structured(data={"e": 3, "h": 5}))
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("not $severity > 3", True),
+        ("not $severity == 3 or FALSE", False),
+        ("not $severity * 2 + 1 == 8", True),
+        ("not ($severity + 1) == 4", False),
+        ("not -$severity == 3", True),
+        ("not 'edge' in $tags", True),
+        ("not 'ink' ~ $event_name", False),
+        ("not $state == CLEARED", True),
+        ("not $owner == 'noc'", None),
+        ("(not $severity) == 4", None),
+        ("not $severity", None),
+        # Before a boolean, the standard's reading holds.
+        ("not $acked == 5", False),
+        ("not $acked + 1 == 2", True),
+        ("not ($severity == 4) + 1 == 2", True),
+    ],
+)
+def test_not_before_a_value_that_is_no_boolean_negates_the_comparison(expression, expected):
+    assert outcome(expression, alarm()) is expected
+
+
+def test_nested_negations_are_each_evaluated_once():
+    expression = "TRUE"
+    for _ in range(24):
+        expression = f"not (1 + ({expression})) == 1"
+    assert matches(expression, alarm())
