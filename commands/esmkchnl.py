@@ -6,7 +6,7 @@ from eventservice.admin.access import open_admin
 from eventservice.core.settings import MAX_CLIENTS, PERSIST
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.shared.output import note, say
+from eventservice_commands.shared.output import counted, note, say
 from eventservice_commands.shared.program import Several, command, group_option, option_c
 from eventservice_commands.shared.settings import channel_options, report_set, typed_settings
 
@@ -20,7 +20,10 @@ UNIMPLEMENTED = {
 }
 
 
-@command(example="esmkchnl -g shop -c orders invoices -ptp", unimplemented=UNIMPLEMENTED)
+@command(
+    example="esmkchnl -g shop -c orders invoices -ptp",
+    refused={option: f"is not implemented; {cure}" for option, cure in UNIMPLEMENTED.items()},
+)
 @group_option
 @option_c("names", cls=Several, required=True, metavar="CHANNEL...", help="The channels.")
 @click.option("-ptp", is_flag=True, help="Point-To-Point: one consumer gets each event. Else all do.")
@@ -51,12 +54,13 @@ def main(
     if persist.lower() == "con":
         raise UsageError("-persist con is not implemented; use -persist all or -persist none")
     persistent = PERSIST.take("-persist", persist) == "all"
-    most = None if max_clients is None else int(MAX_CLIENTS.take("-m", max_clients))
+    limit = None if max_clients is None else int(MAX_CLIENTS.take("-m", max_clients))
     texts = typed_settings(settings)
     with open_admin(home) as admin:
+        groups = {} if limit is None else admin.export_configuration().get("groups", {})
         made = admin.make_channels(
             group=group, names=names, ptp=ptp, persistent=persistent, tran=tran, autodiscon=autodiscon,
-            max_clients=most, texts=texts,
+            max_clients=limit, texts=texts,
         )  # fmt: skip
         running = admin.status()["running"]
     for name in dict.fromkeys(names):
@@ -76,5 +80,12 @@ def main(
         else "Pull is at most once: a consumer that crashes loses what it pulled. Push is at least once."
     )
     report_set(texts, "these channels")
+    if limit is not None:
+        old = groups.get(group, {}).get("max_clients", 0)
+        meaning = (
+            f"at most {counted(limit, 'client')} on all its channels" if limit else "no limit on clients"
+        )
+        before = "It was so already." if old == limit else f"It was {old or 'unlimited'}."
+        say(f"Set -m {limit} for group {group}: {meaning}. {before}")
     if not running:
         note(f"The service in {home.path} is not running; start it with {home.command('esstart')}")

@@ -13,6 +13,7 @@ from eventservice.home import Home
 from eventservice_commands.shared.output import print_json, say
 from eventservice_commands.shared.program import command, json_option
 from eventservice_commands.shared.settings import (
+    CHANNEL_FLAGS,
     choose_action,
     print_settings,
     report_not_needed,
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
 LARGEST_FILE = 16 << 20
 
 
-@command(example="essetcnf -s -wtime 5 -edmax 3000\nessetcnf -d\nessetcnf --import site.toml --dry-run")
+@command(
+    example="essetcnf -s -wtime 5 -edmax 3000\nessetcnf -d\nessetcnf --import site.toml --dry-run",
+    refused=CHANNEL_FLAGS,
+)
 @click.option("-d", "display", is_flag=True, help="Show the settings.")
 @click.option("-s", "change", is_flag=True, help="Set those that follow, all or none. 'default' unsets one.")
 @click.option("-r", "reset", is_flag=True, help="Reset the service's settings to their defaults.")

@@ -11,6 +11,7 @@ from eventservice_commands.shared.output import print_json, print_table, say
 from eventservice_commands.shared.overview import Row, advice, path_of
 from eventservice_commands.shared.program import command, json_option, option_c, option_g
 from eventservice_commands.shared.settings import (
+    CHANNEL_FLAGS,
     channel_options,
     choose_action,
     print_settings,
@@ -21,7 +22,10 @@ from eventservice_commands.shared.settings import (
 LISTED = ("group", "channel", "key", "state", "ptp", "persistent", "tran", "autodiscon", "max_clients")
 
 
-@command(example="essetcnfchnl -s -g shop -c orders -edmax 5000\nessetcnfchnl -d -g shop\nessetcnfchnl -l")
+@command(
+    example="essetcnfchnl -s -g shop -c orders -edmax 5000\nessetcnfchnl -d -g shop\nessetcnfchnl -l",
+    refused=CHANNEL_FLAGS,
+)
 @click.option("-d", "display", is_flag=True, help="Show each effective value, and where it comes from.")
 @click.option("-s", "change", is_flag=True, help="Set those that follow, all or none. 'default' unsets one.")
 @click.option("-l", "listing", is_flag=True, help="List the channels.")

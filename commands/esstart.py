@@ -11,6 +11,7 @@ import click
 
 from eventservice import log
 from eventservice.admin.access import running_status, store_failure
+from eventservice.admin.operators import log_change
 from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS
 from eventservice.core.settings import SETTINGS, Values, is_wildcard, split_address
 from eventservice.errors import CommandError, Refused
@@ -21,9 +22,10 @@ from eventservice_commands.shared.program import command
 if TYPE_CHECKING:
     from eventservice.server import Server
 
-# What the detached process answers on standard output, unless it is the cause of its failure.
+# The detached process answers on standard output with one of these, or with an error message.
 READY, BUSY = "ready", "busy"
 SILENT_SECONDS = 3
+RESTARTED = "ES_RESTARTED"  # set when the service replaces its own process, which is no operator's doing
 
 
 @command(example="esstart\nesstart --foreground --port 11170")
@@ -75,17 +77,21 @@ def _server(home: Home, overrides: Values) -> "Server":
     from eventservice.server import Server
 
     try:
-        return Server(home, **overrides)
+        server = Server(home, **overrides)
     except Refused as refusal:
         raise store_failure(home, refusal) from refusal
+    if not os.environ.get(RESTARTED):
+        log_change("start", "done", {"overrides": overrides})
+    return server
 
 
 def _restart() -> NoReturn:
+    os.environ[RESTARTED] = "1"
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _start_in_background(home: Home) -> tuple[bool, dict[str, Any]]:
-    """Whether it took starting, and the service's status."""
+    """Returns whether this call started the service, and its status."""
     home.create()
     deadline = time.monotonic() + PATIENCE_SECONDS
     started = False
@@ -151,7 +157,7 @@ def _serve_detached(home: Home, overrides: Values) -> NoReturn:
 
 
 def _answer(text: str) -> None:
-    """Nobody listens afterwards, nor to a process that has replaced itself."""
+    """Report to the waiting esstart, once. After a restart in place, the pipe has no reader."""
     with suppress(BrokenPipeError):
         os.write(1, f"{log.printable(text)}\n".encode())
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

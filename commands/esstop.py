@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 
 import click
 
+from eventservice.admin.operators import log_change
 from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS, Connection
 from eventservice.errors import CommandError
 from eventservice.home import Home
@@ -33,6 +34,7 @@ def main(home: Home, orderly: str) -> None:
             connection.call("stop", {"gently": orderly == "on"})
     except (OSError, CommandError):  # it is starting, or already on its way out
         if pid and home.holder("service") == pid:
+            log_change("stop", "begun", {}, offline=home)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
     deadline = time.monotonic() + PATIENCE_SECONDS
@@ -46,7 +48,7 @@ def main(home: Home, orderly: str) -> None:
 
 
 def _alive(pid: int) -> bool:
-    """The lock goes a moment before the process and its port do."""
+    """The lock is released a moment before the process ends and frees its port."""
     try:
         process = os.pidfd_open(pid)
     except OSError:

@@ -4,6 +4,11 @@ import re
 from typing import Any
 
 
+def without_password(text: str) -> str:
+    """For text that may quote a database URL or a connection string."""
+    return re.sub(r"(postgres(?:ql)?:/+[^\s:@]*:|password=)\S+", r"\1...", text)
+
+
 def connection_options(url: str) -> dict[str, Any]:
     """Raises ValueError, with a text that is safe to show."""
     from psycopg import Error, conninfo  # an optional extra, and slow to import

@@ -1,14 +1,20 @@
 """Log lines of the form `action=NAME field=value ...`, where users' text cannot forge a field or line."""
 
 import logging
+import os
 import re
+import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 logger = logging.getLogger("eventservice")
 logger.addHandler(logging.NullHandler())  # commands print their own messages
 
 # These say whom a line is about. Lines that agree in them and in their action are repeats.
 SUBJECT_FIELDS = ("channel", "client", "consumer", "session", "address")
+NEVER_LEFT_OUT = ("admin_change",)  # actions that the limit on repeats spares
+TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
 
 _BARE = re.compile(r"[\w./:@,+-]+")
 
@@ -34,6 +40,15 @@ def format_fields(**fields: object) -> str:
 def _log(level: int, action: str, **fields: object) -> None:
     subject = format_fields(**{name: fields[name] for name in SUBJECT_FIELDS if name in fields})
     logger.log(level, "action=%s%s", action, format_fields(**fields), extra={"subject": subject})
+
+
+def append(path: Path, action: str, **fields: object) -> None:
+    """Add a line to the service's log from a command. A full disk must not stop the command that frees it."""
+    is_new = not os.path.lexists(path)
+    with suppress(OSError), open(path, "a", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
+        file.write(f"{time.strftime(TIME_FORMAT)} INFO action={action}{format_fields(**fields)}\n")
+        if is_new:  # if root made it, the service could not open it
+            os.chown(path, path.parent.stat().st_uid, -1, follow_symlinks=False)
 
 
 info = partial(_log, logging.INFO)

@@ -1,4 +1,4 @@
-"""What every command shares: -M, --help with an example, exit codes, and errors of one line.
+"""What every command shares: option parsing, -M, --help, --version, exit codes and one-line errors.
 
     @command(example="esthing -g shop")        # or: main = group(...), then @command(..., parent=main)
     @group_option
@@ -14,18 +14,20 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import click
 
 from eventservice.admin.spelling import nearest
+from eventservice.database_url import without_password
 from eventservice.errors import CommandError, Refused, UsageError
 from eventservice.home import Home
 from eventservice.log import printable
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+C = TypeVar("C", bound=click.Command)
 
 _CONTEXT = {"help_option_names": ["--help", "-h"], "max_content_width": 110}
 
@@ -39,12 +41,12 @@ class Several(click.Option):
 
 
 class Command(click.Command):
-    """Left alone, click would read an unknown `-ssl` as `-s -s -l`."""
+    """Parses Interstage's options: `-wtime 5`, `-c A B C`. Plain click would read `-ssl` as `-s -s -l`."""
 
-    unimplemented: Mapping[str, str] = {}  # flag -> what to do instead
+    refused: Mapping[str, str] = {}  # an option that users may expect -> the rest of the error message
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if ctx.resilient_parsing or isinstance(self, click.Group):
+        if ctx.resilient_parsing:
             return super().parse_args(ctx, args)
         options = {
             name: param
@@ -56,18 +58,19 @@ class Command(click.Command):
         given: set[click.Option] = set()
         rest = args[::-1]
         while rest and rest[-1] != "--":
+            if isinstance(self, click.Group) and not _is_option(rest[-1]):
+                break  # the rest is the subcommand's
             word = rest.pop()
             words.append(word)
             if not _is_option(word):
                 continue
             name = word[:2] if re.fullmatch(r"-[a-z]\d+", word) else word.partition("=")[0]
             option = options.get(name)
-            if name in self.unimplemented:
-                raise UsageError(f"{name} is not implemented; {self.unimplemented[name]}")
+            if name in self.refused:
+                raise UsageError(f"{name} {self.refused[name]}")
             if option is None:
-                meant = nearest(name, options, at_least=0.7)
-                cure = f"did you mean {meant}?" if meant else f"see {ctx.command_path} --help"
-                raise UsageError(f"there is no option {name}; {cure}")
+                shown = (name for name, option in options.items() if not option.hidden)
+                raise _unknown("option", name, shown, ctx)
             if option.is_flag or option.count:
                 continue
             if option in given and not option.multiple:
@@ -86,6 +89,12 @@ class Command(click.Command):
             with formatter.section("Example"):
                 for line in self.epilog.splitlines():
                     formatter.write(f"  {line}\n")
+
+
+def _unknown(kind: str, word: str, choices: Iterable[str], ctx: click.Context) -> UsageError:
+    meant = nearest(word, choices)
+    cure = f"did you mean {meant}?" if meant else f"see {ctx.command_path} --help"
+    return UsageError(f"there is no {kind} {word}; {cure}")
 
 
 def _is_option(word: str) -> bool:
@@ -134,6 +143,11 @@ class _Group(_Program, click.Group):
             raise click.UsageError(f"name one of {', '.join(self.commands)}", ctx)
         return super().parse_args(ctx, args)
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not ctx.resilient_parsing:  # click would suggest any near word
+            raise _unknown("command", args[0], self.commands, ctx)
+        return super().resolve_command(ctx, args)
+
 
 def _program_name() -> str:
     return os.path.basename(sys.argv[0]).removesuffix(".py")
@@ -145,14 +159,19 @@ def _fail(status: int, message: str) -> NoReturn:
     # Whatever could not be written would fail again, noisily, as Python exits.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if message:  # it may quote an argument, and that may be a database URL in the wrong place
-        message = re.sub(r"(postgres(?:ql)?:/+[^\s:@]*:|password=)\S+", r"\1...", message)
-        print(f"{_program_name()}: {printable(message)}", file=sys.stderr)
+        print(f"{_program_name()}: {printable(without_password(message))}", file=sys.stderr)
     sys.exit(status)
+
+
+def _with_version(made: C) -> C:
+    return click.version_option(package_name="eventservice", message="%(prog)s (%(package)s) %(version)s")(
+        made
+    )
 
 
 def group(description: str, *, example: str) -> click.Group:
     """A command with subcommands."""
-    return _Group(help=description, epilog=example, context_settings=_CONTEXT)
+    return _with_version(_Group(help=description, epilog=example, context_settings=_CONTEXT))
 
 
 def command(
@@ -160,7 +179,7 @@ def command(
     example: str,
     parent: click.Group | None = None,
     name: str | None = None,
-    unimplemented: Mapping[str, str] | None = None,
+    refused: Mapping[str, str] | None = None,
 ) -> Callable[[Callable[..., Any]], click.Command]:
     """The function gets the state folder first, then its options. It may return an exit status."""
 
@@ -175,10 +194,10 @@ def command(
         made.params.append(
             click.Option(["-M", "system"], metavar="NAME", help="Use this independent system.")
         )
-        made.unimplemented = unimplemented or {}
+        made.refused = refused or {}
         if parent:
             parent.add_command(made)
-        return made
+        return _with_version(made)
 
     return decorate
 

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING, Any, cast
 
+from eventservice.admin.operators import logged_call
 from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS, Call, Connection
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
@@ -24,7 +26,7 @@ class _Stub:
 
 
 def running_status(home: Home) -> dict[str, Any] | None:
-    """None unless this folder's own service answers; a node gives its `role` too. The store is left alone."""
+    """The status of this folder's running service, with its `role` on PostgreSQL. Never opens the store."""
     with suppress(OSError, CommandError), closing(Connection(home, PATIENCE_SECONDS)) as connection:
         return dict(connection.call("own_status", {}))
     return None
@@ -32,10 +34,10 @@ def running_status(home: Home) -> dict[str, Any] | None:
 
 @contextmanager
 def open_admin(home: Home) -> Iterator["Admin"]:
-    """Arguments go by keyword."""
+    """The running service's admin object, or else one in this process. Pass arguments by keyword."""
     home.create()
     deadline = time.monotonic() + PATIENCE_SECONDS
-    # Between these two ways in, the service is starting or stopping, or another command is at work.
+    # Neither the socket nor the lock is available while the service starts or stops, or another command runs.
     while time.monotonic() < deadline:
         try:
             connection = Connection(home)
@@ -68,7 +70,7 @@ def _in_this_process(home: Home) -> Iterator[Call]:
     from eventservice.admin.admin import Admin
 
     with open_engine(home) as engine:
-        yield Admin(engine, home, None).call
+        yield partial(logged_call, Admin(engine, home, None).call, offline=home)
 
 
 @contextmanager
@@ -91,7 +93,7 @@ def open_engine(home: Home, *, must_exist: bool = False) -> Iterator["Engine"]:
 
 
 def store_failure(home: Home, error: BaseException) -> CommandError:
-    """A client is told to call again; an operator needs what lies at the bottom."""
+    """Report the root cause: the outer error only tells a client to call again."""
     while error.__cause__:
         error = error.__cause__
     return CommandError(f"the store in {home.path} failed ({error}); if it is damaged, restore a backup")

@@ -183,7 +183,7 @@ def _folded(table: object, known: Collection[str]) -> Json:
 
 
 def _cure(word: str, known: Collection[str], otherwise: str) -> str:
-    meant = nearest(word, known, at_least=0.5)
+    meant = nearest(word, known)
     return f"did you mean {meant!r}?" if meant else otherwise
 
 

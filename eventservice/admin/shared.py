@@ -1,4 +1,4 @@
-"""How a command reaches a system in PostgreSQL: through its leader, or with none by leading for a while."""
+"""How a command reaches a system in PostgreSQL: through the leader, or by taking the lock if none runs."""
 
 import time
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from eventservice.admin import transport
+from eventservice.admin.operators import logged_call
 from eventservice.errors import CommandError
 from eventservice.home import Home
 from eventservice.store.postgres.candidate import Candidate
@@ -30,7 +31,7 @@ class SharedSystem:
         deadline = time.monotonic() + (transport.PATIENCE_SECONDS if self._may_lead else TAKE_OVER_SECONDS)
         while time.monotonic() < deadline:
             if self._in_this_process:
-                return self._in_this_process(method, arguments)
+                return logged_call(self._in_this_process, method, arguments, offline=self._home)
             if (seat := self._candidate.look()).leader:
                 replies = ask(self._candidate, seat, transport.request_for(method, arguments))
                 with suppress(NotTaken), closing(replies):

@@ -1,11 +1,37 @@
-"""The nearest right word for a wrong one."""
+"""Suggesting the right word for a mistyped one. No suggestion is better than a wrong one."""
 
 from collections.abc import Iterable
 
+# Commands and options that destroy data or decide transactions. People follow suggestions unread.
+DESTRUCTIVE = frozenset(
+    {"adopt", "all", "force", "import", "move", "reclaim", "recover", "remove", "restore", "rollback", "tidy"}
+)
+MIN_TYPO_LENGTH = 3  # shorter words are all one slip apart
+MIN_STEM_LENGTH = 5
 
-def nearest(word: str, choices: Iterable[str], *, at_least: float = 0.6) -> str | None:
-    import difflib  # only here: commands have to start quickly
 
-    by_folded = {choice.casefold(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.casefold(), by_folded, 1, at_least)
-    return by_folded[matches[0]] if matches else None
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is a slip for, if there is exactly one and it is harmless."""
+    typed = _letters(word)
+    if len(typed) < 2:  # -m and -M have nothing to do with each other
+        return None
+    spelled = {choice: _letters(choice) for choice in choices}
+    matches = [choice for choice, letters in spelled.items() if letters == typed]
+    matches = matches or [choice for choice, letters in spelled.items() if _is_slip(typed, letters)]
+    return matches[0] if len(matches) == 1 and spelled[matches[0]] not in DESTRUCTIVE else None
+
+
+def _letters(word: str) -> str:
+    return word.casefold().replace("-", "").replace("_", "")
+
+
+def _is_slip(one: str, other: str) -> bool:
+    """One letter added, dropped, changed or swapped with the next; or another ending on the same stem."""
+    short, long = sorted((one, other), key=len)
+    if len(short) < MIN_TYPO_LENGTH:
+        return False
+    if long.startswith(short):
+        return len(short) >= MIN_STEM_LENGTH or len(long) == len(short) + 1
+    same = next(index for index, letter in enumerate(short) if letter != long[index])
+    short, long = short[same:], long[same:]
+    return long[1:] in (short, short[1:]) or long == short[1::-1] + short[2:]

@@ -1,11 +1,13 @@
 """Calls over the state folder's Unix socket: a line of JSON each way.
 
+A request is [method, arguments], and for a change [method, arguments, operator].
 A call with an `emit` argument gets a line for each thing emitted, before the line with its result.
 """
 
 import json
 import os
 import socket
+import struct
 import threading
 import time
 import traceback
@@ -14,15 +16,17 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from eventservice import log
+from eventservice.admin import operators
+from eventservice.admin.operators import Call as Call
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
 
 SOCKET_NAME = "admin.sock"
 PATIENCE_SECONDS = 60  # for a store that another process holds
 POLL_SECONDS = 0.02
-READER_SECONDS = 300  # a suspended command must not keep a snapshot of the store open for ever
+SEND_TIMEOUT_SECONDS = 300  # a suspended command must not keep a snapshot of the store open for ever
 
-Call = Callable[[str, dict[str, Any]], Any]
+_PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @contextmanager
@@ -39,8 +43,8 @@ class _CallerGone(Exception):
     pass
 
 
-def answer(call: Call, request: bytes, send_line: Callable[[bytes], object]) -> None:
-    """`send_line` raises OSError once the caller has gone."""
+def answer(call: Call, request: bytes, send_line: Callable[[bytes], object], peer_user: str = "") -> None:
+    """`send_line` raises OSError once the caller has gone. `peer_user` overrides the user in the request."""
 
     def send(reply: dict[str, Any]) -> None:
         try:
@@ -50,10 +54,12 @@ def answer(call: Call, request: bytes, send_line: Callable[[bytes], object]) -> 
 
     with suppress(_CallerGone):
         try:
-            method, arguments = json.loads(request)
+            method, arguments, *claimed = json.loads(request)
+            operator = {"user": "unknown"} | (claimed[0] if claimed else {})
+            operators.requester.set(operator | {"user": peer_user or operator["user"]})
             if "emit" in arguments:
                 arguments["emit"] = lambda item: send({"item": item})
-            send({"result": call(method, arguments)})
+            send({"result": operators.logged_call(call, method, arguments)})
         except _CallerGone:
             raise
         except CommandError as error:
@@ -64,10 +70,10 @@ def answer(call: Call, request: bytes, send_line: Callable[[bytes], object]) -> 
 
 
 def request_for(method: str, arguments: dict[str, Any]) -> bytes:
-    return (
-        json.dumps([method, arguments | {"emit": True} if "emit" in arguments else arguments]).encode()
-        + b"\n"
-    )
+    request = [method, arguments | {"emit": True} if "emit" in arguments else arguments]
+    if operators.is_change(method, arguments):
+        request.append(operators.current_operator())
+    return json.dumps(request).encode() + b"\n"
 
 
 def result_of(receive_line: Callable[[], bytes], arguments: dict[str, Any], callee: str) -> Any:
@@ -89,26 +95,28 @@ def serve(home: Home, call: Call) -> None:
         listener.bind(path)
     listener.listen(128)
 
-    def converse(connection: socket.socket) -> None:
+    def serve_connection(connection: socket.socket) -> None:
         def send_line(line: bytes) -> None:
             try:
-                connection.settimeout(READER_SECONDS)
+                connection.settimeout(SEND_TIMEOUT_SECONDS)
                 connection.sendall(line)
                 connection.settimeout(None)
             except OSError:
-                connection.shutdown(socket.SHUT_RDWR)  # so that a command that wakes waits for no more
+                connection.shutdown(socket.SHUT_RDWR)  # or a suspended command would hang when it resumes
                 raise
 
         with suppress(OSError), connection, connection.makefile("rb") as requests:
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+            user = operators.user_name(_PEER_CREDENTIALS.unpack(credentials)[1])
             for request in requests:
-                if request.endswith(b"\n"):  # else the command died as it wrote
-                    answer(call, request, send_line)
+                if request.endswith(b"\n"):  # a partial line means that the command died
+                    answer(call, request, send_line, user)
 
     def accept() -> None:
         while True:
             try:
-                threading.Thread(target=converse, args=(listener.accept()[0],), daemon=True).start()
-            except (OSError, RuntimeError):  # out of descriptors or threads, when it is needed most
+                threading.Thread(target=serve_connection, args=(listener.accept()[0],), daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads: keep the socket alive
                 time.sleep(0.1)
 
     threading.Thread(target=accept, name="admin", daemon=True).start()

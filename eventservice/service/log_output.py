@@ -57,6 +57,9 @@ class Repeats(logging.Handler):
             getattr(record, "subject", ""),
         )
         self._totals[topic[0]] += 1
+        if topic[0] in log.NEVER_LEFT_OUT:
+            self.output.handle(record)
+            return
         self.close_windows()
         if topic not in self._windows:
             if len(self._windows) >= MOST_TOPICS:
@@ -88,9 +91,7 @@ repeats = Repeats()
 def start_logging(path: Path | None) -> None:
     """To a rotated file, or without one to standard error."""
     repeats.output = PrivateFile(path) if path else logging.StreamHandler()
-    repeats.output.setFormatter(
-        logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
-    )
+    repeats.output.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", log.TIME_FORMAT))
     log.logger.addHandler(repeats)
     log.logger.setLevel(logging.INFO)
 

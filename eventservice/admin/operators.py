@@ -1,0 +1,87 @@
+"""Who runs a command, and the log line for each change that they make."""
+
+import json
+import os
+import pwd
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from eventservice import log
+from eventservice.database_url import without_password
+from eventservice.home import Home
+
+Call = Callable[[str, dict[str, Any]], Any]  # an admin method's name, and its arguments
+Operator = dict[str, str]  # user, sudo_user and host, as far as they are known
+
+# Every other admin call counts as a change, so a new one is logged unless it is added here.
+READ_ONLY = frozenset({
+    "channels", "clients", "events", "export_configuration", "own_status", "reference", "settings",
+    "snapshot", "status", "stream_events", "transactions",
+})  # fmt: skip
+MAX_FIELD_LENGTH = 4000
+
+# Set while the service answers a request, so that a standby relays it in the operator's name.
+requester: ContextVar[Operator | None] = ContextVar("requester", default=None)
+
+
+def user_name(uid: int) -> str:
+    with suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return str(uid)
+
+
+def current_operator() -> Operator:
+    return requester.get() or {
+        "user": user_name(os.geteuid()),
+        "sudo_user": os.environ.get("SUDO_USER", ""),
+        "host": os.uname().nodename,
+    }
+
+
+def is_change(method: str, arguments: dict[str, Any]) -> bool:
+    return method not in READ_ONLY and not arguments.get("dry_run")
+
+
+def logged_call(call: Call, method: str, arguments: dict[str, Any], *, offline: Home | None = None) -> Any:
+    """Make the call, and log it if it is a change. A command that has no service gives `offline`."""
+    if not is_change(method, arguments):
+        return call(method, arguments)
+    write = partial(log_change, method, offline=offline)
+    # A document can be megabytes long, and the result lists what it changed.
+    details = {name: value for name, value in arguments.items() if name not in ("emit", "document")}
+    if method == "stop" or "emit" in arguments:  # the process may end before the call does
+        write("begun", details)
+    try:
+        result = call(method, arguments)
+    except BaseException:
+        write("failed", {})  # refused values are arbitrary text, and could hold a secret
+        raise
+    if method != "stop":
+        write("done", details | {"result": result})
+    return result
+
+
+def log_change(method: str, outcome: str, details: dict[str, Any], *, offline: Home | None = None) -> None:
+    given = [*current_operator().items(), ("call", method), ("outcome", outcome), *details.items()]
+    fields: dict[str, str] = {}
+    for name, value in given:
+        if value not in (None, "", [], (), {}):
+            fields.setdefault(name, _text(value))
+    if offline:
+        log.append(offline.log, "admin_change", **fields)
+    else:
+        log.info("admin_change", **fields)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict) and all(isinstance(item, str | int) for item in value.values()):
+        text = " ".join(f"{name}={item}" for name, item in value.items())
+    elif isinstance(value, list | tuple) and all(isinstance(item, str | int) for item in value):
+        text = ",".join(map(str, value))
+    else:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = without_password(text)
+    return text if len(text) <= MAX_FIELD_LENGTH else f"{text[:MAX_FIELD_LENGTH]}..."
