@@ -16,7 +16,7 @@ from bench.row import Figures, Row
 from bench.rows import ROWS
 from bench.stage import MeasurementError, Stage
 from bench.systems import PEERS
-from bench.tables import medians_table
+from bench.tables import medians_table, verdicts
 
 
 @click.command(epilog=f"Rows: {', '.join(row.name for row in ROWS)}.")
@@ -55,7 +55,8 @@ def main(
             click.echo(f"{row.name} failed: {error}\n", err=True)
             failed.append(row.name)
             continue
-        click.echo(f"{row.name}, in {time.monotonic() - start:.0f} s\n{medians_table([(row, result)])}\n")
+        click.echo(f"{row.name}, in {time.monotonic() - start:.0f} s")
+        click.echo("\n".join([medians_table([(row, result)]), *verdicts(row, result), ""]))
         if _lost_or_repeated_ours(result):
             failed.append(row.name)
         if not (no_save or no_peers):

@@ -34,7 +34,7 @@ def number(value: float) -> str:
 
 
 def medians_table(measured: Measured) -> str:
-    """A line for each side of each row: medians, the range of the first figure, losses and goals."""
+    """A line for each side of each row: medians, the range of the first figure, ratio and losses."""
     figures = list(dict.fromkeys(figure for row, _ in measured for figure in row.figures))
     lines = []
     for row, result in measured:
@@ -42,10 +42,14 @@ def medians_table(measured: Measured) -> str:
             line = {"Work": "" if place else row.title, "Side": side}
             for figure in figures:
                 line[HEADINGS[figure]] = _median(result, side, figure, with_range=figure == figures[0])
-            goals = [goal for goal in row.goals if goal.side == side and goal.against in (None, *result.runs)]
-            verdicts = "<br>".join(_verdict(result, goal, named=len(figures) > 1) for goal in goals)
-            lines.append(line | _losses(result, side) | {"Goal": verdicts})
+            line["Ours ÷ theirs"] = _ratio(result, side, row.figures[0])
+            lines.append(line | _losses(result, side))
     return _markdown(lines)
+
+
+def verdicts(row: Row, result: Result) -> list[str]:
+    """A line for each goal whose sides were measured. For the terminal: the users' page has no goals."""
+    return [_verdict(result, goal) for goal in row.goals if goal.against in (None, *result.runs)]
 
 
 def timeline_table(row: Row, result: Result) -> str:
@@ -87,6 +91,12 @@ def _median(result: Result, side: str, figure: str, with_range: bool) -> str:
     )
 
 
+def _ratio(result: Result, side: str, figure: str) -> str:
+    if side == US or US not in result.runs:
+        return ""
+    return f"{number(result.median(US, figure) / result.median(side, figure))}×"
+
+
 def _losses(result: Result, side: str) -> dict[str, str]:
     due, lost, repeated = (result.total(side, count) for count in ("due", "lost", "repeated"))
     if not due:
@@ -97,14 +107,13 @@ def _losses(result: Result, side: str) -> dict[str, str]:
     }
 
 
-def _verdict(result: Result, goal: Goal, named: bool) -> str:
+def _verdict(result: Result, goal: Goal) -> str:
     reached = result.reached(goal)
     met = reached <= goal.bound if goal.at_most else reached >= goal.bound
     unit = "×" if goal.against else ""
-    figure = f"{HEADINGS[goal.figure]}: " if named else ""
     ratio = f"{number(reached)}× that of {goal.against}; " if goal.against else ""
     bound = f"{'≤' if goal.at_most else '≥'} {number(goal.bound)}{unit}"
-    return f"{figure}{ratio}{bound} {'met' if met else '**missed**'}"
+    return f"Goal for {goal.side}, {HEADINGS[goal.figure]}: {ratio}{bound} {'met' if met else 'MISSED'}"
 
 
 def _markdown(lines: list[dict[str, str]]) -> str:
