@@ -22,7 +22,7 @@ def _settings(settings: Iterable[Setting]) -> str:
         )
         for setting in settings
     ]
-    return _table(("Option", "Meaning", "Default", "Takes"), rows)
+    return _table(("Option", "Meaning", "Default", "Values"), rows)
 
 
 def settings_page() -> str:
@@ -30,11 +30,11 @@ def settings_page() -> str:
 
 <!-- Written by docs/generate.py from eventservice/core/settings.py. -->
 
-`essetcnf -s` sets the service's values, and `essetcnfchnl -s` those of a group or channel. Channel beats
-group, and group beats service. The value `default` unsets. A change is in force when the command returns,
-unless its row says that it needs a restart. In a
-[configuration file](../how-to/operating.md#configuration-as-a-file)
-the key is the option without its dash.
+`essetcnf -s` sets the service's values, and `essetcnfchnl -s` sets those of a group or channel. A channel's
+value overrides its group's, which overrides the service's. The value `default` unsets an option.
+
+A change is in force when the command returns, unless its row says that it needs a restart. Settings can also
+be kept in a [configuration file](../how-to/configure.md).
 
 ## For the service, a group or a channel
 
@@ -46,16 +46,16 @@ the key is the option without its dash.
 
 ## Accepted and not needed
 
-Interstage scripts pass these to size tables and thread pools, which here grow on demand. They are checked
-and not stored.
+Interstage scripts pass these to size tables and thread pools, which grow on demand here. Their values are
+checked and then ignored.
 
-{_table(("Option", "Takes"), [(f"`-{name}`", each.kind.accepts) for name, each in NOT_NEEDED.items()])}
+{_table(("Option", "Values"), [(f"`-{name}`", each.kind.accepts) for name, each in NOT_NEEDED.items()])}
 """
 
 
 def _errors(causes: Iterable[Cause]) -> str:
     rows = [(f"`{c.minor:#010x}`", c.exception, f"`{c.name}`", c.meaning, c.cure) for c in causes]
-    return _table(("Minor", "Exception", "Name", "Cause", "Cure"), rows)
+    return _table(("Minor", "Exception", "Name", "Cause", "What to do"), rows)
 
 
 def errors_page() -> str:
@@ -64,7 +64,7 @@ def errors_page() -> str:
 <!-- Written by docs/generate.py from eventservice/errors.py. -->
 
 The service refuses a call with a CORBA system exception whose minor code names the cause. The completion
-status is `COMPLETED_NO` unless the outcome really is unknown. `ES.idl` declares each code as `ES::MINOR_`
+status is `COMPLETED_NO` unless the outcome is unknown. `ES.idl` declares each code as `ES::MINOR_`
 followed by its name, and `eserror CODE` explains one.
 
 ## Codes shared with Interstage

@@ -57,3 +57,15 @@ def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     pages = map(name_of, (ROOT / "docs").rglob("*.md"))
     assert [page for page in pages if f"]({page})" not in readme] == []
+
+
+def test_pages_that_code_and_configuration_name_exist():
+    folders = ("bench", "commands", "conf", "eventservice", "examples", "idl", "tests")
+    found = subprocess.run(
+        ["grep", "-rIohE", r"\bdocs/[a-z/-]+\.md", *folders],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert [page for page in set(found.stdout.split()) if not (ROOT / page).exists()] == []

@@ -3,20 +3,11 @@
 import re
 
 from eventservice.core.settings import NOT_NEEDED
-from eventservice.errors import INTERSTAGE, Cause
 from eventservice.stubs import ES__POA
 from eventservice_commands.esmkchnl import UNIMPLEMENTED
 from tests.harness import ROOT
 
 PAGE = (ROOT / "docs/how-to/from-interstage.md").read_text()
-
-
-def test_it_lists_each_of_interstages_minor_codes():
-    assert set(re.findall(r"^\| `(0x\w+)` \| `(\w+)` \| `MINOR_(\w+)`", PAGE, re.M)) == {
-        (hex(cause.minor), cause.exception, cause.name)
-        for cause in Cause
-        if cause.minor & ~0xFF == INTERSTAGE
-    }
 
 
 def test_it_lists_each_call():

@@ -16,7 +16,7 @@ from tests.harness import BIN, wait_until
 from tests.postgres import PASSWORD, Postgres, prepared, query
 
 ESPROVE = BIN / "esprove"
-FULL = bool(os.environ.get("FULL_PROOF"))  # the sizes that docs/how-to/guarantees.md reports
+FULL = bool(os.environ.get("FULL_PROOF"))  # the sizes that docs/reference/esprove.md reports
 TABLES = "select tablename from pg_tables where schemaname = 'public'"
 
 
