@@ -95,6 +95,9 @@ class Cause(Enum):
     NO_SUCH_OBJECT = ("OBJECT_NOT_EXIST", OURS | 25,
         "the channel, proxy, filter or session was removed, disconnected or reclaimed",
         "obtain a new one; the service's log says why it went")
+    WRITE_FAILED = ("TRANSIENT", OURS | 26,
+        "the store's disk failed a write, and nothing was written",
+        "call again; the service's log has the disk's error")
     # fmt: on
 
 
@@ -104,6 +107,10 @@ class Refused(Exception):
     def __init__(self, cause: Cause, detail: str = "") -> None:
         super().__init__(f"{detail or cause.meaning}; {cause.cure}")
         self.cause = cause
+
+
+class Damaged(bytes):
+    """What a store returns for a value that does not match its checksum: the bytes as they were found."""
 
 
 class Disconnected(Exception):

@@ -19,8 +19,8 @@ from eventservice.home import Home
 from eventservice.service import systemd
 from eventservice.store.postgres.candidate import Candidate
 from eventservice.store.postgres.database import ANSWER_SECONDS
-from eventservice.store.postgres.lead import Lead
-from eventservice.store.postgres.requests import Desk
+from eventservice.store.postgres.lease import LeaderLease
+from eventservice.store.postgres.relay import RequestRelay
 from eventservice.store.postgres.store import PostgresStore
 
 JOIN_SECONDS = 10  # how long a start waits for a lock that a command holds, before it stands by
@@ -41,7 +41,7 @@ class Node:
         self._trouble = ""
         self._heard_at = time.monotonic()
         self._said = ""
-        self._leading: tuple[Lead, transport.Call] | None = None
+        self._leading: tuple[LeaderLease, transport.Call] | None = None
 
     @property
     def name(self) -> str:
@@ -101,16 +101,16 @@ class Node:
             self._candidate.close()
         self._candidate = None
 
-    def lead(self, lead: Lead, call: transport.Call) -> None:
+    def lead(self, lease: LeaderLease, call: transport.Call) -> None:
         """Called once clients can connect."""
-        desk = Desk(lead)
+        relay = RequestRelay(lease)
 
         def answer(method: str, arguments: Json) -> Any:
             result = call(method, arguments)
-            return result | self._nodes(desk.standbys()) if method == "status" else result
+            return result | self._nodes(relay.standbys()) if method == "status" else result
 
-        desk.open(self.name, partial(transport.answer, answer))
-        self._leading = lead, answer
+        relay.open(self.name, partial(transport.answer, answer))
+        self._leading = lease, answer
 
     def _nodes(self, standbys: list[str]) -> Json:
         """`addresses` are for a client on any node's machine."""

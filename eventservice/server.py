@@ -105,7 +105,7 @@ class Server:
             node.say_how_it_stands()
 
     def _lead(self, node: "Node", store: "PostgresStore") -> None:
-        node.lead(store.lead, self._serve(store, store.lead))
+        node.lead(store.lease, self._serve(store, store.lease))
 
     def _stand_by(self, node: "Node") -> Ending | None:
         """None once this node serves."""

@@ -11,8 +11,8 @@ from eventservice.admin.operators import logged_call
 from eventservice.errors import CommandError
 from eventservice.home import Home
 from eventservice.store.postgres.candidate import Candidate
-from eventservice.store.postgres.lead import LEASE_SECONDS
-from eventservice.store.postgres.requests import NotTaken, ask
+from eventservice.store.postgres.lease import LEASE_SECONDS
+from eventservice.store.postgres.relay import NotTaken, ask
 from eventservice.store.postgres.store import snapshot
 
 TAKE_OVER_SECONDS = 2 * LEASE_SECONDS
@@ -32,11 +32,11 @@ class SharedSystem:
         while time.monotonic() < deadline:
             if self._in_this_process:
                 return logged_call(self._in_this_process, method, arguments, offline=self._home)
-            if (seat := self._candidate.look()).leader:
-                replies = ask(self._candidate, seat, transport.request_for(method, arguments))
+            if (leadership := self._candidate.look()).leader:
+                replies = ask(self._candidate, leadership, transport.request_for(method, arguments))
                 with suppress(NotTaken), closing(replies):
                     receive = partial(next, replies, b"")
-                    result = transport.result_of(receive, arguments, f"the leader {seat.leader}")
+                    result = transport.result_of(receive, arguments, f"the leader {leadership.leader}")
                     self._may_lead = False  # the command's next step may rely on a running service
                     return result
             elif not (self._may_lead and self._lead()):
@@ -48,7 +48,7 @@ class SharedSystem:
         from eventservice.service.engine import Engine
 
         if store := self._candidate.take(on_lost=lambda: None):
-            self._in_this_process = Admin(Engine(store, lambda: None, store.lead), self._home, None).call
+            self._in_this_process = Admin(Engine(store, lambda: None, store.lease), self._home, None).call
         return store is not None
 
     def snapshot(self, emit: Callable[[Any], None]) -> None:

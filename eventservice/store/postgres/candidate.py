@@ -1,4 +1,4 @@
-"""A system as seen without its lead: who has that, and asking for it."""
+"""A node's or command's connection to a system that it does not lead: sees who leads, and tries to."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from eventservice.store.postgres.database import (
     promptly,
     reported,
 )
-from eventservice.store.postgres.lead import LEASE_SECONDS, Lead, try_lock
+from eventservice.store.postgres.lease import LEASE_SECONDS, LeaderLease, try_lock
 from eventservice.store.postgres.store import PostgresStore
 
 _LOOK = """
@@ -26,7 +26,7 @@ from eventservice.systems where id = {id}
 """
 
 
-class Seat(NamedTuple):
+class Leadership(NamedTuple):
     epoch: int
     leader: str | None  # None too while a command holds the lock, or a node that does not serve yet
 
@@ -53,7 +53,7 @@ class Candidate:
     def __init__(self, url: str, system_name: str) -> None:
         self.connection = connect(url)
         self._url = url
-        self._lead: Lead | None = None
+        self._lease: LeaderLease | None = None
         with promptly(self.connection):
             self.system = find_system(self.connection, system_name)
 
@@ -62,10 +62,10 @@ class Candidate:
             name = _standby_name(self.system) + node
             self.connection.execute("select set_config('application_name', %s, false)", [name])
 
-    def look(self) -> Seat:
+    def look(self) -> Leadership:
         with promptly(self.connection):
             query = _LOOK.format(space=LOCK_SPACE, id=self.system.id)
-            return Seat(*self.connection.execute(query.encode()).fetchall()[0])
+            return Leadership(*self.connection.execute(query.encode()).fetchall()[0])
 
     def record(self) -> ServiceRecord | None:
         """None while the system is empty."""
@@ -88,15 +88,15 @@ class Candidate:
         if not self.lock():
             return None
         with reported():
-            lead = self._lead = Lead(self._url, self.connection, self.system)
-            store = PostgresStore(self._url, lead)
-        lead.on_lost = on_lost
-        if lead.ended:
+            lease = self._lease = LeaderLease(self._url, self.connection, self.system)
+            store = PostgresStore(self._url, lease)
+        lease.on_lost = on_lost
+        if lease.ended:
             raise Unreachable("the database of ES_STORE went away; try again")
         return store
 
     def close(self) -> None:
-        if self._lead:
-            self._lead.resign()
+        if self._lease:
+            self._lease.resign()
         else:
             self.connection.close()

@@ -16,7 +16,7 @@ from eventservice.errors import CommandError
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
-OLDEST_SERVER = 140000  # for idle_session_timeout
+MIN_SERVER_VERSION = 140000  # for idle_session_timeout
 LOCK_SPACE = 0x45530001  # the first key of our advisory locks; the second is a system's id, or 0 for set-up
 ANSWER_SECONDS = 5
 
@@ -71,7 +71,7 @@ create unlogged table eventservice.replies (
 )
 """
 
-# A queue turns its rows over, so dead ones must go on a count, not on a share of the backlog.
+# A queue deletes rows all the time, so vacuum starts at a fixed number of dead rows, whatever the backlog.
 _ROWS = """
 create table {table} (key bytea primary key, value bytea not null)
 with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 50000, vacuum_truncate = off);
@@ -102,17 +102,17 @@ def socket_of(connection: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(connection.fileno()))
 
 
-def cut(line: socket.socket) -> None:
-    """Wakes whoever waits for a server that will not answer."""
+def cut(sock: socket.socket) -> None:
+    """Shut the socket down, which wakes any thread that waits for the server."""
     with suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 @contextmanager
 def promptly(connection: Connection) -> Iterator[None]:
-    """libpq has no time limit for a server that is frozen, or behind a dead link."""
-    with reported(), socket_of(connection) as line:
-        timer = threading.Timer(ANSWER_SECONDS, cut, [line])
+    """Limit the block to ANSWER_SECONDS. libpq itself would wait for ever on a frozen server."""
+    with reported(), socket_of(connection) as sock:
+        timer = threading.Timer(ANSWER_SECONDS, cut, [sock])
         timer.daemon = True
         due = time.monotonic() + ANSWER_SECONDS
         timer.start()
@@ -137,7 +137,7 @@ def connect(url: str, *, beside: Connection | None = None) -> Connection:
         if beside:
             options |= {"host": beside.info.host, "hostaddr": beside.info.hostaddr, "port": beside.info.port}
         connection = psycopg.connect(autocommit=True, **options)
-    if connection.info.server_version < OLDEST_SERVER:
+    if connection.info.server_version < MIN_SERVER_VERSION:
         connection.close()
         raise CommandError("the store's database is too old; use PostgreSQL 14 or later")
     with promptly(connection):

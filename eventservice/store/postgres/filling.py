@@ -7,7 +7,7 @@ from eventservice.core.storage import FORMAT_KEY, SERVICE_KEY
 from eventservice.errors import CommandError
 from eventservice.store.postgres.candidate import Candidate
 from eventservice.store.postgres.database import reported
-from eventservice.store.postgres.lead import raise_epoch
+from eventservice.store.postgres.lease import raise_epoch
 
 
 class Filling:

@@ -12,7 +12,7 @@ from psycopg import pq
 from eventservice import log
 from eventservice.errors import Cause, Refused
 from eventservice.store.postgres.database import Connection, System, connect, one_line, reported
-from eventservice.store.postgres.lead import Lead
+from eventservice.store.postgres.lease import LeaderLease
 
 BYTEA, BYTEA_ARRAY = 17, 1001
 DISK_FULL = b"53100"
@@ -64,14 +64,14 @@ class _Statements:
 
 
 class PostgresStore:
-    def __init__(self, url: str, lead: Lead) -> None:
-        self.lead = lead
+    def __init__(self, url: str, lease: LeaderLease) -> None:
+        self.lease = lease
         self._url = url
-        names = {"table": lead.system.table, "id": lead.system.id, "epoch": lead.epoch}
+        names = {"table": lease.system.table, "id": lease.system.id, "epoch": lease.epoch}
         ranged = [BYTEA, BYTEA, psycopg.postgres.types["int8"].oid]
-        self._writer = _Statements(lead.connect(), {b"write": (_WRITE.format(**names), [BYTEA_ARRAY] * 3)})
+        self._writer = _Statements(lease.connect(), {b"write": (_WRITE.format(**names), [BYTEA_ARRAY] * 3)})
         self._reader = _Statements(
-            lead.connect(),
+            lease.connect(),
             {
                 b"get": (_GET.format(**names), [BYTEA_ARRAY]),
                 b"scan": (_SCAN.format(**names), ranged),
@@ -89,18 +89,18 @@ class PostgresStore:
         return self._read(b"scan", start, stop, limit.to_bytes(8))
 
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
-        lead = self.lead
-        if time.monotonic() > lead.valid_until:
+        lease = self.lease
+        if time.monotonic() > lease.valid_until:
             raise self._lose(Cause.STORE_UNAVAILABLE, "the lease has run out")
         stored = {key: value for key, value in rows.items() if value is not None}
         deleted = [key for key, value in rows.items() if value is None]
-        lead.writing_since = time.monotonic()
+        lease.writing_since = time.monotonic()
         try:
             result = self._writer.run(b"write", _array(deleted), _array(stored), _array(stored.values()))
         except psycopg.Error as error:
             raise self._lose(Cause.OUTCOME_UNKNOWN, error) from None
         finally:
-            lead.writing_since = None
+            lease.writing_since = None
 
         if result.status != pq.ExecStatus.TUPLES_OK:
             # Only a plain ERROR says that nothing was committed; a FATAL may come after the commit.
@@ -113,7 +113,7 @@ class PostgresStore:
             )
         if not result.ntuples:
             raise self._lose(Cause.STORE_UNAVAILABLE, "another node has taken over")
-        if lead.ended:
+        if lease.ended:
             raise Refused(Cause.OUTCOME_UNKNOWN)
 
     def clear(self, start: bytes, stop: bytes, limit: int) -> int:
@@ -122,13 +122,13 @@ class PostgresStore:
         return len(keys)
 
     def snapshot(self) -> Iterator[tuple[bytes, bytes]]:
-        return snapshot(self._url, self.lead.system)
+        return snapshot(self._url, self.lease.system)
 
     def disk_bytes(self) -> int:
         return int.from_bytes(self._read(b"size")[0][1])
 
     def close(self) -> None:
-        self.lead.resign()
+        self.lease.resign()
         self._writer.close()
         self._reader.close()
 
@@ -145,14 +145,14 @@ class PostgresStore:
     def _check_notice(self, notice: psycopg.errors.Diagnostic) -> None:
         # A cancelled wait for the synchronous standby is reported as success, with only this warning.
         if notice.source_function == "SyncRepWaitForLSN":
-            self.lead.lose(notice.message_primary)
+            self.lease.lose(notice.message_primary)
 
     def _lose(self, cause: Cause, reason: object) -> Refused:
-        self.lead.lose(reason)
+        self.lease.lose(reason)
         return Refused(cause)
 
 
 def snapshot(url: str, system: System) -> Iterator[tuple[bytes, bytes]]:
-    """Every row as of one moment. Needs no lead."""
+    """Every row as of one moment. Needs no lease."""
     with reported(), closing(connect(url)) as connection, connection.cursor(binary=True) as cursor:
         yield from cursor.stream(f"select key, value from {system.table} order by key".encode())

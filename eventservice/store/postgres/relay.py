@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import psycopg
 
-from eventservice.store.postgres.candidate import Candidate, Seat, standbys
+from eventservice.store.postgres.candidate import Candidate, Leadership, standbys
 from eventservice.store.postgres.database import promptly, reported
-from eventservice.store.postgres.lead import Lead
+from eventservice.store.postgres.lease import LeaderLease
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.002, 0.1
 
@@ -47,11 +47,13 @@ class NotTaken(Exception):
     """The leader went before it had seen the request, which can be made again."""
 
 
-def ask(candidate: Candidate, seat: Seat, request: bytes) -> Generator[bytes, None, None]:
+def ask(candidate: Candidate, leadership: Leadership, request: bytes) -> Generator[bytes, None, None]:
     """The replies, which end only if the leader goes. Closing the iterator withdraws the request."""
     connection, system = candidate.connection, candidate.system
     with promptly(connection):
-        number = connection.execute(_ASK, [system.id, seat.epoch, request, system.channel]).fetchall()[0][0]
+        number = connection.execute(_ASK, [system.id, leadership.epoch, request, system.channel]).fetchall()[
+            0
+        ][0]
     pause, awaited = FIRST_POLL_SECONDS, True
     try:
         while True:
@@ -67,7 +69,7 @@ def ask(candidate: Candidate, seat: Seat, request: bytes) -> Generator[bytes, No
                 pause = min(pause * 2, LAST_POLL_SECONDS)
                 with promptly(connection):
                     stands = connection.execute("select from eventservice.requests where id = %s", [number])
-                awaited = bool(stands.rowcount) and candidate.look() == seat  # else collect once more
+                awaited = bool(stands.rowcount) and candidate.look() == leadership  # else collect once more
     finally:
         if not connection.closed:
             with promptly(connection):
@@ -76,35 +78,35 @@ def ask(candidate: Candidate, seat: Seat, request: bytes) -> Generator[bytes, No
         raise NotTaken
 
 
-class Desk:
-    """The leader's side."""
+class RequestRelay:
+    """The leader's side: takes requests from the database, and stores the replies."""
 
-    def __init__(self, lead: Lead) -> None:
-        self._lead = lead
+    def __init__(self, lease: LeaderLease) -> None:
+        self._lease = lease
         with reported():
-            self._connection = lead.connect()
+            self._connection = lease.connect()
 
     def open(self, node: str, answer: Answer) -> None:
         """Tell everybody that this node serves."""
         announce = "update eventservice.systems set leader = %s where id = %s and epoch = %s"
         with promptly(self._connection):
-            self._connection.execute(announce, [node, self._lead.system.id, self._lead.epoch])
+            self._connection.execute(announce, [node, self._lease.system.id, self._lease.epoch])
         threading.Thread(target=self._serve, args=[answer], name="requests", daemon=True).start()
 
     def standbys(self) -> list[str]:
         with reported():
-            return standbys(self._connection, self._lead.system)
+            return standbys(self._connection, self._lease.system)
 
     def _serve(self, answer: Answer) -> None:
-        lead, connection = self._lead, self._connection
+        lease, connection = self._lease, self._connection
         try:
-            while lead.beaten.wait() and not lead.ended:
-                lead.beaten.clear()
-                connection.execute(_FORGET_ABANDONED, [lead.system.id])
-                for taken in connection.execute(_TAKE, [lead.system.id, lead.epoch]).fetchall():
+            while lease.heartbeat.wait() and not lease.ended:
+                lease.heartbeat.clear()
+                connection.execute(_FORGET_ABANDONED, [lease.system.id])
+                for taken in connection.execute(_TAKE, [lease.system.id, lease.epoch]).fetchall():
                     threading.Thread(target=self._answer, args=[answer, *taken], daemon=True).start()
-        except (psycopg.Error, RuntimeError) as error:  # a leader that no command can reach must make way
-            lead.lose(error)
+        except (psycopg.Error, RuntimeError) as error:  # a leader that no command can reach must step down
+            lease.lose(error)
 
     def _answer(self, answer: Answer, number: int, request: bytes) -> None:
         def send(reply: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Being a system's one writer: taking the lock, keeping it, and noticing its loss."""
+"""The leader's lease: taking the system's lock, renewing it, and noticing its loss."""
 
 import threading
 import time
@@ -20,9 +20,9 @@ from eventservice.store.postgres.database import (
 # PostgreSQL ends the lock's session when it has been silent this long, which frees the lock of a leader
 # that is frozen or cut off. The leader gives up by the same time.
 LEASE_SECONDS = 8
-BEAT_SECONDS = 1
+HEARTBEAT_SECONDS = 1
 WATCH_SECONDS = 0.25
-LONGEST_WRITE_SECONDS = 60  # as when a synchronous standby has gone
+MAX_WRITE_SECONDS = 60  # as when a synchronous standby has gone
 
 
 def try_lock(connection: Connection, system: System) -> bool:
@@ -52,14 +52,14 @@ def raise_epoch(locked: Connection, system: System) -> int:
     return int(raised.fetchall()[0][0])
 
 
-class Lead:
+class LeaderLease:
     def __init__(self, url: str, locked: Connection, system: System) -> None:
         """Take over, on a connection that holds the lock."""
         self.system = system
         self.valid_until = time.monotonic() + LEASE_SECONDS
         self.writing_since: float | None = None
         self.on_lost: Callable[[], None] = lambda: None
-        self.beaten = threading.Event()  # set at each beat; a NOTIFY brings one forward
+        self.heartbeat = threading.Event()  # set at each beat; a NOTIFY brings one forward
         self.ended = False
         self._url = url
         self._locked = locked
@@ -75,7 +75,7 @@ class Lead:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def connect(self) -> Connection:
-        """Another connection, which ends with the lead."""
+        """Another connection, which ends with the lease."""
         connection = connect(self._url, beside=self._locked)
         with self._ending:
             if self.ended:
@@ -95,7 +95,7 @@ class Lead:
             self._hang_up()
 
     def _end(self) -> bool:
-        """False if the lead had ended already."""
+        """False if the lease had ended already."""
         with self._ending:
             if self.ended:
                 return False
@@ -103,10 +103,10 @@ class Lead:
             return True
 
     def _hang_up(self) -> None:
-        for line in self._sockets:
-            with line:
-                cut(line)
-        self.beaten.set()
+        for sock in self._sockets:
+            with sock:
+                cut(sock)
+        self.heartbeat.set()
 
     def _beat(self) -> None:
         try:
@@ -116,8 +116,8 @@ class Lead:
                 with self._ending:
                     if not self.ended:
                         self.valid_until = asked_at + LEASE_SECONDS
-                self.beaten.set()
-                list(self._locked.notifies(timeout=BEAT_SECONDS, stop_after=1))
+                self.heartbeat.set()
+                list(self._locked.notifies(timeout=HEARTBEAT_SECONDS, stop_after=1))
         except (psycopg.Error, OSError) as error:
             self.lose(error)
         finally:
@@ -128,6 +128,6 @@ class Lead:
             now = time.monotonic()
             if now > self.valid_until:
                 self.lose(f"the database has not been heard from for {LEASE_SECONDS} s")
-            elif now - (self.writing_since or now) > LONGEST_WRITE_SECONDS:
-                self.lose(f"a write has taken {LONGEST_WRITE_SECONDS} s")
+            elif now - (self.writing_since or now) > MAX_WRITE_SECONDS:
+                self.lose(f"a write has taken {MAX_WRITE_SECONDS} s")
             time.sleep(WATCH_SECONDS)
