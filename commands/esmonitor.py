@@ -9,8 +9,17 @@ from eventservice.admin.access import open_admin
 from eventservice.errors import UsageError
 from eventservice.home import Home
 from eventservice_commands.shared.output import print_json, say
-from eventservice_commands.shared.overview import advice, headline, keep_showing, print_channels
+from eventservice_commands.shared.overview import (
+    advice,
+    headline,
+    keep_showing,
+    print_channels,
+    service_warnings,
+)
 from eventservice_commands.shared.program import command, json_option, option_g
+
+# --json prints a list of channels, so each row repeats these.
+SERVICE_FIELDS = ("leader", "standbys", "disk_free_bytes", "disk_problem", "copy_of")
 
 
 @command(example="esmonitor\nesmonitor --watch")
@@ -38,11 +47,11 @@ def main(home: Home, group: str | None, watch: bool, interval: float, as_json: b
         return
     status, channels = look()
     if as_json:
-        nodes = {name: status[name] for name in ("leader", "standbys") if name in status}
-        print_json([row | nodes for row in channels])
+        service = {name: status[name] for name in SERVICE_FIELDS if name in status}
+        print_json([row | service for row in channels])
         return
     say(headline(home, status))
     if channels:
         print_channels(channels)
-    for line, colour in advice(home, channels):
+    for line, colour in (*service_warnings(home, status), *advice(home, channels)):
         say(line, colour=colour)

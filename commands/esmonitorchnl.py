@@ -7,7 +7,7 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.home import Home
 from eventservice_commands.shared.output import counted, duration, print_json, print_table, progress, say
-from eventservice_commands.shared.overview import Row, advice, headline, print_channels
+from eventservice_commands.shared.overview import Row, advice, headline, print_channels, service_warnings
 from eventservice_commands.shared.program import command, group_option, json_option, option_c
 
 HEADINGS = ("ID", "ROLE", "STYLE", "ADDRESS", "SESSION", "STATE", "DURABLE", "BACKLOG", "TRAN", "IDLE")
@@ -47,7 +47,7 @@ def main(home: Home, group: str, channel: str, reclaim: int | None, tidy: bool, 
     else:
         say(f"Reclaimed client {reclaim}, and removed its backlog of {counted(removed, 'event')}.")
         say(f"{path} now holds {row['queued']} of -edmax {row['edmax']} events.")
-    for line, colour in advice(home, [row], at_clients=True):
+    for line, colour in (*service_warnings(home, status), *advice(home, [row], at_clients=True)):
         say(line, colour=colour)
 
 

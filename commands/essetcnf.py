@@ -40,6 +40,10 @@ LARGEST_FILE = 16 << 20
     "--import", "file", type=click.File("rb"), metavar="FILE", help="Apply such a file, all or none."
 )
 @click.option("--dry-run", is_flag=True, help="With --import, only show the difference.")
+@click.option(
+    "--independent", is_flag=True,
+    help="Let this copy bind names and call clients even while its original runs, from now on.",
+)  # fmt: skip
 @json_option
 @service_options
 def main(
@@ -50,15 +54,17 @@ def main(
     export: bool,
     file: BinaryIO | None,
     dry_run: bool,
+    independent: bool,
     as_json: bool,
     **settings: str | None,
 ) -> None:
     """Show or change the service's settings, whether it runs or not."""
     texts = typed_settings(settings)
-    choose_action({"-d": display, "-s": change, "-r": reset, "--export": export, "--import": file}, texts)
+    actions = {"-d": display, "-s": change, "-r": reset, "--export": export, "--import": file}
+    choose_action(actions | {"--independent": independent}, texts)
     if dry_run and not file:
         raise UsageError("--dry-run goes with --import; nothing was changed")
-    if as_json and (change or reset):
+    if as_json and (change or reset or independent):
         raise UsageError("--json goes with -d, --export or --import; nothing was changed")
     document = _read(file) if file else {}
     with open_admin(home) as admin:
@@ -69,6 +75,9 @@ def main(
             _export(admin.export_configuration(), as_json)
         elif file:
             _report_import(admin.import_configuration(document=document, dry_run=dry_run), dry_run, as_json)
+        elif independent:
+            admin.make_independent()
+            say("This service now binds its names and calls its clients, whichever other service runs.")
         elif reset:
             admin.reset_settings()
             say("Reset the service's settings to their defaults.")

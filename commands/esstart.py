@@ -17,6 +17,7 @@ from eventservice.core.settings import SETTINGS, Values, is_wildcard, split_addr
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
 from eventservice_commands.shared.output import note, say
+from eventservice_commands.shared.overview import service_warnings
 from eventservice_commands.shared.program import command
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ def main(home: Home, foreground: bool, detached: bool, **given: str | None) -> N
         )
     how = "Started" if started else "Already running"
     say(f"{how} at {status['address']}, pid {status['pid']}{_role(status)}.")
+    for line, colour in service_warnings(home, status):
+        say(line, colour=colour)
     if status.get("role") == "standby" and not status["publish"] and status["leader"] != status["address"]:
         note("References will name only one node, until you give them all with essetcnf -s -publish.")
 

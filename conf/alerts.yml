@@ -30,6 +30,29 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of -quota is used. Run esmonitor."
 
+      - alert: EventServiceDiskFilling
+        # The disk would be full before the quota is.
+        expr: >-
+          eventservice_store_disk_free_bytes < 1024 ^ 3
+          and eventservice_store_disk_free_bytes < eventservice_store_quota_bytes - eventservice_store_used_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} has {{ $value | humanize1024 }}B free. Run esmonitor."
+
+      - alert: EventServiceRefusingWrites
+        expr: max_over_time(eventservice_store_refusing_writes[2m]) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is full or failing. Run esmonitor."
+
+      - alert: EventServiceCopyWaiting
+        expr: eventservice_waiting_copy == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves a copy of a running service, and calls no client. Run esmonitor."
+
       - alert: EventServiceBranchInDoubt
         expr: eventservice_oldest_in_doubt_age_seconds > 300
         labels: {severity: critical}

@@ -16,6 +16,8 @@ SUBJECT_FIELDS = ("channel", "client", "consumer", "session", "address")
 NEVER_LEFT_OUT = ("admin_change",)  # actions that the limit on repeats spares
 TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
 
+last_error_at: dict[str, float] = {}  # by action, on the monotonic clock
+
 _BARE = re.compile(r"[\w./:@,+-]+")
 
 
@@ -38,6 +40,8 @@ def format_fields(**fields: object) -> str:
 
 
 def _log(level: int, action: str, **fields: object) -> None:
+    if level >= logging.ERROR:
+        last_error_at[action] = time.monotonic()
     subject = format_fields(**{name: fields[name] for name in SUBJECT_FIELDS if name in fields})
     logger.log(level, "action=%s%s", action, format_fields(**fields), extra={"subject": subject})
 

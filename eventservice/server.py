@@ -18,6 +18,7 @@ from eventservice.corba.addresses import guard_callbacks, guard_calls
 from eventservice.corba.front import Front
 from eventservice.corba.lease import guard_lease
 from eventservice.corba.orb import published_addresses, start_orb
+from eventservice.corba.origin import OriginGuard
 from eventservice.core import absence, catalog
 from eventservice.core.settings import Values, check_exposure, is_loopback, join_address, networks
 from eventservice.errors import CommandError, Refused
@@ -147,7 +148,8 @@ class Server:
         self._engine = engine
         gc.freeze()  # what has been loaded stays, so the collector need not walk it again
         gc.set_threshold(YOUNG_OBJECTS)
-        self._front.open()
+        self.origin = OriginGuard(self._front.objects, self._home, self.address)
+        self._front.open(self.origin)
         Monitor(engine, self._front.probe, self._home).start()
         if web:
             web.lead(engine, admin)

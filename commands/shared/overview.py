@@ -57,6 +57,8 @@ def print_channels(channels: Sequence[Row]) -> None:
 def headline(home: Home, status: Row) -> str:
     stored, quota, disk = (size(status[name]) for name in ("stored_bytes", "quota", "disk_bytes"))
     use = f"{stored} of {quota} stored, {disk} on disk"
+    if status.get("disk_free_bytes") is not None:
+        use += f", {size(status['disk_free_bytes'])} free"
     if "leader" in status:
         standbys = ", ".join(status["standbys"]) or "none"
         return f"Leader {status['leader']}, pid {status['pid']}; standing by: {standbys}; {use}."
@@ -64,6 +66,25 @@ def headline(home: Home, status: Row) -> str:
         return f"Running at {status['address']}, pid {status['pid']}; {use}."
     idle = "No node of the system in ES_STORE is" if home.database else f"The service in {home.path} is not"
     return f"{idle} running; {use}. Start it: {home.command('esstart')}"
+
+
+def service_warnings(home: Home, status: Row) -> Iterator[Line]:
+    if status.get("disk_problem") == "full":
+        yield (
+            "The disk is full, and the store refuses writes. Free some space, or let consumers drain it.",
+            "red",
+        )
+    elif status.get("disk_problem"):
+        yield "The disk is failing, and the store refuses writes. The log has the error.", "red"
+    if original := status.get("copy_of"):
+        yield (
+            (
+                f"This is a copy of the service at {original}, which still answers. "
+                "It binds no name and calls no client until that one stops."
+            ),
+            "yellow",
+        )
+        yield f"  If they share neither names nor clients: {home.command('essetcnf', '--independent')}", None
 
 
 def advice(home: Home, channels: Sequence[Row], *, at_clients: bool = False) -> Iterator[Line]:
@@ -142,6 +163,7 @@ def _frames(home: Home, look: Look, interval: float) -> Iterator[list[Line]]:
         heading, *rows = table_lines(HEADINGS, trends.rows(channels, time.monotonic()))
         yield [
             (f"{time.strftime('%H:%M:%S')} {headline(home, status)}", None),
+            *service_warnings(home, status),
             *advice(home, [row for row in channels if row["pressure"]][:3] or channels[:1]),
             (heading, "bold"),
             *zip(rows, (COLOURS.get(state_of(row)) for row in channels), strict=True),

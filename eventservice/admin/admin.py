@@ -34,6 +34,11 @@ class Admin(Configuring, Documents, Watching, Browsing, Copying):
         """A standby passes `status` on to the leader, but answers this itself."""
         return self.status()
 
+    def make_independent(self) -> None:
+        if not self._running:
+            raise CommandError(f"the service is not running; first {self._home.command('esstart')}")
+        self._running.origin.make_independent()
+
     def stop(self, *, gently: bool) -> None:
         if self._running:
             self._running.stop(gently=gently)

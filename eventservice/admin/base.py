@@ -28,10 +28,19 @@ def new_channel(
     return ChannelRecord(group, name, ptp, persistent, tran or (ptp and persistent), autodiscon)
 
 
+class Origin(Protocol):
+    original: str  # HOST:PORT of the running service whose store this one is a copy of, or empty
+
+    def make_independent(self) -> None: ...
+
+
 class Running(Protocol):
     """What only a running service knows or can do."""
 
     address: str  # HOST:PORT at which a client on this machine reaches it
+
+    @property
+    def origin(self) -> Origin: ...
 
     def stop(self, *, gently: bool) -> None:
         """Returns at once."""

@@ -34,6 +34,7 @@ STORE_GAUGES = {
     "used_bytes": ("stored_bytes", "Bytes charged against -quota."),
     "quota_bytes": ("quota", "The service's -quota."),
     "disk_bytes": ("disk_bytes", "Size of the store on disk."),
+    "disk_free_bytes": ("disk_free_bytes", "Free space on the store's disk. Absent with PostgreSQL."),
 }
 LABELS = ("group", "channel")
 
@@ -77,7 +78,14 @@ class Figures(Collector):
     def _service(self) -> Iterator[Metric]:
         status, transactions = self._admin.status(), self._admin.transactions()
         for name, (field, meaning) in STORE_GAUGES.items():
-            yield _gauge(f"store_{name}", meaning, status[field])
+            if status[field] is not None:
+                yield _gauge(f"store_{name}", meaning, status[field])
+        yield _gauge(
+            "store_refusing_writes", "1 if the disk is full or failing.", bool(status["disk_problem"])
+        )
+        yield _gauge(
+            "waiting_copy", "1 if this store is a copy of one that still runs.", bool(status["copy_of"])
+        )
         ages = [branch["age"] for branch in transactions["in_doubt"]]
         yield _gauge("in_doubt_branches", "Committed database branches not yet reported finished.", len(ages))
         yield _gauge("oldest_in_doubt_age_seconds", "Age of the oldest of them.", max(ages, default=0))

@@ -4,7 +4,20 @@ from collections.abc import Iterable
 
 # Commands and options that destroy data or decide transactions. People follow suggestions unread.
 DESTRUCTIVE = frozenset(
-    {"adopt", "all", "force", "import", "move", "reclaim", "recover", "remove", "restore", "rollback", "tidy"}
+    {
+        "adopt",
+        "all",
+        "force",
+        "import",
+        "independent",
+        "move",
+        "reclaim",
+        "recover",
+        "remove",
+        "restore",
+        "rollback",
+        "tidy",
+    }
 )
 MIN_TYPO_LENGTH = 3  # shorter words are all one slip apart
 MIN_STEM_LENGTH = 5

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from eventservice.admin.base import Emit, Json, Part, ignore
+from eventservice.admin.disk import disk_status
 from eventservice.core import absence, admins, decisions, filtering, housekeeping, sessions, transactions
 from eventservice.core.channels import Channel, Proxy
 from eventservice.core.pressure import Pressure, pressures
@@ -25,6 +26,8 @@ class Watching(Part):
             "stored_bytes": self._broker.room.stored,
             "quota": self._broker.room.quota,
             "disk_bytes": self._engine.store.disk_bytes(),
+            **disk_status(self._home),
+            "copy_of": running.origin.original if running else "",
         }
 
     def channels(self, *, group: str = "", names: Sequence[str] = ()) -> list[Json]:

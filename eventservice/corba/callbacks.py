@@ -26,6 +26,7 @@ NO_CONNECTION = (
 
 def client_of(objects: Objects, proxy: Proxy, callback: str, seconds: float) -> Reference:
     """Call this on the thread that will use the reference. 0 seconds is no timeout."""
+    objects.may_call.wait()
     check_callback(objects, proxy.channel, proxy.record.role, callback, proxy.record.address)
     # _narrow could block, and would lose the timeout.
     client = objects.orb.string_to_object(callback)._unchecked_narrow(kind_of(proxy.record).client_interface)

@@ -36,6 +36,8 @@ class Courier:
     def run(self) -> None:
         """Work until the proxy closes or its client connects again."""
         while self.feed.current:
+            if not self.feed.record.link:
+                self.objects.may_call.wait()  # before it takes events
             try:
                 self.work()
             except Refused as refusal:
@@ -53,6 +55,8 @@ class Courier:
 
     def client(self) -> Reference:
         """Its address is checked again after each change of settings."""
+        if not self.objects.may_call.is_set():
+            self.objects.may_call.wait()
         limits = self.proxy.channel.limits
         if self._checked_under is not limits:
             callback = self.feed.record.callback

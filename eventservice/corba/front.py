@@ -15,6 +15,7 @@ from eventservice.corba.notification import serve_notification
 from eventservice.corba.objects import Objects
 from eventservice.corba.omnievents import FactoryServant
 from eventservice.corba.orb import listen, watch_calls_closely
+from eventservice.corba.origin import OriginGuard
 from eventservice.corba.poller import Poller
 from eventservice.corba.pusher import Pusher
 from eventservice.corba.sessions import ServiceServant, SessionServant
@@ -51,7 +52,7 @@ class Front:
         if any(proxy.pulls for proxy in engine.broker.proxies.values()):
             watch_calls_closely()
 
-    def open(self) -> None:
+    def open(self, origin: OriginGuard) -> None:
         connected = [proxy for proxy in self._engine.broker.proxies.values() if proxy.record.connected_at]
         self.objects.open()
         self._ready.set()
@@ -59,7 +60,9 @@ class Front:
             self.proxy_connected(proxy)
         threading.Thread(target=trim_after_crowds, name="heap", daemon=True).start()
         if uri := self._engine.broker.settings["naming"]:
-            self._naming = Naming(self.objects, uri)
+            self._naming = Naming(self.objects, uri, origin)
+        origin.start(self._naming.bound if self._naming else list)
+        if self._naming:
             self._naming.open()
 
     def close(self) -> None:

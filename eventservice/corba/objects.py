@@ -27,6 +27,7 @@ class Objects:
         self._named_poa = orb.resolve_initial_references("omniINSPOA")
         self._poas: dict[str, tuple[Any, str]] = {}
         self._named: set[str] = set()
+        self.may_call = threading.Event()  # clear while this store is a copy of one that still runs
         self.publishing = threading.Lock()  # orders publishing and withdrawing; never held with the engine's
 
     def serve(self, kind: str, servant: "Servant") -> None:

@@ -111,6 +111,7 @@ class Updates:
             told = types
 
     def _call(self, recipient: Recipient, added: list[Any], removed: list[Any]) -> None:
+        self._objects.may_call.wait()
         check_callback(self._objects, recipient.channel, recipient.role, recipient.callback)
         offers = recipient.about == "supplier"
         interface = CosNotifyComm.NotifyPublish if offers else CosNotifyComm.NotifySubscribe

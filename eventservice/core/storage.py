@@ -7,6 +7,7 @@ channel's bulk rows only ever in pages, so that neither memory nor start-up time
     r s                            ServiceRecord          r g NAME           GroupRecord
     r n TOKEN                      SessionRecord          r d EPOCH N NAME   Decision
     r t CHANNEL                    a removed channel whose bulk rows are still to be cleared
+    r o                            where this store and those it was copied from have been served
     r h                            the health check's probe, written and removed at once
     r c CHANNEL                    ChannelRecord, and under it:
         a ID  AdminRecord    f KEY  FilterRecord    p KEY  ProxyRecord    l  Ledger    q QUEUE  its length
@@ -36,6 +37,7 @@ u64 = struct.Struct(">Q").pack
 
 RECORDS = b"r"
 SERVICE_KEY = b"rs"
+SERVED_KEY = b"ro"
 GROUPS = b"rg"
 SESSIONS = b"rn"
 DECISIONS = b"rd"

@@ -9,7 +9,7 @@ import pytest
 from eventservice.corba.ior import tcp_addresses
 from eventservice.stubs import ES
 from tests import factory, name_server
-from tests.harness import BIN, free_port, freeze, orb, require, wait_until
+from tests.harness import BIN, Service, free_port, freeze, orb, require, wait_until
 from tests.namespaces import unshare
 
 import CosNaming
@@ -92,6 +92,42 @@ def test_a_frozen_naming_service_holds_up_no_command(named, names):
     named.run("esmkchnl", "-g", "g", "-c", *range(100), timeout=60)
     names.process.send_signal(signal.SIGCONT)
     wait_until(lambda: all(names.find(f"g/{number}") for number in range(100)))
+
+
+def test_a_lost_or_taken_name_is_bound_again(named, names):
+    names.start()
+    named.start()
+    paths = ("g/unbound", "g/taken", "g/nil", "gone/c", "destroyed/c")
+    for path in paths:
+        named.make(path)
+    root, name = names.root, names.root.to_name
+    root.unbind(name("g/unbound"))
+    root.rebind(name("g/taken"), orb().string_to_object(f"corbaloc::127.0.0.1:{free_port()}/other"))
+    root.rebind(name("g/nil"), None)
+    root.unbind(name("gone"))
+    root.unbind(name("destroyed/c"))
+    names.find("destroyed")._narrow(CosNaming.NamingContext).destroy()
+    root.rebind(name("NotificationService"), root)
+    for path in (*paths, "NotificationService"):
+        wait_until(lambda path=path: f"action=name_rebound channel={path} " in named.log, what=path)
+        assert names.find(path)._is_equivalent(named.object(path, ES.EventChannel))
+
+
+def test_of_two_services_with_the_same_names_the_first_keeps_them_while_it_runs(named, names, tmp_path):
+    names.start()
+    first = named.start().make().object
+    other = Service(tmp_path / "other")
+    other.set(naming=names.uri)
+    second = other.make().object
+    try:
+        other.start()
+        wait_until(lambda: f"action=name_conflict channel=g/c holder={named.address}" in other.log)
+        assert names.find("g/c")._is_equivalent(first)
+        assert named.log.count(f"action=name_rebound channel=g/c was={other.address}") == 1
+        named.kill()
+        wait_until(lambda: names.find("g/c")._is_equivalent(second))
+    finally:
+        other.kill()
 
 
 def references(service):
