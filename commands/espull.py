@@ -1,4 +1,13 @@
+import fcntl
+import os
+import select
+import socket
+import stat
 import sys
+import termios
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -13,10 +22,56 @@ if TYPE_CHECKING:
     from eventservice.client import Event, Transaction
 
 BATCH = 100
+POLL_MS = 100
+MAX_PAUSE = 0.01
 
 
-class _CannotWrite(BaseException):
-    """No event is to blame for that, and an Exception would count against one."""
+class _Output:
+    """Standard output. A line counts as delivered only once it has left the pipe.
+
+    A reader such as `head` takes all that a pipe holds, and drops what it does not need. So the pipe never
+    holds more than one line.
+    """
+
+    def __init__(self) -> None:
+        self._fd = sys.stdout.fileno()
+        self._unread_request = 0  # the ioctl that counts unread bytes; 0 for a file or terminal
+        self._poll = select.poll()
+        self._poll.register(self._fd, select.POLLOUT)
+        mode = os.fstat(self._fd).st_mode
+        if stat.S_ISFIFO(mode):
+            self._unread_request = termios.FIONREAD
+            with suppress(OSError):  # a pipe of one page is writable only when empty, so poll waits for that
+                fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, 1)
+        elif stat.S_ISSOCK(mode):  # some shells and runtimes make their pipes of socket pairs
+            with socket.socket(fileno=os.dup(self._fd)) as duplicate:
+                self._unread_request = termios.TIOCOUTQ if duplicate.family == socket.AF_UNIX else 0
+
+    def deliver(self, line: bytes, give_up: Callable[[], bool]) -> bool:
+        """False if `give_up` came true first. Raises BrokenPipeError if the reader left the line unread."""
+        while line:
+            try:
+                line = line[os.write(self._fd, line) :]
+            except BlockingIOError:
+                self._poll.poll()
+        pause = 0.0
+        while self._unread_request:
+            reader_left = self._has_error(POLL_MS)
+            if not int.from_bytes(fcntl.ioctl(self._fd, self._unread_request, bytes(4))):
+                # A socket also looks empty when its reader has left without reading.
+                if self._unread_request == termios.FIONREAD or not self._has_error(0):
+                    break
+                reader_left = True
+            if reader_left:
+                raise BrokenPipeError
+            if give_up():
+                return False
+            time.sleep(pause)
+            pause = min(pause * 2 + 1e-5, MAX_PAUSE)
+        return True
+
+    def _has_error(self, wait_ms: int) -> bool:
+        return any(flags & select.POLLERR for _, flags in self._poll.poll(wait_ms))
 
 
 @command(example="espull shop/orders -n 10")
@@ -39,36 +94,39 @@ def main(
     as_json: bool,
     address: str | None,
 ) -> None:
-    """Print events, a line each, and wait for more. An event is consumed once its line has been written."""
+    """Print events, a line each, and wait for more. An event is consumed once its line has been read."""
     from omniORB import CORBA
 
     from eventservice.client.service import check_name
+    from eventservice.client.transaction import StopWorker
     from eventservice_commands.shared.lines import line_of
 
     try:
         check_name(name)
     except ValueError as error:
         raise UsageError(f"--name: {error}") from None
-    output, for_terminal = sys.stdout.buffer, sys.stdout.isatty()
+    output, for_terminal = _Output(), sys.stdout.isatty()
     written = 0
+    write_error: OSError | None = None
 
-    def write(event: "Event", _: "Transaction") -> None:
-        nonlocal written
+    def write(event: "Event", tx: "Transaction") -> None:
+        nonlocal written, write_error
         line = line_of(event.data, as_json=as_json, for_terminal=for_terminal)
         try:
-            output.write(f"{line}\n".encode())
-            output.flush()
+            if output.deliver(f"{line}\n".encode(), lambda: tx.stopping):
+                written += 1
+                return
         except OSError as error:
-            raise _CannotWrite(error) from None
-        written += 1
+            write_error = error
+        raise StopWorker
 
     with reach(home, address) as service:
         while True:
             try:
                 left = None if limit is None else max(limit - written, 0)
                 service.process(path, write, name, BATCH, until_idle=idle, limit=left, keep_alive=True)
-                return
-            except _CannotWrite as failure:
-                raise failure.args[0] from None
+                break
             except CORBA.OBJECT_NOT_EXIST:
                 note("espull: the subscription was lost, and events may be missed; --name keeps one")
+    if write_error:
+        raise write_error

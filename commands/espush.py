@@ -7,11 +7,14 @@ import click
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
 from eventservice_commands.shared.connection import address_option, reach
-from eventservice_commands.shared.output import counted
+from eventservice_commands.shared.output import counted, note
 from eventservice_commands.shared.program import command, path_argument
 
 if TYPE_CHECKING:
     from eventservice_commands.shared.lines import Line
+
+MAX_COMMIT_BYTES = 64 << 20
+EVENT_OVERHEAD_BYTES = 100
 
 
 @command(example="echo hello | espush shop/orders")
@@ -53,7 +56,7 @@ def main(
     except LookupError:
         raise UsageError(f"--encoding does not know {encoding!r}; try utf-16, cp932 or latin-1") from None
     parse = lines.parse_structured if structured else lines.parse_json if as_json else lambda _, text: text
-    pushed = last_line = 0
+    pushed = stored = last_line = 0
 
     def outgoing(run: list["Line"]) -> Iterator[Any]:
         for ordinal, (number, text) in enumerate(run, pushed + 1):
@@ -74,7 +77,7 @@ def main(
                 while waiting:
                     run = waiting.pop()
                     try:
-                        service.send(list(outgoing(run)))
+                        stored += service.send(list(outgoing(run)))
                     except (CORBA.IMP_LIMIT, CORBA.NO_RESOURCES):
                         if atomic or len(run) == 1:
                             raise
@@ -83,13 +86,16 @@ def main(
                         pushed, last_line = pushed + len(run), run[-1][0]
         except (lines.BadLine, CORBA.SystemException) as error:
             outcome = (
-                f"pushed {counted(pushed, 'event')}, up to line {last_line}" if pushed else "pushed nothing"
+                f"pushed {counted(stored, 'event')}, up to line {last_line}" if pushed else "pushed nothing"
             )
             if isinstance(error, lines.BadLine):
                 raise CommandError(f"{error} ({outcome})") from None
             if error.completed != CORBA.COMPLETED_NO:
                 outcome += f" for certain, and perhaps up to line {run[-1][0]}"
             raise CommandError(f"{path}: {errors.explain(error)} ({outcome})") from None
+        finally:
+            if stored < pushed:
+                note(f"espush: skipped {pushed - stored} of {counted(pushed, 'event')}: {path} knows the key")
 
 
 def _member(data: object, name: str) -> str:
@@ -100,14 +106,12 @@ def _member(data: object, name: str) -> str:
 
 
 def _as_one(runs: Iterator[list["Line"]]) -> Iterator[list["Line"]]:
-    from eventservice.core.ledger import ROW_BYTES
-    from eventservice.core.room import LARGEST_TRANSACTION
-
+    """The whole input as one run. It stops reading once the service would be sure to refuse that."""
     whole, size = [], 0
     for run in runs:
         whole += run
-        size += sum(len(text) + ROW_BYTES for _, text in run)
-        if size > LARGEST_TRANSACTION:
+        size += sum(len(text) + EVENT_OVERHEAD_BYTES for _, text in run)
+        if size > MAX_COMMIT_BYTES:
             raise CommandError("the input is too large for one commit; use --key instead of --atomic")
     if whole:
         yield whole

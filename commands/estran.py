@@ -14,7 +14,7 @@ from eventservice_commands.shared.program import command, group, json_option
 
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
-    from eventservice.client.recovery import Arbiter, Decided, Report
+    from eventservice.client.two_phase import Decision, RecoveryCoordinator, Report
 
 main = group("List and end open transactions, and finish those in doubt.", example="estran list")
 
@@ -76,32 +76,42 @@ def rollback(home: Home, transaction_id: int) -> None:
 @json_option
 def recover(home: Home, url: str, adopt: str | None, address: str | None, as_json: bool) -> None:
     """Commit or roll back the database's prepared branches, as the service decided."""
-    from eventservice.client import DatabaseUnusable, recovery
-    from eventservice.client.databases import Database
+    from eventservice.client import errors, two_phase
 
     try:
-        database = Database(url)
-    except DatabaseUnusable as error:
+        database = two_phase.database_at(url)
+    except errors.DatabaseUnusable as error:
         raise CommandError(str(error)) from None
     import psycopg
 
     try:
-        with closing(database.open()) as connection, _arbiter(home, address) as (arbiter, store_id):
-            report = recovery.recover(connection, database.name, arbiter, adopt or store_id)
-    except psycopg.Error as error:
-        raise CommandError(f"{' '.join(str(error).split())}; check --database") from None
+        with closing(database):
+            database.connect()
+            with _coordinator(home, address) as (coordinator, store_id):
+                report = two_phase.resolve_branches(database, coordinator, adopt or store_id)
+                replicated = two_phase.forget_decisions(database, coordinator)
+    except (psycopg.Error, errors.DatabaseAway) as error:
+        raise CommandError(f"{errors.one_line(error)}; check --database") from None
     if as_json:
         print_json(dataclasses.asdict(report))
     else:
         _print_report(report)
     for branch_id, why in report.failed.items():
-        raise CommandError(f"cannot finish {branch_id}: {why}; connect as its worker's role")
+        raise CommandError(f"cannot finish {branch_id}: {why}")
+    if not replicated:
+        raise CommandError(
+            "the database's synchronous standby has not confirmed the commits, so their decisions are kept; "
+            "run this again when it is back, or has been promoted"
+        )
 
 
 def _print_report(report: "Report") -> None:
     say(f"Committed {len(report.committed)}, rolled back {len(report.rolled_back)}.")
     for branch_id in report.undecided:
-        say(f"Left {branch_id}: its transaction is still open; estran list shows it.")
+        say(
+            f"Left {branch_id}: its transaction is still open. If estran list does not show it, the service "
+            "no longer knows the outcome; end it with COMMIT PREPARED or ROLLBACK PREPARED."
+        )
     stores = [branch_id.split(".")[1] for branch_id in report.other_store]
     for store in dict.fromkeys(stores):
         say(
@@ -110,29 +120,29 @@ def _print_report(report: "Report") -> None:
         )
 
 
-class _LocalArbiter:
+class _LocalCoordinator:
     def __init__(self, admin: "Admin") -> None:
         self._admin = admin
 
-    def unfinished(self) -> list["Decided"]:
+    def unfinished(self) -> list["Decision"]:
         rows = self._admin.transactions()["in_doubt"]
         return [(row["name"], row["epoch"], row["number"], row["database"]) for row in rows]
 
-    def resolve(self, branch: "Decided") -> bool | None:
+    def resolve(self, branch: "Decision") -> bool | None:
         return self._admin.resolve(branch=list(branch))
 
-    def finish(self, branches: list["Decided"]) -> None:
+    def finish(self, branches: list["Decision"]) -> None:
         self._admin.finish(branches=[list(branch) for branch in branches])
 
 
 @contextmanager
-def _arbiter(home: Home, address: str | None) -> Iterator[tuple["Arbiter", str]]:
-    from eventservice.client.recovery import RemoteArbiter
+def _coordinator(home: Home, address: str | None) -> Iterator[tuple["RecoveryCoordinator", str]]:
+    from eventservice.client.two_phase import RemoteCoordinator
 
     if address is None:
         with open_admin(home) as admin:
-            yield _LocalArbiter(admin), admin.status()["store_id"]
+            yield _LocalCoordinator(admin), admin.status()["store_id"]
     else:
         with reach(home, address) as service:
             store_id = service.link.service.call("store_id")
-            yield RemoteArbiter(service.link, store_id), store_id
+            yield RemoteCoordinator(service.link, store_id), store_id

@@ -39,14 +39,14 @@ def reach(home: Home, address: str | None) -> Iterator["Service"]:
 
     from eventservice.client import Service, errors
     from eventservice.client.link import Link
-    from eventservice.client.patience import Patience
+    from eventservice.client.retry import RetryPolicy
 
     place = f"in {home.path}" if address is None else f"at {address}"
     if address is None:
         address = _address_of(home)
     try:
         try:
-            link = Link(address, None, Patience(FIRST_CONTACT_SECONDS))
+            link = Link(address, None, RetryPolicy(FIRST_CONTACT_SECONDS))
         except ValueError as error:
             raise UsageError(str(error)) from None
         with Service(link) as service:

@@ -4,14 +4,17 @@ import codecs
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from eventservice.client import Structured
 from eventservice_commands.shared import payloads
 
 READ_BYTES = 1 << 20
-MOST_LINES = 1000
+MAX_LINES = 1000
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _PARTS = {"domain": str, "type": str, "name": str, "fields": dict, "header": dict, "body": object}
@@ -24,7 +27,7 @@ class BadLine(Exception):
         super().__init__(f"line {number} {problem}")
 
 
-def read_lines(source: io.BufferedIOBase, encoding: str, longest: int) -> Iterator[list[Line]]:
+def read_lines(source: io.BufferedIOBase, encoding: str, max_length: int) -> Iterator[list[Line]]:
     """The lines that are not blank, in runs that end whenever more input would have to be waited for."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), True)
     not_text = f"is not {encoding} text; give the input's encoding with --encoding"
@@ -44,18 +47,42 @@ def read_lines(source: io.BufferedIOBase, encoding: str, longest: int) -> Iterat
         lines = [(number, text.removeprefix("\ufeff")) for number, text in enumerate(texts, count + 1)]
         count += len(texts)
         for number, text in lines:
-            if _NOT_TEXT.search(text) or len(text) > longest:
-                raise BadLine(number, too_long if len(text) > longest else not_text)
+            if _NOT_TEXT.search(text) or len(text) > max_length:
+                raise BadLine(number, too_long if len(text) > max_length else not_text)
         lines = [line for line in lines if line[1].strip()]
-        for start in range(0, len(lines), MOST_LINES):
-            yield lines[start : start + MOST_LINES]
-        if unfinished.tell() > longest:
+        for start in range(0, len(lines), MAX_LINES):
+            yield lines[start : start + MAX_LINES]
+        if unfinished.tell() > max_length:
             raise BadLine(count + 1, too_long)
+
+
+class _WouldChange(Exception):
+    """A JSON value would not arrive as it was written."""
+
+
+def _exact_float(text: str) -> float:
+    value = float(text)
+    with suppress(InvalidOperation):  # an exponent that even Decimal cannot hold
+        if Decimal(repr(value)) == Decimal(text):
+            return value
+    raise _WouldChange(f"holds {text[:40]}, which a double would turn into {value!r}; write it as a string")
+
+
+def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise _WouldChange(f"has the member {name[:40]!r} more than once; keep one")
+    return members
+
+
+_decode_json = json.JSONDecoder(parse_float=_exact_float, object_pairs_hook=_unique_members).decode
 
 
 def parse_json(number: int, text: str) -> Any:
     try:
-        return json.loads(text)
+        return _decode_json(text)
+    except _WouldChange as error:
+        problem = str(error)
     except json.JSONDecodeError as error:
         problem = f"is not JSON ({error.msg}, column {error.colno}); write one value on each line"
     except (ValueError, RecursionError):

@@ -1,7 +1,6 @@
 """The library that applications import. docs/reference/python.md is its reference."""
 
-from eventservice.client.databases import DatabaseUnusable
-from eventservice.client.errors import can_start_over, is_timeout
+from eventservice.client.errors import DatabaseUnusable, can_start_over, is_timeout
 from eventservice.client.events import Event, Keyed, Structured
 from eventservice.client.link import ORB_OPTIONS
 from eventservice.client.proxies import Consumer, Supplier

@@ -1,4 +1,4 @@
-"""What an exception from the ORB means for a client."""
+"""The library's exceptions, and what an exception from the ORB means for a client."""
 
 import inspect
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -8,12 +8,12 @@ from omniORB import CORBA
 
 from eventservice.errors import Cause, cause_of
 
-LONGEST_REASON = 1000
+MAX_REASON = 1000
 _NOT_PLAIN = "a handler must be a plain function, not an async function or a generator"
 
 TIMEOUTS = {Cause.WAIT_TIMEOUT, Cause.TRANSACTION_TIMEOUT, Cause.CALL_TIMEOUT}
 _OUTAGES = {Cause.CALL_TIMEOUT, Cause.SERVICE_STOPPING, Cause.STORE_UNAVAILABLE, Cause.OUTCOME_UNKNOWN}
-_OBSTACLES = {
+_TEMPORARY_REFUSALS = {
     Cause.CANCELLED,
     Cause.CHANNEL_BLOCKED,
     Cause.CHANNEL_FULL,
@@ -29,6 +29,22 @@ _UNSTORABLE = {
     Cause.TRANSACTION_TOO_LARGE,
     Cause.UNSUPPORTED_QOS,
 }
+
+
+class DatabaseUnusable(Exception):
+    """Waiting will not help. The text names the cause and the cure."""
+
+
+class DatabaseAway(Exception):
+    """The database cannot commit just now, so no event is to blame."""
+
+
+class BranchUnavailable(Exception):
+    """Recovery cannot end this prepared branch, but can go on with others."""
+
+
+class RollbackOnly(Exception):
+    """What the handler did in the database cannot commit."""
 
 
 def cause(error: BaseException) -> Cause | None:
@@ -47,6 +63,10 @@ def explain(error: BaseException) -> str:
     return words or f"{type(error).__name__}: {error}"
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
 def is_timeout(error: BaseException) -> bool:
     """COMM_FAILURE with minor code c1, c5 or 01, in either of Interstage's forms."""
     return isinstance(error, CORBA.COMM_FAILURE) and cause(error) in TIMEOUTS
@@ -57,29 +77,39 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, CORBA.COMM_FAILURE | CORBA.TRANSIENT) and cause(error) in (None, *_OUTAGES)
 
 
-def will_pass(error: BaseException) -> bool:
+def is_retryable(error: BaseException) -> bool:
     """The same work may succeed later, so no event is to blame."""
-    return is_outage(error) or is_obstacle(error)
+    return is_outage(error) or is_temporary_refusal(error)
 
 
-def is_obstacle(error: BaseException) -> bool:
+def is_temporary_refusal(error: BaseException) -> bool:
     """An event service has answered "not now", as for a full channel."""
-    return cause(error) in _OBSTACLES
+    return cause(error) in _TEMPORARY_REFUSALS
 
 
 def can_start_over(error: BaseException) -> bool:
-    """A local transaction has met a restart, a timeout or an obstacle, and its proxy is good for another."""
-    return will_pass(error) or cause(error) in (*TIMEOUTS, Cause.NO_TRANSACTION, Cause.NOTHING_TO_COMMIT)
+    """A local transaction met a restart, a timeout or a temporary refusal; its proxy can begin again."""
+    return is_retryable(error) or cause(error) in (*TIMEOUTS, Cause.NO_TRANSACTION, Cause.NOTHING_TO_COMMIT)
 
 
-def is_uncarriable(error: BaseException) -> bool:
+def lacks_room(error: BaseException) -> bool:
+    """A smaller commit may fit."""
+    return cause(error) in (Cause.CHANNEL_FULL, Cause.OVER_QUOTA, Cause.DISK_FULL)
+
+
+def is_gone(error: BaseException) -> bool:
+    """The object no longer exists, and no commit on it is in doubt."""
+    return isinstance(error, CORBA.OBJECT_NOT_EXIST) and error.completed == CORBA.COMPLETED_NO
+
+
+def is_bad_event(error: BaseException) -> bool:
     """An event's own size, type or text is to blame."""
     return isinstance(error, CORBA.MARSHAL | CORBA.DATA_CONVERSION) or cause(error) in _UNSTORABLE
 
 
 def as_reason(text: str) -> str:
     """Text that the ORB can carry as a dead letter's reason."""
-    return text[:LONGEST_REASON].replace("\0", " ").encode(errors="replace").decode()
+    return text[:MAX_REASON].replace("\0", " ").encode(errors="replace").decode()
 
 
 def check_handler(handler: object) -> None:

@@ -1,41 +1,100 @@
-"""Calls to one service: opaque anys, call timeouts, and moving on to its next address."""
+"""Calls to one service: its addresses, call timeouts, and exceptions with readable text.
 
+Every call goes to an address that the application gave, whatever the service's references say. So a client
+works through a tunnel, and can leave a frozen node that still accepts connections.
+"""
+
+import os
+import re
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import omniORB
+from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.client import errors
-from eventservice.client.addresses import Address, parse_addresses, readdressed
-from eventservice.client.forks import refuse_if_forked
-from eventservice.client.patience import Patience
+from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
+from eventservice.wire import descriptors as d
 
-LARGEST_MESSAGE = 32 << 20  # above the largest -edsize
+DEFAULT_PORT = 11169
+CLOSE_SECONDS = 3  # how long closing waits for a peer that does not answer
+MAX_MESSAGE_BYTES = 32 << 20  # above the largest -edsize
 
 # No endpoint: the ORB listens only once something asks for a POA, and this library never does.
 ORB_OPTIONS = (
     *("-ORBnativeCharCodeSet", "UTF-8"),
     *("-ORBmaxGIOPConnectionPerServer", "10000"),  # by default, a sixth blocked call would wait its turn
-    *("-ORBgiopMaxMsgSize", str(LARGEST_MESSAGE)),
+    *("-ORBgiopMaxMsgSize", str(MAX_MESSAGE_BYTES)),
     *wire.ORB_OPTIONS,
 )
 
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII)
+_TAGGED = d.sequence_of(d.struct_of(d.ULONG, d.OCTETS))
+_IOR = d.struct_of(d.STRING, _TAGGED)
+_IIOP_PROFILE = d.struct_of(d.OCTET, d.OCTET, d.STRING, d.USHORT, d.OCTETS, _TAGGED)
+_TAG_INTERNET_IOP = 0
+_TAG_ALTERNATE_IIOP_ADDRESS = 3
+
+_first_pid = cache(os.getpid)
+
+
+def is_forked() -> bool:
+    """A forked child shares its parent's sockets and commit numbers, so it must use neither."""
+    return os.getpid() != _first_pid()
+
+
+def refuse_if_forked() -> None:
+    if is_forked():
+        raise RuntimeError(
+            "eventservice.client cannot be used in a process that was forked after connect(); "
+            "fork before the first connect(), or use multiprocessing's spawn method"
+        )
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_addresses(text: str) -> list[Address]:
+    addresses = []
+    for part in text.split(","):
+        match = _ADDRESS.fullmatch(part.strip())
+        if not match or not 0 < (port := int(match["port"] or DEFAULT_PORT)) < 1 << 16:
+            raise ValueError(f"{text!r} is not an address; write HOST:PORT, or several with commas between")
+        addresses.append(Address(match["ipv6"] or match["host"], port))
+    return addresses
+
+
+def readdressed(ior: str, address: Address) -> str:
+    """The same object, with its code sets, at this one address."""
+    type_id, profiles = cdrUnmarshal(_IOR, bytes.fromhex(ior.removeprefix("IOR:")))
+    major, minor, _, _, key, components = cdrUnmarshal(_IIOP_PROFILE, dict(profiles)[_TAG_INTERNET_IOP])
+    components = [each for each in components if each[0] != _TAG_ALTERNATE_IIOP_ADDRESS]
+    profile = cdrMarshal(_IIOP_PROFILE, d.Record(major, minor, *address, key, components))
+    return f"IOR:{cdrMarshal(_IOR, d.Record(type_id, [d.Record(_TAG_INTERNET_IOP, profile)])).hex()}"
+
 
 class Link:
-    def __init__(self, address: str, timeout: float | None, patience: Patience) -> None:
+    """One service, at whichever of its addresses answers."""
+
+    def __init__(self, address: str, timeout: float | None, retry: RetryPolicy) -> None:
         self.addresses = parse_addresses(address)
         self.current = self.addresses[0]
         self.timeout = timeout or (60 if len(self.addresses) == 1 else 10)
-        self.orb = CORBA.ORB_init(list(ORB_OPTIONS))  # or the application's own, as it is
+        self.orb = CORBA.ORB_init(list(ORB_OPTIONS))  # returns the application's ORB if it has one
         bare = Remote(self, ES.Service, None)
-        self.service = Remote(self, ES.Service, patience.persist(bare.call, "full_reference"))
-        self.codeset: str = patience.persist(self.service.call, "code_set")
+        self.service = Remote(self, ES.Service, retry.call(bare.call, "full_reference"))
+        self.codeset: str = retry.call(self.service.call, "code_set")
 
-    def leave(self, address: Address) -> None:
+    def fail_over(self, address: Address) -> None:
         if self.current == address:  # else another thread has moved on already
             self.current = self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
 
@@ -82,7 +141,7 @@ class Remote:
                 f"cannot reach the service at {address}; check the address, or start it with esstart"
             )
         if errors.is_outage(error):
-            self._link.leave(address)
+            self._link.fail_over(address)
         explained: Exception = error
         return explained
 

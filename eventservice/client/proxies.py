@@ -1,5 +1,6 @@
 """Suppliers and consumers on the standard proxies, with local transactions."""
 
+import atexit
 import os
 import tempfile
 import threading
@@ -13,9 +14,7 @@ from omniORB import CORBA
 
 from eventservice.client import errors
 from eventservice.client.events import Event, body_of
-from eventservice.client.forks import is_forked, refuse_if_forked
-from eventservice.client.link import Link, Remote
-from eventservice.client.session import FAREWELL_SECONDS
+from eventservice.client.link import CLOSE_SECONDS, Link, Remote, is_forked, refuse_if_forked
 from eventservice.errors import Cause
 from eventservice.stubs import ES
 
@@ -36,7 +35,7 @@ class _Client:
         remote = Remote(link, ES.EventChannel, info.channel)
         self._link = link
         self._keep = keep
-        self._closed = self._in_block = self._spoiled = False
+        self._closed = self._in_block = self._rollback_only = False
         self._form = "structured_" if structured else ""
         self._suffix = "_structured_event" if structured else ""
         self.transactional: bool = info.transactional
@@ -54,6 +53,8 @@ class _Client:
             self._proxy.call(f"connect_{self._form}{self._mode}_{self._role}", None)
         self._waiting_util = self._util.with_timeout(info.wait_time + link.timeout)
         self._waiting_proxy = self._proxy.with_timeout(info.wait_time + link.timeout)
+        if self._role == "supplier" or info.point_to_point:  # closing a subscriber would drop its backlog
+            atexit.register(self.close)
 
     def _obtain(self, channel: Remote) -> Any:
         admin = Remote(self._link, self._admin, channel.call(f"for_{self._role}s"))
@@ -85,6 +86,7 @@ class _Client:
     @property
     def reference(self) -> str:
         """The proxy's IOR. Whoever has it can use the proxy."""
+        atexit.unregister(self.close)  # another process may go on with it
         return str(self._link.orb.object_to_string(self._proxy.reference))
 
     @contextmanager
@@ -98,10 +100,10 @@ class _Client:
                 raise
             self._util.call("local_rollback", proxy)  # an outage kept an earlier rollback from arriving
             self._util.call("local_begin", proxy)
-        self._in_block, self._spoiled = True, False
+        self._in_block, self._rollback_only = True, False
         try:
             yield
-            if self._spoiled:
+            if self._rollback_only:
                 raise errors.refusal(
                     Cause.ROLLED_BACK, "a call in the transaction failed; it was rolled back"
                 )
@@ -113,13 +115,13 @@ class _Client:
             self._in_block = False
         self._util.call("local_commit", proxy)
 
-    def _transfer(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        """After any error but c1, only the service knows what the transaction holds."""
+    def _in_transaction(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """A push or pull. If it fails other than by a timeout, it may have half happened: do not commit."""
         try:
             return call(*arguments)
         except BaseException as error:
             if errors.cause(error) not in (Cause.WAIT_TIMEOUT, Cause.TRANSACTION_TIMEOUT):
-                self._spoiled = True
+                self._rollback_only = True
             raise
 
     def disconnect(self) -> None:
@@ -135,9 +137,10 @@ class _Client:
 
     def close(self) -> None:
         """Disconnect, unless the proxy is kept in a file."""
+        atexit.unregister(self.close)
         if not (self._keep or self._closed or is_forked()):
             with suppress(CORBA.SystemException):
-                self._disconnect(self._proxy.with_timeout(FAREWELL_SECONDS))
+                self._disconnect(self._proxy.with_timeout(CLOSE_SECONDS))
 
     def __enter__(self) -> Self:
         return self
@@ -168,7 +171,7 @@ class Supplier(_Client):
         body = body_of(data, self._link.codeset)
         if (body._d is ES.STRUCTURED_FORM) != bool(self._form):
             raise TypeError("a supplier made with structured=True pushes Structured events, and only it does")
-        self._transfer(self._proxy.call, f"push{self._suffix}", body._v)
+        self._in_transaction(self._proxy.call, f"push{self._suffix}", body._v)
 
 
 class Consumer(_Client):
@@ -202,10 +205,10 @@ class Consumer(_Client):
 
     def pull(self) -> Event:
         """Raises c1 after -wtime with no event."""
-        return self._event(self._transfer(self._blocking, self._waiting_proxy, f"pull{self._suffix}"))
+        return self._event(self._in_transaction(self._blocking, self._waiting_proxy, f"pull{self._suffix}"))
 
     def try_pull(self) -> Event | None:
-        body, has_event = self._transfer(self._proxy.call, f"try_pull{self._suffix}")
+        body, has_event = self._in_transaction(self._proxy.call, f"try_pull{self._suffix}")
         return self._event(body) if has_event else None
 
     def cancel(self) -> None:

@@ -6,17 +6,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from eventservice.client.databases import Database
 from eventservice.client.errors import check_handler
 from eventservice.client.events import Keyed, outgoing
 from eventservice.client.link import Link
-from eventservice.client.patience import Patience
 from eventservice.client.proxies import Consumer, Supplier
-from eventservice.client.sender import Sender
-from eventservice.client.worker import Counts, Handler, Worker
+from eventservice.client.retry import RetryPolicy
+from eventservice.client.session import Sender
+from eventservice.client.transaction import Handler
+from eventservice.client.two_phase import database_at
+from eventservice.client.worker import Counts, Worker
 
-LONGEST_NAME = 64  # bytes
-LARGEST_BATCH = 10_000
+MAX_NAME_BYTES = 64
+MAX_BATCH = 10_000
 PATIENCE_SECONDS = 30
 
 
@@ -28,12 +29,12 @@ def connect(
     This call and each push keep trying for `patience` seconds while the service is away. `timeout` is how
     long one call may take, beyond its wait for events.
     """
-    return Service(Link(address, timeout, Patience(patience)), patience)
+    return Service(Link(address, timeout, RetryPolicy(patience)), patience)
 
 
 def check_name(name: str | None) -> None:
-    if name is not None and not (name.isprintable() and 0 < len(name.encode()) <= LONGEST_NAME):
-        raise ValueError(f"a name is 1 to {LONGEST_NAME} bytes of printable text, not {name!r}")
+    if name is not None and not (name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES):
+        raise ValueError(f"a name is 1 to {MAX_NAME_BYTES} bytes of printable text, not {name!r}")
 
 
 class Service:
@@ -45,25 +46,28 @@ class Service:
         self._patience = patience
         self._clients: list[Supplier | Consumer] = []
 
-    def push(self, channel: str, data: object, key: str | None = None) -> None:
-        """Store one event, once. If the channel remembers `key`, nothing is stored."""
-        self.send([outgoing(channel, data, key, self.link.codeset)])
+    def push(self, channel: str, data: object, key: str | None = None) -> bool:
+        """Store one event, once. If the channel remembers `key`, nothing is stored and this is False."""
+        return bool(self.send([outgoing(channel, data, key, self.link.codeset)]))
 
-    def push_many(self, channel: str, events: Iterable[object]) -> None:
-        """Store all the events in one commit, or none. Write `Keyed(data, key)` to give one a key."""
+    def push_many(self, channel: str, events: Iterable[object]) -> int:
+        """Push all the events in one commit, or none, and return how many were stored.
+
+        `Keyed(data, key)` gives an event a key. It is skipped if the channel remembers that key.
+        """
         if isinstance(events, str | bytes | dict):
             raise TypeError("push_many takes a list of events; use push for one")
         pairs = (event if isinstance(event, Keyed) else (event, None) for event in events)
-        if sent := [outgoing(channel, data, key, self.link.codeset) for data, key in pairs]:
-            self.send(sent)
+        sent = [outgoing(channel, data, key, self.link.codeset) for data, key in pairs]
+        return self.send(sent) if sent else 0
 
-    def send(self, events: Sequence[Any]) -> None:
-        """Commit a list of ES::Outgoing."""
-        self.sender.send(events, Patience(self._patience))
+    def send(self, events: Sequence[Any]) -> int:
+        """Commit a list of ES::Outgoing, and return how many were stored."""
+        return self.sender.send(events, RetryPolicy(self._patience))
 
     def describe(self, channel: str) -> Any:
         """The channel's ES::ChannelInfo. Raises NoSuchChannel."""
-        return Patience(self._patience).persist(self.link.service.call, "describe", channel)
+        return RetryPolicy(self._patience).call(self.link.service.call, "describe", channel)
 
     def process(
         self,
@@ -80,22 +84,23 @@ class Service:
     ) -> Counts:
         """Call `handler(event, tx)` for each event, and commit what it did exactly once.
 
-        Returns after `until_idle` seconds with nothing to do, after `limit` events, when `stop` is set, or
-        on SIGTERM or Ctrl-C. With `keep_alive`, a handler may take longer than -ltrntime.
+        Returns after `until_idle` seconds with nothing to do, once `limit` events are processed or dead,
+        when `stop` is set, or on SIGTERM or Ctrl-C. With `keep_alive`, a handler may outlast -ltrntime.
         """
         urls = [database] if isinstance(database, str) else list(database or ())
         check_handler(handler)
         check_name(name)
         if urls and name is None:
             raise ValueError("a worker with a database needs name=, by which its work is recovered")
-        if not (isinstance(batch, int) and 1 <= batch <= LARGEST_BATCH):
-            raise ValueError(f"batch must be from 1 to {LARGEST_BATCH}, not {batch!r}")
+        if not (isinstance(batch, int) and 1 <= batch <= MAX_BATCH):
+            raise ValueError(f"batch must be from 1 to {MAX_BATCH}, not {batch!r}")
         if min(until_idle or 0, limit or 0) < 0:
             raise ValueError("until_idle and limit cannot be negative")
-        patience = Patience(stop=stop)
-        worker = Worker(self, channel, name or "", batch, [Database(url) for url in urls], patience)
-        with patience.ending_on_signals():
-            return worker.run(handler, until_idle, limit, keep_alive)
+        databases = [database_at(url) for url in urls]
+        retry = RetryPolicy(stop=stop)
+        with retry.stopping_on_signals():
+            worker = Worker(self.link, channel, handler, batch, limit, until_idle, retry)
+            return worker.run(name or "", databases, keep_alive)
 
     def supplier(self, channel: str, *, structured: bool = False) -> Supplier:
         self._clients.append(supplier := Supplier(self.link, channel, structured, None))

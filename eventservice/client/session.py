@@ -1,6 +1,8 @@
-"""One ES::Session, whose commits always end with a known outcome."""
+"""Sessions whose commits end with a known outcome, and the pool of them behind `push`."""
 
 import secrets
+import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,16 +11,15 @@ from _omnipy import cdrMarshal
 from omniORB import CORBA
 
 from eventservice.client import errors
-from eventservice.client.forks import is_forked
-from eventservice.client.link import LARGEST_MESSAGE, Link, Remote
-from eventservice.client.patience import Patience
+from eventservice.client.link import CLOSE_SECONDS, MAX_MESSAGE_BYTES, Link, Remote, is_forked
+from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
 from eventservice.wire.operations import opaque_type
 
 MESSAGE_BYTES = 1_800_000  # an application's own ORB may allow no more than 2 MiB
-LONGEST_WAIT = 0.5  # for events, in one call: Python sees a signal only between calls
-FAREWELL_SECONDS = 3
+MAX_WAIT = 0.5  # seconds that one call waits for events: Python sees a signal only between calls
+IDLE_SECONDS = 1  # after this long, a pooled session is checked before it is used
 
 _OUTGOING = opaque_type(ES._d_OutgoingSeq)
 
@@ -32,65 +33,98 @@ class NotCommitted(Exception):
 
 
 class Session:
-    def __init__(self, link: Link, name: str, source: str, patience: Patience) -> None:
-        opened = patience.persist(link.service.call, "open_session_once", name, source, secrets.randbits(64))
-        self.remote = Remote(link, ES.Session, opened.handle, link.timeout + LONGEST_WAIT)
-        self.patience = patience
+    """One ES::Session. An empty name makes it private, and with an empty source it only sends."""
+
+    def __init__(self, link: Link, name: str, source: str, retry: RetryPolicy) -> None:
+        self.link = link
         self.name = name
+        self.source = source
+        self.retry = retry
+        self.dead = 0  # events whose last failed delivery was here
+        self.reply_lost = False  # the last commit happened, but what it held has gone back to the queue
+        self.committed_at = 0.0
+        self.open()
+
+    def open(self) -> None:
+        """Take a new epoch, which fences the name's former holder."""
+        request = secrets.randbits(64)
+        opened = self.retry.call(self.link.service.call, "open_session_once", self.name, self.source, request)
+        self.remote = Remote(self.link, ES.Session, opened.handle, self.link.timeout + MAX_WAIT)
         self.store_id: str = opened.store_id
         self.epoch: int = opened.epoch
         self.number: int = opened.last_number + 1  # of the next commit
-        self.dead = 0  # events whose last failed delivery was here
-        self.settled = False  # whether the last commit lost its reply, and with that whatever it held
+
+    def work(self, sent: Sequence[Any] = ()) -> Any:
+        """An ES::Work for the next commit."""
+        return ES.Work(self.number, [], [], [], sent, 0, [], [])
+
+    def commit(self, work: Any, max_events: int = 0, wait: float = 0) -> list[Any]:
+        """Commit, and receive up to `max_events`. Any exception but NotCommitted leaves it in doubt."""
+        if max_events:
+            return self._commit("commit_and_receive", work, max_events, int(wait * 1000)) or []
+        self._commit("commit", work)
+        return []
+
+    def send(self, events: Sequence[Any]) -> int:
+        """Commit the events, and return how many were stored. Raises as `commit` does."""
+        work = self.work(events)
+        if not any(event.key for event in events):
+            self.commit(work)
+            return len(events)
+        skipped: int = self._commit("commit_and_count", work)
+        if self.reply_lost:
+            try:
+                skipped = self.retry.call(self.remote.call, "commit_and_count", work)  # a harmless repeat
+            except CORBA.SystemException as error:
+                error.completed = CORBA.COMPLETED_YES
+                raise
+        return len(events) - skipped
 
     def rollback(self, reason: str | None = None) -> None:
         """With a reason, the delivery counts as failed."""
         text = errors.as_reason(reason or "")
-        self.dead += self.patience.persist(self.remote.call, "rollback", reason is not None, text)
+        self.dead += self.retry.call(self.remote.call, "rollback", reason is not None, text)
 
     def skip_number(self) -> None:
-        """A number under which a database may have prepared is never used again."""
+        """Give up the next commit's number, so that recovery rolls back whatever was prepared under it."""
         self.number += 1
-        self.patience.persist(self.remote.call, "settle", self.number - 1)
+        self.retry.call(self.remote.call, "settle", self.number - 1)
 
-    def work(self, sent: Sequence[Any] = ()) -> Any:
-        return ES.Work(self.number, [], [], [], sent, 0, [], [])
+    def close(self) -> None:
+        """Never raises: a service that cannot be told ends the session by itself."""
+        if not is_forked():
+            with suppress(CORBA.SystemException, Fenced):
+                self.remote.with_timeout(CLOSE_SECONDS).call("close")
 
-    def commit(self, work: Any, most: int = 0, wait: float = 0) -> list[Any]:
-        """Commit, and receive up to `most` events. Any exception but NotCommitted leaves it in doubt."""
+    def _commit(self, operation: str, work: Any, *arguments: int) -> Any:
+        """The operation's result, or None if the commit happened but its reply was lost."""
         self.number += 1
-        self.settled = False
-        received: list[Any] = []
+        self.reply_lost = False
+        self.committed_at = time.monotonic()
         try:
             *ahead, work.sent = _messages(work.sent)
             for events in ahead:
                 self.remote.call("send", events)
                 work.sent_ahead += len(events)
-            if most:
-                received = self.remote.call("commit_and_receive", work, most, int(wait * 1000))
-            else:
-                self.remote.call("commit", work)
-        except (CORBA.SystemException, NoSuchChannel) as error:
-            if not self._settle(work.number, error):
+            return self.remote.call(operation, work, *arguments)
+        except (CORBA.SystemException, NoSuchChannel, Fenced) as error:
+            if isinstance(error, Fenced) or errors.is_gone(error) or not self._settle(work.number, error):
                 raise NotCommitted(error) from None
-            self.settled = True
-        return received
+        self.reply_lost = True
+        return None
 
     def _settle(self, number: int, error: Any) -> bool:
+        """Ask whether the commit that raised `error` happened."""
         try:
-            self.rollback(errors.explain(error) if errors.is_uncarriable(error) else None)
-            return bool(self.patience.persist(self.remote.call, "settle", number))
-        except CORBA.SystemException as trouble:
+            self.rollback(errors.explain(error) if errors.is_bad_event(error) else None)
+            return bool(self.retry.call(self.remote.call, "settle", number))
+        except CORBA.SystemException as unanswered:
             if isinstance(error, NoSuchChannel) or error.completed == CORBA.COMPLETED_NO:
+                if errors.is_gone(unanswered):
+                    return False
                 raise error from None
-            trouble.completed = CORBA.COMPLETED_MAYBE
-            raise trouble from None
-
-    def close(self) -> None:
-        """A service that cannot be told notices the end of the connection."""
-        if not is_forked():
-            with suppress(CORBA.SystemException, Fenced):
-                self.remote.with_timeout(FAREWELL_SECONDS).call("close")
+            unanswered.completed = CORBA.COMPLETED_MAYBE
+            raise unanswered from None
 
 
 def _messages(events: Sequence[Any]) -> Iterator[Sequence[Any]]:
@@ -103,7 +137,62 @@ def _messages(events: Sequence[Any]) -> Iterator[Sequence[Any]]:
         step = max(len(events) * MESSAGE_BYTES // (2 * size), 1)
         for start in range(0, len(events), step):
             yield from _messages(events[start : start + step])
-    elif size > LARGEST_MESSAGE - MESSAGE_BYTES:
+    elif size > MAX_MESSAGE_BYTES - MESSAGE_BYTES:
         raise errors.refusal(Cause.EVENT_TOO_LARGE)
     else:
         yield events
+
+
+class Sender:
+    """Pushes outside a transaction, with a private session for each thread that sends at the same moment."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._idle: list[Session] = []
+        weakref.finalize(self, _close_all, self._idle)  # also runs at exit
+
+    def send(self, events: Sequence[Any], retry: RetryPolicy) -> int:
+        """Store the events once, however often the call has to be made. Returns how many were stored."""
+        while True:
+            pooled = self._borrow(retry)
+            session = pooled or Session(self._link, "", "", retry)
+            try:
+                return session.send(events)
+            except NotCommitted as failure:
+                error: Any = failure.error
+                interrupted = errors.is_outage(error) or errors.cause(error) is Cause.ROLLED_BACK
+                if pooled and errors.is_gone(error):
+                    session.committed_at = 0  # so that _borrow checks it, and drops it
+                elif not (interrupted and retry.pause(error)):
+                    error.completed = CORBA.COMPLETED_NO
+                    raise error from None
+            finally:
+                self._idle.append(session)
+
+    def _borrow(self, retry: RetryPolicy) -> Session | None:
+        """The service ends idle sessions. Finding that out during a commit could leave it in doubt."""
+        while True:
+            try:
+                session = self._idle.pop()
+            except IndexError:
+                return None
+            session.retry = retry
+            try:
+                if time.monotonic() - session.committed_at > IDLE_SECONDS:
+                    retry.call(session.remote.call, "ping")
+            except CORBA.OBJECT_NOT_EXIST:
+                continue
+            except CORBA.SystemException as error:
+                self._idle.append(session)
+                error.completed = CORBA.COMPLETED_NO  # no event has been sent
+                raise
+            return session
+
+    def close(self) -> None:
+        _close_all(self._idle)
+
+
+def _close_all(sessions: list[Session]) -> None:
+    with suppress(IndexError):
+        while True:
+            sessions.pop().close()

@@ -1,126 +1,251 @@
-"""What a handler does through `tx`."""
+"""A batch of received events on its way to one commit, and the `tx` through which a handler adds to it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import math
+import secrets
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from eventservice import wire
 from eventservice.client import errors
 from eventservice.client.events import Event, outgoing
-from eventservice.client.forks import refuse_if_forked
+from eventservice.client.link import Link, refuse_if_forked
+from eventservice.client.retry import RetryPolicy
+from eventservice.client.session import Sender, Session
+from eventservice.client.two_phase import TwoPhaseCommit
 from eventservice.errors import Cause
 from eventservice.stubs import ES
 
 if TYPE_CHECKING:
-    from psycopg import Connection
+    from eventservice.client.postgres import Connection
 
-    from eventservice.client.service import Service
-    from eventservice.client.worker import Worker
+MAX_RETRY_SECONDS = 366 * 86_400
 
-# A checkpoint also has to say how many keys were made before it, if any were.
+# A checkpoint also has to say how many keys were generated before it, if any were.
 _KEYS_MADE = "eventservice.keys_made"
+
+Handler = Callable[[Event, "Transaction"], object]
+
+
+class OtherService(Protocol):
+    """What `connect` returns."""
+
+    link: Link
+    sender: Sender
+
+
+class HandlerFailed(Exception):
+    """Its cause is what the handler raised."""
+
+    def __init__(self, event_id: int, channel: str) -> None:
+        super().__init__(f"event {event_id} of {channel}")
+        self.event_id = event_id
 
 
 class Abandoned(BaseException):
     """Unwinds a handler whose event is no longer held. `except Exception` must not stop it."""
 
 
-class Transaction:
-    """One batch of events, from their arrival to their commit."""
+class StopWorker(BaseException):
+    """From a handler: commit the events before this one, give back the rest uncounted, and return."""
 
-    def __init__(self, worker: "Worker") -> None:
-        self._worker = worker
-        self._codeset = worker.link.codeset
-        self._event: Event | None = None
+
+class Batch:
+    """The work that a session has not yet committed. It is used again for each batch."""
+
+    def __init__(self, session: Session, participant: TwoPhaseCommit, source: Any, size: int) -> None:
+        self.session = session
+        self.participant = participant
+        self.source = source  # ES::ChannelInfo
+        self.size = size
+        self.confirmed: list[Any] = []  # ES::Received
+        self.rejected: list[Any] = []  # ES::Rejection
+        self.sent: list[Any] = []  # ES::Outgoing
+        self.sent_elsewhere: list[tuple[OtherService, Any]] = []
+        self._subscription = session.name or secrets.token_hex(12)
+        self._known_persistent: set[tuple[OtherService, str]] = set()
+
+    def handle(self, handler: Handler, events: Sequence[Any]) -> None:
+        """Call the handler for each event. Those that end up in neither list go back at the commit."""
+        self.confirmed, self.rejected, self.sent, self.sent_elsewhere = [], [], [], []
+        waiting = deque(events)
+        while waiting:
+            received = waiting.popleft()
+            self.participant.begin()
+            tx = Transaction(self, received)
+            try:
+                tx._run(handler)
+            except StopWorker:
+                self.session.retry.request_stop()
+                waiting.clear()
+            else:
+                if tx._outcome is None:
+                    self.confirmed.append(received)
+                    continue
+            self._undo(tx, waiting)
+            if isinstance(tx._outcome, str):
+                self.rejected.append(ES.Rejection(received.id, tx._outcome))
+            elif tx._outcome is not None:
+                self.session.remote.call("postpone", received.id, tx._outcome)
+
+    def _undo(self, tx: "Transaction", waiting: deque[Any]) -> None:
+        """Drop what the handler did for one event."""
+        del self.sent[tx._starts[0] :], self.sent_elsewhere[tx._starts[1] :]
+        if not self.participant.databases:
+            return
+        # Its rows cannot be told from those of the events before it, so these are handled again.
+        self.participant.rollback()
+        if self.confirmed:
+            # Commit them before another event undoes them. On MultiCast, though, what is
+            # given back would have to wait behind an event that was put off.
+            if self.source.point_to_point or isinstance(tx._outcome, str):
+                waiting.clear()
+            waiting.extendleft(reversed(self.confirmed))
+            self.confirmed, self.sent, self.sent_elsewhere = [], [], []
+            self.keep_alive()
+
+    def commit(self, max_events: int = 0, wait: float = 0, checkpoint: Sequence[Any] = ()) -> list[Any]:
+        """Commit in the service and the databases, and return the next events."""
+        work = self.session.work(self.sent)
+        work.confirmed = [received.id for received in self.confirmed]
+        work.rejected, work.checkpoint = self.rejected, checkpoint
+        self.participant.prepare(work)
+        if self.sent_elsewhere:
+            self._send_elsewhere()
+        self.sent, self.sent_elsewhere = [], []
+        return self.participant.commit(work, max_events, wait)
+
+    def checkpoint(self, checkpoint: Any) -> None:
+        self.commit(checkpoint=[checkpoint])
+        if self.session.reply_lost:  # the event is back in the queue, and will come with this checkpoint
+            raise errors.refusal(Cause.ROLLED_BACK)
+        self.participant.begin()
+
+    def keep_alive(self) -> None:
+        self.session.remote.call("keep_alive")
+
+    def key_prefix(self) -> str:
+        """Makes event ids unique among all workers that can send to another service."""
+        source = self.source
+        if not source.persistent:
+            raise ValueError(f"{self.session.source} is volatile, so its ids can repeat; give tx.push a key")
+        return str(source.id) if source.point_to_point else f"{source.id}/{self._subscription}"
+
+    def _send_elsewhere(self) -> None:
+        """Before the commit here, so that a crash can only repeat them, and their keys absorb that."""
+        for service in dict.fromkeys(service for service, _ in self.sent_elsewhere):
+            events = [event for each, event in self.sent_elsewhere if each is service]
+            for channel in {event.channel for event in events} if self.source.persistent else ():
+                if (service, channel) not in self._known_persistent:
+                    if not service.link.service.call("describe", channel).persistent:
+                        raise errors.refusal(Cause.VOLATILE_TARGET)
+                    self._known_persistent.add((service, channel))
+            service.sender.send(events, RetryPolicy(0))
+
+
+class Transaction:
+    """What a handler does through this commits together with its event."""
+
+    def __init__(self, batch: Batch, received: Any) -> None:
+        self._batch = batch
+        self._event = event = Event(received.body, received.id, received.failures)
+        self._starts = len(batch.sent), len(batch.sent_elsewhere)  # where this event's sends begin
+        self._outcome: str | int | None = None  # a reason to reject, or milliseconds to put it off
+        self._lost: Exception | None = None  # why the event is no longer held
+        self._returned = False
         self._keys_made = 0
-        self._rejection: str | None = None
-        self._abandoned: Exception | None = None
-        self._marks = (0, 0)  # where the current event's sends begin
-        self._sent: list[Any] = []
-        self._sent_abroad: list[tuple[Service, Any]] = []
+        if received.checkpoint._v is not None:
+            saved = event.checkpoint = wire.to_python(received.checkpoint)
+            if isinstance(saved, dict) and _KEYS_MADE in saved:
+                self._keys_made, event.checkpoint = saved[_KEYS_MADE], saved["state"]
 
     def push(
-        self, channel: str, data: object, key: str | None = None, *, service: "Service | None" = None
+        self, channel: str, data: object, key: str | None = None, *, service: OtherService | None = None
     ) -> None:
         """Queue an event at commit. With `service`, on a channel of that other service."""
-        event = self._current()
-        if service is None or service is self._worker.service:
-            self._sent.append(outgoing(channel, data, key, self._codeset))
+        self._check_open()
+        batch = self._batch
+        if service is None or service.link is batch.session.link:
+            batch.sent.append(outgoing(channel, data, key, batch.session.link.codeset))
             return
         if key is None:
-            key = f"{self._worker.origin()}/{event.id}/{self._keys_made}"
+            key = f"{batch.key_prefix()}/{self._event.id}/{self._keys_made}"
             self._keys_made += 1
-        self._sent_abroad.append((service, outgoing(channel, data, key, service.link.codeset)))
+        batch.sent_elsewhere.append((service, outgoing(channel, data, key, service.link.codeset)))
 
     @property
-    def database(self) -> "Connection[Any]":
+    def database(self) -> "Connection":
         """The first, or only, database's connection. What is done on it commits with the event."""
         return self.databases[0]
 
     @property
-    def databases(self) -> list["Connection[Any]"]:
-        if not self._worker.databases:
-            raise ValueError("this worker has no database; pass database=URL to process()")
-        return [database.connection for database in self._worker.databases]
+    def databases(self) -> list["Connection"]:
+        if connections := self._batch.participant.connections:
+            return connections
+        raise ValueError("this worker has no database; pass database=URL to process()")
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the worker has been asked to stop, by a signal or by `stop`."""
+        return self._batch.session.retry.stopping
 
     def checkpoint(self, state: object) -> None:
         """Commit the work so far. If the event comes again, it has `state` as its checkpoint."""
-        event = self._current()
-        if self._worker.batch != 1:
+        self._check_open()
+        if self._batch.size != 1:
             raise ValueError("tx.checkpoint needs batch=1")
-        if self._rejection is not None:
-            raise ValueError("a rejected event cannot take a checkpoint")
+        if self._outcome is not None:
+            raise ValueError("an event that is rejected or put off cannot take a checkpoint")
         saved = {_KEYS_MADE: self._keys_made, "state": state} if self._keys_made else state
-        checkpoint = ES.Checkpoint(event.id, wire.from_python(saved, self._codeset))
-        self._or_abandon(self._worker.checkpoint, self, checkpoint)
-        event.checkpoint = state
+        checkpoint = ES.Checkpoint(self._event.id, wire.from_python(saved, self._batch.session.link.codeset))
+        self._or_abandon(self._batch.checkpoint, checkpoint)
+        self._event.checkpoint = state
 
     def reject(self, reason: str) -> None:
         """Make the event a dead letter. What the handler sent or wrote for it is dropped."""
-        self._current()
-        self._rejection = errors.as_reason(str(reason))
+        self._check_open()
+        self._outcome = errors.as_reason(str(reason))
+        self._excuse_outage(sys.exception())
+
+    def retry(self, *, after: float) -> None:
+        """Offer the event again in `after` seconds, uncounted. What the handler sent or wrote is dropped."""
+        self._check_open()
+        if not (isinstance(after, int | float) and 0 <= after <= MAX_RETRY_SECONDS):
+            raise ValueError(f"after must be from 0 to {MAX_RETRY_SECONDS} seconds, not {after!r}")
+        self._outcome = math.ceil(after * 1000)
 
     def keep_alive(self) -> None:
         """Start the transaction's clock (-ltrntime) again."""
-        self._current()
-        self._or_abandon(self._worker.keep_alive)
+        self._check_open()
+        self._or_abandon(self._batch.keep_alive)
 
-    def _current(self) -> Event:
+    def _run(self, handler: Handler) -> None:
+        try:
+            if (result := handler(self._event, self)) is not None:
+                errors.check_finished(result)
+        except (Exception, Abandoned) as error:
+            raise self._lost or HandlerFailed(self._event.id, self._batch.session.source) from error
+        finally:
+            self._returned = True
+        if self._lost:
+            raise self._lost
+
+    def _excuse_outage(self, error: BaseException | None) -> None:
+        """A handler that rejects on any database error must not make dead letters during an outage."""
+        if self._batch.participant.is_outage(error):
+            self._lost = errors.DatabaseAway(errors.one_line(error) if error else "the connection was lost")
+
+    def _check_open(self) -> None:
         refuse_if_forked()
-        if self._abandoned:
+        if self._lost:
             raise Abandoned
-        if self._event is None:
+        if self._returned:
             raise errors.refusal(Cause.NO_TRANSACTION, "tx can be used only until its handler returns")
-        return self._event
 
     def _or_abandon(self, step: Callable[..., None], *arguments: object) -> None:
         try:
             step(*arguments)
         except Exception as error:
-            self._abandoned = error
+            self._lost = error
             raise Abandoned from error
-
-    # ---- For the worker ----
-
-    def _run(self, handler: Callable[[Event, "Transaction"], object], received: Any) -> str | None:
-        """Handle one event. Returns the reason if it was rejected."""
-        event = self._event = Event(received.body, received.id, received.failures)
-        self._keys_made, self._rejection = 0, None
-        self._marks = len(self._sent), len(self._sent_abroad)
-        if received.checkpoint._v is not None:
-            saved = event.checkpoint = wire.to_python(received.checkpoint)
-            if isinstance(saved, dict) and _KEYS_MADE in saved:
-                self._keys_made, event.checkpoint = saved[_KEYS_MADE], saved["state"]
-        try:
-            result = handler(event, self)
-        finally:
-            self._event = None
-        if result is not None:
-            errors.check_finished(result)
-        if self._rejection is not None:
-            del self._sent[self._marks[0] :], self._sent_abroad[self._marks[1] :]
-        return self._rejection
-
-    def _take_sends(self) -> tuple[list[Any], list[tuple["Service", Any]]]:
-        sends = self._sent, self._sent_abroad
-        self._sent, self._sent_abroad = [], []
-        return sends

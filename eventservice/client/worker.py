@@ -1,29 +1,30 @@
 """The loop behind `service.process`: receive, handle, commit, and carry on after whatever can pass."""
 
 import math
-import secrets
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omniORB import CORBA
 
 from eventservice.client import errors
-from eventservice.client.databases import Database, Spoiled
-from eventservice.client.events import Event
-from eventservice.client.forks import is_forked
-from eventservice.client.patience import Patience, log
-from eventservice.client.pulse import Pulse
-from eventservice.client.recovery import Branch, Recoverer
-from eventservice.client.session import LONGEST_WAIT, NotCommitted, Session
-from eventservice.client.transaction import Abandoned, Transaction
-from eventservice.errors import Cause, Fenced
-from eventservice.stubs import ES
+from eventservice.client.link import CLOSE_SECONDS, Link, is_forked
+from eventservice.client.retry import RetryPolicy, log
+from eventservice.client.session import MAX_WAIT, NotCommitted, Session
+from eventservice.client.transaction import Batch, Handler, HandlerFailed
+from eventservice.client.two_phase import TwoPhaseCommit
+from eventservice.errors import Cause, Fenced, NoSuchChannel
 
 if TYPE_CHECKING:
-    from eventservice.client.service import Service
+    from eventservice.client.postgres import Database
 
-Handler = Callable[[Event, Transaction], object]
+HEARTBEAT_SECONDS = 0.25
+PROBES_PER_TRANSACTION = 4  # of the databases, in each -ltrntime
+# An event that breaks its database connection on every try for this long, while the server accepts each new
+# one, is itself the cause.
+MAX_DISCONNECTS, MAX_DISCONNECT_SECONDS = 3, 60
 
 
 class Counts(NamedTuple):
@@ -31,253 +32,204 @@ class Counts(NamedTuple):
     dead: int
 
 
-class HandlerFailed(Exception):
-    """Its cause is what the handler raised."""
+class Heartbeat(threading.Thread):
+    """During a batch, shows that the worker lives, and keeps a hung database from using up -ltrntime."""
+
+    def __init__(
+        self, session: Session, databases: Sequence["Database"], ltrntime: int, keep_alive: bool
+    ) -> None:
+        super().__init__(name="eventservice heartbeat", daemon=True)
+        self.busy_since: float | None = None
+        self._session = session
+        self._databases = databases
+        self._probe_interval = ltrntime / PROBES_PER_TRANSACTION
+        self._keep_alive = keep_alive
+        self._closing = threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        probed_at = 0.0
+        while not self._closing.wait(HEARTBEAT_SECONDS):
+            since, now = self.busy_since, time.monotonic()
+            if since is None or now - since < HEARTBEAT_SECONDS:
+                continue
+            extend = self._keep_alive
+            if not extend and now - max(since, probed_at) >= self._probe_interval:
+                probed_at = now
+                extend = any(database.hangs() for database in self._databases)
+            with suppress(CORBA.SystemException, Fenced):  # the worker's next call raises the same
+                self._session.remote.call("keep_alive" if extend else "ping")
+
+    def close(self) -> None:
+        self._closing.set()
+        self.join(CLOSE_SECONDS)
 
 
 class Worker:
     def __init__(
         self,
-        service: "Service",
+        link: Link,
         channel: str,
-        name: str,
-        batch: int,
-        databases: Sequence[Database],
-        patience: Patience,
+        handler: Handler,
+        batch_size: int,
+        limit: int | None,
+        until_idle: float | None,
+        retry: RetryPolicy,
     ) -> None:
-        self.service = service
-        self.link = service.link
-        self.batch = batch
-        self.databases = databases
+        self._link = link
         self._channel = channel
-        self._name = name
-        self._subscription = name or secrets.token_hex(12)
-        self._patience = patience
-        self._session: Session | None = None
-        self._recoverer: Recoverer | None = None
-        self._pulse: Pulse | None = None
-        self._source: Any = None
-        self._interrupted = False
-        self._most = batch  # fewer while a target has no room for a whole batch
-        self._limit = math.inf
-        self._processed = self._dead = 0
-        self._finished: list[Any] = []  # database branches to report with the next commit
-        self._persistent_abroad: set[tuple[Service, str]] = set()
-
-    def run(self, handler: Handler, until_idle: float | None, limit: int | None, keep_alive: bool) -> Counts:
+        self._handler = handler
+        self._batch_size = self._max_events = batch_size  # the second is lower while room is short
         self._limit = math.inf if limit is None else limit
+        self._until_idle = math.inf if until_idle is None else until_idle
+        self._wait = min(self._until_idle / 2, MAX_WAIT)
+        self._retry = retry
+        self._processed = self._dead = 0
+        self._disconnects: tuple[int, list[float]] = (0, [])  # an event's id, and when its connection broke
+
+    def run(self, name: str, databases: Sequence["Database"], keep_alive: bool) -> Counts:
+        cleanup = ExitStack()
         try:
-            for database in self.databases:
-                database.check(self._patience)
-            if self._open():
-                if self.databases:
-                    self._recoverer = Recoverer(self.link, self.session, self.databases)
-                self._pulse = Pulse(self.session, self.databases, self._source.transaction_time, keep_alive)
-                self._loop(handler, until_idle, self._pulse)
+            for database in databases:
+                database.check(self._retry)
+            if self._open(name):
+                self._participant = TwoPhaseCommit(self._session, databases)
+                self._batch = Batch(self._session, self._participant, self._source, self._batch_size)
+                self._heartbeat = Heartbeat(
+                    self._session, databases, self._source.transaction_time, keep_alive
+                )
+                for each in (self._participant, self._session, self._heartbeat):
+                    cleanup.callback(each.close)
+                self._loop()
         except CORBA.SystemException as error:
-            if not (self._patience.stopping and errors.will_pass(error)):
+            if not (self._retry.stopping and errors.is_retryable(error)):
                 raise
         finally:
             if not is_forked():
-                self._close()
+                cleanup.close()
         return Counts(self._processed, self._dead)
 
-    @property
-    def session(self) -> Session:
-        assert self._session
-        return self._session
-
-    def _open(self) -> bool:
-        while not self._patience.stopping:
+    def _open(self, name: str) -> bool:
+        while not self._retry.stopping:
             try:
-                self._source = self.link.service.call("describe", self._channel)
-                self._session = Session(self.link, self._name, self._channel, self._patience)
-            except CORBA.SystemException as error:
-                if not (errors.will_pass(error) and self._patience.pause(error)):
-                    raise
-            else:
+                self._source = self._link.service.call("describe", self._channel)
+                self._session = Session(self._link, name, self._channel, self._retry)
                 return True
+            except CORBA.SystemException as error:
+                if not (errors.is_retryable(error) and self._retry.pause(error)):
+                    raise
         return False
 
-    def _close(self) -> None:
-        if self._pulse:
-            self._pulse.finish()
-        if self._session:
-            self._dead += self._session.dead
-            self._session.close()
-        for database in self.databases:
-            database.close()
-        if self._recoverer:
-            self._recoverer.finish()
+    def _loop(self) -> None:
+        interrupted = session_gone = False
+        while self._wanted():
+            try:
+                if interrupted:
+                    self._resume(reopen=session_gone)
+                    session_gone = False
+                self._work()
+                return
+            except Exception as failure:
+                interrupted = True
+                try:
+                    self._give_back(failure)
+                except CORBA.OBJECT_NOT_EXIST as error:
+                    # The service ends a session that has long been silent. A subscriber would miss events.
+                    session_gone = errors.is_gone(error) and self._source.point_to_point
+                    if not (session_gone and self._retry.call(self._has_same_channel)):
+                        raise error from None
+                    self._retry.pause(error)
 
-    def _wanted(self, confirming: int = 0) -> int:
-        if self._patience.stopping:
-            return 0
-        return int(min(self._most, self._limit - self._processed - confirming))
-
-    def _loop(self, handler: Handler, until_idle: float | None, pulse: Pulse) -> None:
+    def _work(self) -> None:
+        """Handle batches until there is a reason to return, or something fails."""
         received: list[Any] = []
         busy_at = time.monotonic()
-        wait = LONGEST_WAIT if until_idle is None else min(until_idle / 2, LONGEST_WAIT)
-        while self._wanted():
-            pulse.busy_since = None
-            try:
-                if received := received or self._receive(wait):
-                    pulse.busy_since = time.monotonic()
-                    received = self._handle(handler, received, wait)
-                elif until_idle is None:
-                    self._patience.reset()
-                    continue
-                elif self.session.remote.call("backlog"):
-                    time.sleep(max(LONGEST_WAIT / 10 - wait, 0))
-                elif time.monotonic() - busy_at >= until_idle:
-                    return
-                else:
-                    continue
-                self._patience.reset()
-            except Exception as error:
-                received = []
-                self._give_back(error)
+        while wanted := self._wanted():
+            self._heartbeat.busy_since = None
+            if not received:
+                self._participant.connect()  # first, so that no event is held through a database's outage
+                received = self._session.remote.call("receive", wanted, int(self._wait * 1000))
+            if received:
+                self._heartbeat.busy_since = time.monotonic()
+                received = self._handle(received)
+            elif self._until_idle < math.inf and self._session.remote.call("backlog"):
+                # Not idle: events are held by others, put off, or waiting out a back-off.
+                time.sleep(max(MAX_WAIT / 10 - self._wait, 0))
+            elif time.monotonic() - busy_at >= self._until_idle:
+                return
+            else:
+                self._retry.reset()
+                continue
             busy_at = time.monotonic()
 
-    def _receive(self, wait: float) -> list[Any]:
-        if self._interrupted:
-            # Event ids and commit numbers mean something else in another channel.
-            if self.link.service.call("describe", self._channel).id != self._source.id:
-                raise Fenced(f"{self._channel} was made anew; start the worker again")
-            self._interrupted = False
-        self._connect()  # no event is held through a database's outage
-        received: list[Any] = self.session.remote.call("receive", self._wanted() or 1, int(wait * 1000))
+    def _wanted(self, ending: int = 0) -> int:
+        """How many events to ask for, once `ending` more are processed or dead."""
+        if self._retry.stopping:
+            return 0
+        return int(max(min(self._max_events, self._limit - self._processed - self._dead - ending), 0))
+
+    def _handle(self, events: list[Any]) -> list[Any]:
+        """Handle and commit a batch, and return the next."""
+        batch = self._batch
+        batch.handle(self._handler, events)
+        received = batch.commit(self._wanted(len(batch.confirmed) + len(batch.rejected)), self._wait)
+        self._processed += len(batch.confirmed)
+        self._dead += len(batch.rejected)
+        self._max_events = min(self._max_events * 2, self._batch_size)
+        self._retry.reset()
         return received
 
-    def _handle(self, handler: Handler, batch: list[Any], wait: float) -> list[Any]:
-        """Handle and commit a batch, and return the next."""
-        tx = Transaction(self)
-        work = self.session.work()
-        self._begin()
-        for received in batch:
-            try:
-                rejection = tx._run(handler, received)
-            except (Exception, Abandoned) as error:
-                raise tx._abandoned or HandlerFailed(f"event {received.id} of {self._channel}") from error
-            if tx._abandoned:
-                raise tx._abandoned
-            if rejection is None:
-                work.confirmed.append(received.id)
-                continue
-            work.rejected.append(ES.Rejection(received.id, rejection))
-            if self.databases:
-                # Its rows cannot be told from the others', so those events go back, uncounted.
-                work.confirmed = []
-                tx._take_sends()
-                for database in self.databases:
-                    database.abandon()
-                break
-        following = self._commit(tx, work, self._wanted(len(work.confirmed)), wait)
-        self._processed += len(work.confirmed)
-        self._dead += len(work.rejected)
-        self._most = min(self._most * 2, self.batch)
-        return following
-
-    def _connect(self) -> None:
-        if self._recoverer:
-            for database in self.databases:
-                database.connect(self._recoverer.recover)
-
-    def _begin(self) -> None:
-        self._connect()
-        session = self.session
-        for place, database in enumerate(self.databases):
-            database.begin(Branch(session.store_id, session.epoch, session.number, place, session.name).id)
-
-    def _commit(self, tx: Transaction, work: Any, most: int, wait: float) -> list[Any]:
-        """Two-phase commit. The service's commit is the decision; recovery.py finishes what is cut short."""
-        session = self.session
-        work.number, work.finished = session.number, self._finished
-        work.sent, abroad = tx._take_sends()
-        joined = [database for database in self.databases if database.begun]
-
-        for database in joined:
-            database.prepare()
-            work.databases.append(database.name)
-        if abroad:
-            self._send_abroad(abroad)
-
-        try:
-            # Prepared rows are locked, so do not wait for more events with them.
-            following = session.commit(work, most, 0 if joined else wait)
-        except NotCommitted:
-            raise
-        except BaseException:
-            for database in joined:
-                database.close()  # in doubt, so it must stay prepared
-            raise
-
-        # Several connections to one database share its name, and so its decision.
-        unfinished = {database.name for database in joined if not database.commit()}
-        self._finished = [
-            ES.Branch(session.name, session.epoch, work.number, name)
-            for name in work.databases
-            if name not in unfinished
-        ]
-        return following
-
-    def _send_abroad(self, sends: list[tuple["Service", Any]]) -> None:
-        """Before the commit here, so that a crash can only repeat them, and their keys absorb that."""
-        for service in dict.fromkeys(service for service, _ in sends):
-            events = [event for each, event in sends if each is service]
-            for channel in {event.channel for event in events} if self._source.persistent else ():
-                if (service, channel) not in self._persistent_abroad:
-                    if not service.link.service.call("describe", channel).persistent:
-                        raise errors.refusal(Cause.VOLATILE_TARGET)
-                    self._persistent_abroad.add((service, channel))
-            service.sender.send(events, Patience(0))
-
     def _give_back(self, failure: Exception) -> None:
-        """Give back what is held, counted only if an event is to blame. Raises what will not pass."""
+        """Roll back, and count a failed delivery only if an event is to blame. Raises what will not pass."""
+        self._participant.rollback()
         error = failure.error if isinstance(failure, NotCommitted) else failure
         if isinstance(failure, HandlerFailed) and isinstance(failure.__cause__, Exception):
             error = failure.__cause__
-        # An outage that a handler reports is some other server's: after one here, nothing is held to count.
-        excuses = errors.is_obstacle if isinstance(failure, HandlerFailed) else errors.will_pass
-        passing = excuses(error) or any(each.is_outage(error) for each in self.databases)
-        failed = not passing and (
-            isinstance(failure, HandlerFailed | Spoiled) or errors.is_uncarriable(error)
-        )
+            # An outage that a handler reports is another server's: after one of ours, no event is held.
+            retryable = errors.is_temporary_refusal(error) or self._is_database_outage(failure, error)
+            failed = not retryable
+        else:
+            self._disconnects = (0, [])
+            retryable = errors.is_retryable(error) or self._participant.is_outage(error)
+            failed = not retryable and (isinstance(error, errors.RollbackOnly) or errors.is_bad_event(error))
         timed_out = errors.cause(error) is Cause.TRANSACTION_TIMEOUT
-        self._interrupted = True
-        prepared = [database.abandon() for database in self.databases]
-        if not (passing or failed or timed_out):
+        if not (retryable or failed or timed_out):
             raise error
         if failed or timed_out:
             what = failure if isinstance(failure, HandlerFailed) else f"an event of {self._channel}"
             trace = error if isinstance(failure, HandlerFailed) else None
             log.warning("%s failed: %r", what, errors.explain(error), exc_info=trace)
-        self.session.rollback(errors.explain(error) if failed else None)
-        if any(prepared) and not isinstance(failure, NotCommitted):
-            self.session.skip_number()
-        if errors.cause(error) in (Cause.CHANNEL_FULL, Cause.OVER_QUOTA):
-            self._most = 1
-        if passing:
-            self._patience.pause(error)
+        self._session.rollback(errors.explain(error) if failed else None)
+        self._dead, self._session.dead = self._dead + self._session.dead, 0
+        if errors.lacks_room(error):
+            self._max_events = 1
+        if retryable:
+            self._retry.pause(error)
 
-    # ---- For the transaction ----
+    def _is_database_outage(self, failure: HandlerFailed, error: Exception) -> bool:
+        if not self._participant.is_outage(error):
+            return False
+        if not any(database.broken for database in self._participant.databases):
+            return True
+        if self._disconnects[0] != failure.event_id:
+            self._disconnects = (failure.event_id, [])
+        times = self._disconnects[1]
+        times.append(time.monotonic())
+        return len(times) < MAX_DISCONNECTS or times[-1] - times[0] < MAX_DISCONNECT_SECONDS
 
-    def checkpoint(self, tx: Transaction, checkpoint: Any) -> None:
-        work = self.session.work()
-        work.checkpoint = [checkpoint]
-        self._commit(tx, work, 0, 0)
-        if self.session.settled:  # the event has gone back to the queue, and will come with this checkpoint
-            raise errors.refusal(Cause.ROLLED_BACK)
-        self._begin()
+    def _resume(self, *, reopen: bool) -> None:
+        if not self._has_same_channel():
+            raise Fenced(f"{self._channel} was made anew; start the worker again")
+        if reopen:
+            self._participant.disconnect()  # the connections are marked with the old epoch
+            self._session.open()
+        self._participant.release_number()
 
-    def keep_alive(self) -> None:
-        self.session.remote.call("keep_alive")
-
-    def origin(self) -> str:
-        """Makes event ids unique among all that can send to another service."""
-        if not self._source.persistent:
-            raise ValueError(f"{self._channel} is volatile, so its ids can repeat; give tx.push a key")
-        return (
-            str(self._source.id) if self._source.point_to_point else f"{self._source.id}/{self._subscription}"
-        )
+    def _has_same_channel(self) -> bool:
+        """Event ids and commit numbers mean something else in another channel, or another store."""
+        try:
+            return bool(self._link.service.call("describe", self._channel).id == self._source.id)
+        except NoSuchChannel:
+            if self._link.service.call("store_id") == self._session.store_id:
+                raise
+            return False

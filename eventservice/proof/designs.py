@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from omniORB import CORBA
 
 from eventservice.client import Event, Keyed, Transaction, connect, errors
-from eventservice.client.databases import Database
-from eventservice.client.patience import Patience
+from eventservice.client.retry import RetryPolicy
 from eventservice.client.session import NotCommitted, Session
+from eventservice.client.two_phase import database_at
 from eventservice.proof.modes import Mode
 from eventservice.proof.processes import PATIENCE_SECONDS
 from eventservice.proof.tally import invoice, number_in
@@ -67,8 +67,8 @@ class SeparateCommits:
         self._leaving = False
         signal.signal(signal.SIGTERM, self._leave)
         self._service = connect(job.address, patience=PATIENCE_SECONDS)
-        self._session = Session(self._service.link, job.name, ORDERS, Patience(PATIENCE_SECONDS))
-        self._database = Database(job.database).open() if job.database else None
+        self._session = Session(self._service.link, job.name, ORDERS, RetryPolicy(PATIENCE_SECONDS))
+        self._database = database_at(job.database).open() if job.database else None
         self._checkpoint = Path(job.checkpoint_file)
 
     def ack_on_receipt(self, events: list[Event]) -> None:
@@ -98,11 +98,11 @@ class SeparateCommits:
                     handle(self, [Event(each.body, each.id) for each in received])
                 elif until_idle and not session.remote.call("backlog"):
                     return
-                session.patience.reset()
+                session.retry.reset()
             except NotCommitted:
                 pass  # the events will come again
             except CORBA.SystemException as error:
-                if not errors.will_pass(error):
+                if not errors.is_retryable(error):
                     raise
                 session.rollback()
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from eventservice.client.databases import Database, DatabaseUnusable
-from eventservice.client.patience import Patience
-from eventservice.client.recovery import Branch
+from eventservice.client.errors import DatabaseUnusable, one_line
+from eventservice.client.retry import RetryPolicy
+from eventservice.client.two_phase import Branch, database_at
 from eventservice.errors import CommandError
 from eventservice.proof.processes import Scratch, wait_for
 
@@ -19,8 +19,8 @@ class Table:
         self.url = url
         self.name = f"esprove_{secrets.token_hex(6)}"
         try:
-            self._database = Database(url)
-            self._database.check(Patience(0))
+            self._database = database_at(url)
+            self._database.check(RetryPolicy(0))
         except DatabaseUnusable as error:
             raise CommandError(str(error)) from None
         with self._connection("cannot make a scratch table") as connection:
@@ -63,4 +63,4 @@ class Table:
             with self._database.open() as connection:
                 yield connection
         except psycopg.Error as error:
-            raise CommandError(f"{trouble}: {' '.join(str(error).split())}") from None
+            raise CommandError(f"{trouble}: {one_line(error)}") from None

@@ -6,12 +6,14 @@ import re
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
 from omniORB import CORBA
 
 from eventservice.client import DatabaseUnusable, Fenced, connect
+from eventservice.client.two_phase import Branch
 from tests.harness import Service, freeze, wait_until
 from tests.postgres import PASSWORD, Postgres, prepared, query
 
@@ -152,7 +154,8 @@ def test_the_database_dies_between_the_decision_and_its_commit(
 
 def test_a_fenced_worker_that_wakes_and_prepares_late(client, relay, worker, url, billed, background):
     client.push("g/in", 1)
-    old = worker("print('holding'); input()")
+    # Without its advisory locks, as behind a connection pooler, its successor cannot end its connection.
+    old = worker("tx.database.execute('select pg_advisory_unlock_all()'); print('holding'); input()")
     assert old.stdout.readline() == "holding\n"
     new = background(client.process, "g/in", bill, name="w", database=url, until_idle=0)
     wait_until(lambda: query(url, "select 1 from pg_locks where not granted"))
@@ -161,6 +164,30 @@ def test_a_fenced_worker_that_wakes_and_prepares_late(client, relay, worker, url
     print(file=old.stdin, flush=True)
     assert new.result(60) == (1, 0)
     assert billed() == [1]
+
+
+def test_a_frozen_fenced_worker_does_not_block_its_successor(
+    service, client, worker, url, billed, background
+):
+    service.make("g/other", ptp=True)
+    client.push("g/in", 1)
+    client.push("g/other", 1)
+    bystander_holds, done = threading.Event(), threading.Event()
+    bystander = background(
+        client.process, "g/other", lambda *_: (bystander_holds.set(), done.wait(60)), "w2", 1, url, limit=1
+    )
+    old = worker("print('holding'); input()")
+    assert old.stdout.readline() == "holding\n" and bystander_holds.wait(30)
+    freeze(old.pid)
+    backends = "select pid from pg_stat_activity where state = 'idle in transaction' and datname = %s"
+    before = set(query(url, backends, [url.rpartition("/")[2]]))
+    assert background(client.process, "g/in", bill, "w", 1, url, until_idle=0).result(30) == (1, 0)
+    after = set(query(url, backends, [url.rpartition("/")[2]]))
+    assert (len(before), len(before & after)) == (2, 1)
+    done.set()
+    old.send_signal(signal.SIGCONT)
+    assert old.communicate("\n", 30)[0] == "fenced\n"
+    assert (bystander.result(30), billed()) == ((1, 0), [1])
 
 
 def test_a_fenced_worker_that_hears_of_it_leaves_nothing_prepared(client, url, billed):
@@ -284,6 +311,161 @@ def test_a_rejected_event_leaves_no_rows(client, url, billed):
 
     assert client.process("g/in", handler, name="w", batch=5, database=url, until_idle=0) == (4, 1)
     assert billed() == [0, 1, 3, 4]
+
+
+@pytest.mark.parametrize("ptp", [True, False], ids=["Point-To-Point", "MultiCast"])
+def test_an_event_that_is_put_off_leaves_no_rows_and_the_others_go_on(
+    service, client, url, billed, drain, ptp
+):
+    service.make("g/source", ptp=ptp)
+    drain("g/source", "w")
+    client.push_many("g/source", range(6))
+
+    def handler(event, tx):
+        bill(event, tx)
+        if event.data in (0, 2, 3):
+            tx.retry(after=0 if ptp else 3600)
+
+    stop = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        work = pool.submit(client.process, "g/source", handler, "w", 6, url, stop=stop)
+        try:
+            wait_until(lambda: service.ledger("g/out")["queued"] == 3)
+        finally:
+            stop.set()
+    assert (work.result(), billed()) == ((3, 0), [1, 4, 5])
+
+
+def test_a_handler_that_rejects_on_any_error_buries_nothing_in_an_outage(client, postgres, url, billed):
+    client.push_many("g/in", [1, "no number", 2, 3])
+    troubles = {1: postgres.restart, 2: lambda: None, 3: lambda: None}
+
+    def handler(event, tx):
+        try:
+            if trouble := troubles.pop(event.data, None):
+                trouble()
+                tx.database.execute(
+                    f"do $$ begin raise {['disk_full', 'deadlock_detected'][event.data % 2]}; end $$"
+                )
+            bill(event, tx)
+        except psycopg.Error as error:
+            tx.reject(str(error))
+
+    assert client.process("g/in", handler, name="w", database=url, until_idle=0) == (3, 1)
+    assert billed() == [1, 2, 3]
+
+
+def test_errors_that_an_event_causes_are_not_taken_for_an_outage(service, client, url, billed, monkeypatch):
+    monkeypatch.setattr("eventservice.client.worker.MAX_DISCONNECT_SECONDS", 0)
+    service.set(redeliver=1)
+    statements = {
+        "65535": (f"select array[{','.join(['%s'] * 65_536)}]", [1] * 65_536),
+        "read-only": ("set transaction read only; insert into paid values (0)",),
+        "out_of_memory": ("do $$ begin raise out_of_memory; end $$",),
+        "No such file": ("copy paid from '/nonexistent'",),
+        "terminating": ("select pg_terminate_backend(pg_backend_pid())",),
+    }
+    client.push_many("g/in", [each for number, words in enumerate(statements) for each in (words, number)])
+
+    def handler(event, tx):
+        if event.data in statements:
+            tx.database.execute(*statements[event.data])
+        bill(event, tx)
+
+    assert client.process("g/in", handler, name="w", database=url, until_idle=0) == (5, 5)
+    reasons = [row["reason"] for row in service.admin("events", path="g/in", dead=True)]
+    assert [words for words, reason in zip(statements, reasons, strict=True) if words not in reason] == []
+    assert billed() == [0, 1, 2, 3, 4]
+
+
+def test_a_database_that_is_read_only_or_out_of_slots_is_waited_for(service, client, background, caplog):
+    service.set(redeliver=1)
+    client.push("g/in", 1)
+    with Postgres(fsync="off", max_prepared_transactions=1) as small:
+        url = with_table(small)
+        query(url, "begin; prepare transaction 'other'")
+        alter = f"alter database {url.rpartition('/')[2]} set default_transaction_read_only = "
+        query(small.url(), alter + "on")
+        work = background(client.process, "g/in", bill, "w", 1, url, until_idle=0)
+        wait_until(lambda: "read-only" in caplog.text)
+        query(small.url(), alter + "off")
+        wait_until(lambda: "max_prepared_transactions" in caplog.text)
+        query(url, "rollback prepared 'other'")
+        assert (work.result(30), query(url, "select id from paid")) == ((1, 0), [1])
+
+
+@pytest.fixture
+def app_url(url):
+    """A login that is no superuser, and may act as a tenant, who alone may write."""
+    name = url.rpartition("/")[2]
+    query(
+        url,
+        f"create role {name}_tenant; grant all on paid, accounts to {name}_tenant;"
+        f"create role {name} login noinherit password 'a' in role {name}_tenant",
+    )
+    return re.sub("//.*@", f"//{name}:a@", url)
+
+
+@pytest.mark.parametrize("scope", ["local", "session"])
+def test_a_handler_may_change_its_role(client, app_url, billed, scope):
+    client.push_many("g/in", range(20))
+    login = app_url.rpartition("/")[2]
+    seen = []
+
+    def handler(event, tx):
+        tx.database.row_factory = psycopg.rows.dict_row
+        seen.append(tx.database.execute("select current_user").fetchone()["current_user"])
+        tx.database.execute(f"set {scope} role {login}_tenant")
+        bill(event, tx)
+
+    assert client.process("g/in", handler, name="w", database=app_url, until_idle=0) == (20, 0)
+    assert billed() == list(range(20))
+    assert seen == [login] + [login if scope == "local" else f"{login}_tenant"] * 19
+
+
+def test_recovery_finishes_a_branch_of_a_role_that_the_handler_took(
+    service, client, relay, script, app_url, billed
+):
+    client.push("g/in", 1)
+    trap = relay.hold("commit_and_receive", reply=True)
+    code = f"""
+        def handler(event, tx):
+            tx.database.execute("set local role {app_url.rpartition("/")[2]}_tenant")
+            tx.database.execute("insert into paid values (1); update accounts set balance = 1")
+            tx.push("g/out", event)
+        service.process("g/in", handler, name="w", database={app_url!r})
+    """
+    worker = script(code, relay.address)
+    trap.wait()
+    worker.kill()
+    worker.wait()
+    recover(service, app_url)
+    assert billed() == [1]
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_any_encoding_serves_any_name(service, client, relay, script, postgres, encoding):
+    query(postgres.start().url(), f"create database {encoding} encoding {encoding} template template0")
+    url, name = postgres.url(encoding.lower()), "請求" * 10
+    query(url, "create table paid (text text)")
+    client.push_many("g/in", ["é", "ü"])
+    trap = relay.hold("commit_and_receive", reply=True)
+    handler = 'lambda event, tx: tx.database.execute("insert into paid values (%s)", [event.data])'
+    code = f'print(tuple(service.process("g/in", {handler}, {name!r}, 1, {url!r}, until_idle=0)))'
+    crashed = script(code, relay.address)
+    trap.wait()
+    crashed.kill()
+    assert script(code).stdout.read() == "(1, 0)\n"
+    assert query(f"{url}?client_encoding=utf8", "select text from paid order by 1") == ["é", "ü"]
+    assert (prepared(url), service.admin("transactions")["in_doubt"]) == ([], [])
+
+
+def test_a_branch_id_with_an_unencoded_name_is_recovered(service, url):
+    branch_id = f"es.{service.admin('status')['store_id']}.1.1.0.請求"
+    assert Branch.parse(branch_id).session_name == "請求"
+    query(url, f"begin; prepare transaction '{branch_id}'")
+    report = recover(service, url)
+    assert report["rolled_back"] + report["undecided"] == [branch_id]
 
 
 def test_a_crash_after_a_checkpoint_keeps_the_rows_before_it(client, script, url, billed):

@@ -8,9 +8,11 @@ import pytest
 from omniORB import CORBA
 
 from eventservice.client import Fenced, NoSuchChannel, connect
-from eventservice.core.absence import GRACE_SECONDS
+from eventservice.client.session import Session
 from eventservice.errors import Cause
 from tests.harness import Service, refused, wait_until
+
+GRACE_SECONDS = 2  # after which a holder whose connection broke is taken to have crashed
 
 
 def forward(event, tx):
@@ -193,6 +195,73 @@ def test_a_full_target_is_waited_for_even_if_a_batch_never_fits(service, client,
     found = []
     client.process("g/out", lambda event, _: found.append(event.data), limit=12)
     assert (worker.result(30), found) == ((12, 0), list(range(12)))
+
+
+@pytest.mark.parametrize("batch", [1, 10])
+@pytest.mark.parametrize(
+    "handler", [lambda _, tx: tx.reject("no"), lambda *_: 1 / 0], ids=["rejects", "raises"]
+)
+def test_a_dead_letter_counts_towards_the_limit(service, client, handler, batch):
+    service.set(redeliver=1)
+    client.push_many("g/in", range(4))
+    assert client.process("g/in", handler, batch=batch, limit=1) == (0, 1)
+    assert service.ledger("g/in")["queued"] == 3
+
+
+def test_retry_puts_one_event_off_uncounted_and_until_idle_waits_for_it(service, client, drain):
+    service.set(redeliver=1)
+    client.push_many("g/in", range(4))
+    tries = []
+
+    def handler(event, tx):
+        forward(event, tx)
+        if event.data == 1:
+            tries.append((time.monotonic(), event.failures))
+            if len(tries) < 3:
+                tx.retry(after=0.3)
+        for bad in (-1, float("nan"), float("inf"), "5", None):
+            with pytest.raises(ValueError, match="after must be"):
+                tx.retry(after=bad)
+
+    assert client.process("g/in", handler, name="w", batch=4, until_idle=0) == (4, 0)
+    assert drain() == [0, 2, 3, 1]
+    times, failures = zip(*tries, strict=True)
+    assert failures == (0, 0, 0) and min(times[1] - times[0], times[2] - times[1]) >= 0.3
+
+
+@pytest.mark.parametrize("reply", [False, True], ids=["request", "reply"])
+def test_retry_keeps_the_checkpoint_and_survives_a_lost_call(service, client, relay, relayed, drain, reply):
+    service.set(redeliver=1)
+    client.push("g/in", 1)
+    trap = relay.lose("postpone", reply=reply)
+
+    def handler(event, tx):
+        tx.push("g/out", event.checkpoint)
+        if not event.checkpoint:
+            tx.checkpoint("half")
+            tx.push("g/out", "dropped")
+            tx.retry(after=0.01)
+
+    assert relayed.process("g/in", handler, name="w", until_idle=0) == (1, 0)
+    trap.wait()
+    assert drain() == [None, "half"]
+
+
+def test_a_worker_whose_session_was_ended_opens_another(
+    service, client, relay, relayed, background, drain, monkeypatch
+):
+    service.set(keytime=1, contime=1)
+    handles, open_session = [], Session.open
+    monkeypatch.setattr(
+        Session, "open", lambda self: (open_session(self), handles.append(self.remote.reference))
+    )
+    trap = relay.hold("receive", reply=False)
+    worker = background(relayed.process, "g/in", forward, limit=1)
+    trap.wait()
+    wait_until(handles[0]._non_existent)
+    client.push("g/in", 1)
+    trap.release()
+    assert (worker.result(30), drain()) == ((1, 0), [1])
 
 
 def test_a_volatile_or_missing_target_stops_the_worker_and_costs_no_event(service, client):

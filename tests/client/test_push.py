@@ -8,7 +8,7 @@ from omniORB import CORBA
 
 from eventservice.client import Keyed, NoSuchChannel, Structured, connect
 from eventservice.errors import Cause
-from tests.harness import free_port, freeze, refused, wait_until
+from tests.harness import free_port, freeze, orb, refused, wait_until
 
 VALUES = [
     *("text", "日本語", "", "a\0b", b"\0\xff", 7, -(2**70), 1.5, True, None, [], {}),
@@ -39,22 +39,53 @@ def test_a_structured_priority_goes_first(client, drain):
 
 
 def test_keys_are_per_channel_and_outlast_consumption_and_a_restart(service, client, drain):
-    client.push_many("g/out", [Keyed(1, "k"), Keyed(2, "k"), 3, Keyed(4, "鍵")])
-    client.push("g/in", 5, key="k")
+    assert client.push_many("g/out", [Keyed(1, "k"), Keyed(2, "k"), 3, Keyed(4, "鍵")]) == 3
+    assert client.push("g/in", 5, key="k") is True
     assert drain() == [1, 3, 4]
     service.restart()
-    client.push("g/out", 6, key="k")
-    assert (drain(), drain("g/in")) == ([], [5])
+    assert client.push("g/out", 6, key="k") is False
+    assert (client.push_many("g/out", []), client.push_many("g/in", [6, 7])) == (0, 2)
+    assert (drain(), drain("g/in")) == ([], [5, 6, 7])
 
 
-def test_keys_and_idle_senders_are_forgotten_after_keytime(service, client):
+@pytest.mark.parametrize("reply", [False, True], ids=["request", "reply"])
+def test_what_a_push_returns_is_right_when_its_call_is_lost(relay, relayed, drain, reply):
+    for keys, stored in ("a", 1), ("a", 0), ("abc", 2):
+        trap = relay.lose("commit_and_count", reply=reply)
+        assert relayed.push_many("g/out", [Keyed(key, key) for key in keys]) == stored
+        trap.wait()
+    assert drain() == ["a", "b", "c"]
+
+
+def test_keys_and_idle_senders_are_forgotten_after_keytime(service, client, relay, relayed):
     service.set(keytime=1)
-    client.push("g/out", 1, key="k")
-    wait_until(lambda: client.push("g/out", 1, key="k") or service.ledger("g/out")["queued"] == 2)
-    handle = client.sender._idle[0].remote.reference
-    wait_until(handle._non_existent)
-    client.push("g/out", 2)
+    relayed.push("g/out", 1, key="k")
+    wait_until(lambda: relayed.push("g/out", 1, key="k"))
+    wait_until(relayed.sender._idle[0].remote.reference._non_existent)
+    relay.lose("commit", reply=False)  # on the old session, nobody could say what became of this
+    relayed.push("g/out", 2)
     assert service.ledger("g/out")["queued"] == 3
+
+
+@pytest.mark.parametrize("ending", ["", "del service", "service.link.orb.destroy()"])
+def test_a_script_that_does_not_close_leaves_only_what_may_be_resumed(service, client, script, ending):
+    service.make("g/news")
+    program = script(f"""
+        service.push("g/out", 1)
+        print(service.link.orb.object_to_string(service.sender._idle[0].remote.reference))
+        service.supplier("g/in"), service.consumer("g/in"), service.consumer("g/news")
+        service.consumer("g/out").reference
+        {ending}
+    """)
+    handle = orb().string_to_object(program.stdout.readline().strip())
+    assert program.wait(60) == 0
+    if "destroy" not in ending:
+        assert handle._non_existent()
+        assert [len(service.admin("clients", path=f"g/{name}")) for name in ("in", "news", "out")] == [
+            0,
+            1,
+            1,
+        ]
 
 
 def test_many_are_stored_together_or_not_at_all(service, client, drain):

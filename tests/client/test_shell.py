@@ -1,14 +1,16 @@
 """espush and espull."""
 
 import json
+import os
 import signal
+import socket
 import subprocess
 import time
 
 import pytest
 
 from eventservice.client import Structured
-from eventservice_commands.shared.lines import line_of
+from eventservice_commands.shared.lines import BadLine, line_of, parse_json, parse_structured
 from tests.harness import BIN, free_port, wait_until
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -60,9 +62,10 @@ def test_a_terminal_gets_no_control_characters():
 
 
 def test_keys(service, drain):
-    push(service, "a\na\n", "--key", "file")
-    push(service, "a\n\na\nb\n", "--key", "file")
-    push(service, '{"id": 1}\n{"id": 2}\n{"id": "1"}\n', "--json", "--key-field", "id")
+    assert push(service, "a\na\n", "--key", "file") == ""
+    assert "skipped 2 of 3 events" in push(service, "a\n\na\nb\n", "--key", "file")
+    lines = '{"id": 1}\n{"id": 2}\n{"id": "1"}\n'
+    assert "skipped 1 of 3 events" in push(service, lines, "--json", "--key-field", "id")
     assert drain() == ["a", "a", "b", {"id": 1}, {"id": 2}]
 
 
@@ -72,12 +75,22 @@ def test_bad_input_names_its_line_and_what_was_pushed(service, drain):
         ("1\n" * 1001 + "{", ["--json", "--atomic"], "line 1002 is not JSON", "pushed nothing"),
         ('{"typo": 1}', ["--structured"], "line 1 has 'typo'", "domain, type"),
         ('\n{"x": 1}', ["--json", "--key-field", "id"], "line 2", "member 'id'"),
+        ('\n{"total": 12345678901234567.89}', ["--json"], "line 2 holds 12345678901234567.89", "as a string"),
         ("x" * 3_000_000, [], "line 1 is longer", "-edsize"),
     ]
     for text, options, *words in cases:
         message = push(service, text, *options, status=1)
         assert all(each in message for each in words) and message.count("\n") == 1, message
     assert len(drain()) == 1000
+
+
+def test_json_arrives_as_it_was_written_or_is_refused():
+    exact = "[0.1, 12.50, 1E2, -0.0, 0e999, 5e-324, 1.7976931348623157e308, 123456789012345678901234567890]"
+    assert parse_json(1, exact) == json.loads(exact)
+    changed = ["1e400", "-1e400", "1e-400", "9007199254740993.0", "0.10000000000000001", f"1e{'9' * 30}"]
+    for text in [*changed, '{"a": 1, "a": 2}']:
+        with pytest.raises(BadLine, match="line 7"):
+            parse_structured(7, f'{{"body": [{text}]}}')
 
 
 def test_what_cannot_be_reached_is_named(service):
@@ -136,6 +149,29 @@ def test_what_espull_cannot_write_stays_queued_and_uncounted(service, client):
         )
     assert "No space left" in result.stderr
     assert [row["failures"] for row in service.admin("events", path="g/out")] == [0]
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket"])
+def test_a_slow_head_consumes_only_its_line(service, client, spawn, drain, kind):
+    client.push_many("g/out", map(str, range(1000)))
+    reading, writing = os.pipe() if kind == "pipe" else (end.detach() for end in socket.socketpair())
+    pull = spawn(BIN / "espull", "g/out", stdout=writing)
+    os.close(writing)
+    wait_until(lambda: service.admin("transactions")["open"])
+    time.sleep(0.3)  # enough to commit many batches, were it not to wait
+    assert service.ledger("g/out")["consumed"] == 0
+    head = spawn("head", "-1", stdin=reading)
+    os.close(reading)
+    assert (head.stdout.read(), pull.wait(30)) == ("0\n", 1)
+    assert drain() == list(map(str, range(1, 1000)))
+
+
+def test_espull_stops_on_a_signal_while_its_reader_stalls(service, client, spawn, drain):
+    client.push_many("g/out", ["read", "unread", "unwritten"])
+    pull = spawn(BIN / "espull", "g/out")
+    assert pull.stdout.readline() == "read\n"
+    pull.terminate()
+    assert (pull.wait(30), drain()) == (0, ["unread", "unwritten"])
 
 
 def test_a_reader_that_stalls_gets_each_line_once(service, client, spawn):
