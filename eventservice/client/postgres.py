@@ -114,14 +114,14 @@ class Database:
 
     # ---- Connecting ----
 
-    def open(self) -> Connection:
+    def open(self, **overrides: Any) -> Connection:
         """A new connection, on which each statement commits by itself."""
-        connection = psycopg.connect(autocommit=True, **self._options)
+        connection = psycopg.connect(autocommit=True, **self._options | overrides)
         if connection.pgconn.parameter_status(b"client_encoding") not in _UNDECODABLE:
             return connection
         connection.close()
         self._options["client_encoding"] = "UTF8"
-        return psycopg.connect(autocommit=True, **self._options)
+        return self.open(**overrides)
 
     def check(self, retry: RetryPolicy) -> None:
         """Wait for the server, and make sure that it can prepare."""
@@ -129,7 +129,7 @@ class Database:
         while True:
             was_up = pq.PGconn.ping(conninfo) == pq.Ping.OK
             try:
-                with self.open() as connection:
+                with self.open(target_session_attrs="any") as connection:  # a fail-over may be under way
                     [(slots,)] = connection.execute("show max_prepared_transactions")
                 break
             except psycopg.OperationalError as error:

@@ -25,7 +25,10 @@ REMINDER_SECONDS = 60
 class RetryPolicy:
     """Retries with growing pauses, until failures have lasted for `seconds` or a stop is requested."""
 
-    def __init__(self, seconds: float = math.inf, stop: threading.Event | None = None) -> None:
+    def __init__(
+        self, seconds: float = math.inf, stop: threading.Event | None = None, who: str = "a call"
+    ) -> None:
+        self._who = who  # for the log
         self._seconds = seconds
         self._stop = stop
         self._stop_requested = False  # not an Event: setting one in a signal handler can deadlock
@@ -52,7 +55,7 @@ class RetryPolicy:
             return False
         kind = errors.cause(error) or type(error)
         if self._pause == MAX_PAUSE and now >= self._remind_at.get(kind, 0):
-            log.warning("still trying: %r", errors.explain(error))
+            log.warning("%s is still trying: %r", self._who, errors.explain(error))
             self._remind_at[kind] = now + REMINDER_SECONDS
         time.sleep(self._pause)
         self._pause = min(self._pause * 2, MAX_PAUSE)

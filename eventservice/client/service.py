@@ -97,7 +97,7 @@ class Service:
         if min(until_idle or 0, limit or 0) < 0:
             raise ValueError("until_idle and limit cannot be negative")
         databases = [database_at(url) for url in urls]
-        retry = RetryPolicy(stop=stop)
+        retry = RetryPolicy(stop=stop, who=f"the worker on {channel!r}")
         with retry.stopping_on_signals():
             worker = Worker(self.link, channel, handler, batch, limit, until_idle, retry)
             return worker.run(name or "", databases, keep_alive)

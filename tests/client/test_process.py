@@ -11,6 +11,7 @@ from eventservice.client import Fenced, NoSuchChannel, connect
 from eventservice.client.session import Session
 from eventservice.errors import Cause
 from tests.harness import Service, refused, wait_until
+from tests.service.test_full_store import small_disk  # noqa: F401  (a fixture)
 
 GRACE_SECONDS = 2  # after which a holder whose connection broke is taken to have crashed
 
@@ -195,6 +196,31 @@ def test_a_full_target_is_waited_for_even_if_a_batch_never_fits(service, client,
     found = []
     client.process("g/out", lambda event, _: found.append(event.data), limit=12)
     assert (worker.result(30), found) == ((12, 0), list(range(12)))
+
+
+@pytest.mark.parametrize("cause", [Cause.OVER_QUOTA, Cause.DISK_FULL], ids=["quota", "disk"])
+def test_a_worker_without_room_takes_smaller_batches_and_says_why_it_waits(
+    stopped, request, background, caplog, cause
+):
+    if cause is Cause.DISK_FULL:
+        request.getfixturevalue("small_disk")
+    else:
+        stopped.set(quota="2M")
+    service = stopped.start()
+    service.make("g/in", ptp=True, redeliver=1)
+    service.make("g/out", ptp=True)
+    found = []
+
+    def enlarge(event, tx):  # a whole batch is 12 MB, and never fits
+        tx.push("g/out", [event.data, bytes(300_000)])
+
+    with connect(service.address) as client:
+        client.push_many("g/in", range(40))
+        worker = background(client.process, "g/in", enlarge, "w", 100, until_idle=0)
+        wait_until(lambda: "the worker on 'g/in' is still trying" in caplog.text)
+        assert cause.meaning in caplog.text and service.ledger("g/out")["queued"]
+        client.process("g/out", lambda event, _: found.append(event.data[0]), limit=40)
+        assert (worker.result(30), found) == ((40, 0), list(range(40)))
 
 
 @pytest.mark.parametrize("batch", [1, 10])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 import psycopg
 
@@ -130,7 +131,7 @@ def promptly(connection: Connection) -> Iterator[None]:
 def connect(url: str, *, beside: Connection | None = None) -> Connection:
     """An autocommit connection that never commits asynchronously. `beside` one, it is to the same server."""
     try:
-        options: dict[str, Any] = _DEFAULTS | connection_options(url)
+        options: dict[str, Any] = _DEFAULTS | connection_options(url) | {"client_encoding": "UTF8"}
     except ValueError as error:
         raise CommandError(f"cannot use the store's database: {error}") from None
     with reported():
@@ -163,6 +164,10 @@ class System:
 
 def find_system(connection: Connection, name: str) -> System:
     """Makes it, and the shared tables, at first use."""
+    try:
+        connection.execute("select %s::text", [name])
+    except psycopg.errors.UntranslatableCharacter:  # the database's encoding cannot hold it
+        name = quote(name)
     query = "select id from eventservice.systems where name = %s"
     with suppress(psycopg.errors.UndefinedTable):
         if row := connection.execute(query, [name]).fetchone():
