@@ -6,7 +6,7 @@ STUBS_ROOT ?= .
 OMG_MODULES := CosEventComm CosEventChannelAdmin CosNaming CosLifeCycle \
 	CosNotification CosNotifyComm CosNotifyFilter CosNotifyChannelAdmin
 
-.PHONY: run demo test lint bench docs fuzz stubs
+.PHONY: torture run demo test lint bench docs fuzz stubs
 
 run: $(VENV)/installed
 	@$(BIN)/essetcnf --import conf/eventservice.toml
@@ -47,6 +47,10 @@ docs: $(VENV)/installed
 fuzz: $(VENV)/installed
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz.fuzz_payloads build/fuzz
+
+# Many more power cuts and damaged bits than `make test` tries.
+torture: $(VENV)/installed
+	TORTURE_ROUNDS=$(or $(ROUNDS),20) $(BIN)/pytest -n 3 tests/store/test_power_cuts.py
 
 # The OMG modules stay top-level (-Wbextern): omniORBpy's type registry is global, so a private copy
 # would clash with an application's.

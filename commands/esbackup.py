@@ -19,7 +19,7 @@ from eventservice_commands.shared.output import note, print_json, progress, say,
 from eventservice_commands.shared.program import command, json_option
 
 if TYPE_CHECKING:
-    from eventservice.admin.copying import Target
+    from eventservice.admin.copying import Batch, Target
 
 Snapshot = Callable[[Callable[[Any], None]], object]  # gives every row to its argument, in batches
 
@@ -80,7 +80,7 @@ def _copy(snapshot: Snapshot, total: int, target: "Target") -> tuple[int, str]:
 
     copy, amounts = Copy(target), []
 
-    def take(batch: list[list[str]]) -> None:
+    def take(batch: "Batch") -> None:
         amounts.append(copy.add(batch))
         advance(amounts[-1])
 

@@ -76,14 +76,14 @@ def _in_this_process(home: Home) -> Iterator[Call]:
 @contextmanager
 def open_engine(home: Home, *, must_exist: bool = False) -> Iterator["Engine"]:
     """The store, loaded in this process. The caller holds its lock."""
-    from eventservice.core.loading import check_format
+    from eventservice.core.loading import holds_a_system
     from eventservice.service.engine import Engine
     from eventservice.store import open_store
 
     lost = Event()
     try:
         with closing(open_store(home, on_lost=lost.set)) as store:
-            if must_exist and not check_format(store):
+            if must_exist and not holds_a_system(store):
                 raise CommandError(f"the store in {home.path} is empty; restore another backup")
             yield Engine(store, on_broken=lambda: None)
     except (CommandError, Refused) as error:

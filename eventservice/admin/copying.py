@@ -11,20 +11,24 @@ from typing import Protocol
 
 from eventservice.admin.base import Emit, Part
 from eventservice.core.records import ServiceRecord
-from eventservice.core.storage import FORMAT_KEY, SERVICE_KEY
+from eventservice.core.storage import SERVICE_KEY, Rows
+from eventservice.errors import Damaged
 
 BATCH_BYTES = 2 << 20  # small enough that encoding one does not hold the service's other threads up
 WRITE_BYTES = 16 << 20
 
-Batch = list[list[str]]  # keys and values, in base64
+# A store that has this row and no service record is refused.
+UNFINISHED_KEY = b"unfinished copy"
+
+Batch = list[tuple[str, str, bool]]  # key and value in base64, and whether the value is damaged
 
 
 def emit_in_batches(rows: Iterable[tuple[bytes, bytes]], emit: Emit) -> None:
     batch: Batch = []
     size = 0
-    for row in rows:
-        batch.append([b64encode(part).decode() for part in row])
-        size += len(row[0]) + len(row[1]) + 100
+    for key, value in rows:
+        batch.append((b64encode(key).decode(), b64encode(value).decode(), isinstance(value, Damaged)))
+        size += len(key) + len(value) + 100
         if size >= BATCH_BYTES:
             emit(batch)
             batch, size = [], 0
@@ -38,7 +42,7 @@ class Copying(Part):
 
 
 class Target(Protocol):
-    def write(self, rows: Mapping[bytes, bytes], *, grows: bool) -> None: ...
+    def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None: ...
 
 
 class Copy:
@@ -46,16 +50,16 @@ class Copy:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._rows: dict[bytes, bytes] = {}
+        self._rows: Rows = {}
         self._unwritten = 0
-        self._withheld: dict[bytes, bytes] = {}
-        target.write({FORMAT_KEY: b"unfinished copy"}, grows=True)
+        self._service_row = b""
+        target.write({UNFINISHED_KEY: b""}, grows=True)
 
     def add(self, batch: Batch) -> int:
         """Returns the bytes taken."""
-        rows = {b64decode(key): b64decode(value) for key, value in batch}
+        rows = {b64decode(key): (Damaged if bad else bytes)(b64decode(value)) for key, value, bad in batch}
         size = sum(map(len, rows)) + sum(map(len, rows.values()))
-        self._withheld.update((key, rows.pop(key)) for key in (FORMAT_KEY, SERVICE_KEY) if key in rows)
+        self._service_row = rows.pop(SERVICE_KEY, self._service_row)
         self._rows.update(rows)
         self._unwritten += size
         if self._unwritten >= WRITE_BYTES:
@@ -65,6 +69,6 @@ class Copy:
 
     def seal(self) -> str:
         """Returns the copy's own store id, which keeps its database branches apart from the original's."""
-        record = replace(ServiceRecord.decode(self._withheld[SERVICE_KEY]), store_id=secrets.token_hex(8))
-        self._target.write(self._rows | self._withheld | {SERVICE_KEY: record.encode()}, grows=True)
+        record = replace(ServiceRecord.decode(self._service_row), store_id=secrets.token_hex(8))
+        self._target.write(self._rows | {UNFINISHED_KEY: None, SERVICE_KEY: record.encode()}, grows=True)
         return record.store_id

@@ -14,7 +14,7 @@ from eventservice.core.events import Delivery
 from eventservice.core.ledger import DEAD, QUEUED, ROW_BYTES, STATES, Copies
 from eventservice.core.queues import DEAD_LETTERS, Queue
 from eventservice.core.records import ProxyRecord
-from eventservice.core.storage import BULK, FORMAT_KEY, RECORDS
+from eventservice.core.storage import BULK, RECORDS
 
 _BULK_PREFIX = len(BULK) + 4
 
@@ -40,7 +40,7 @@ def audit(
         elif key.startswith(BULK):
             strays += int.from_bytes(prefix[len(BULK) :]) not in broker.tombstones
         else:
-            strays += key != FORMAT_KEY and not key.startswith(RECORDS)
+            strays += not key.startswith(RECORDS)
     problems = [f"{book.channel.path}: {problem}" for book in books.values() for problem in book.problems()]
     return problems + ([f"{strays} rows belong to no channel"] if strays else [])
 

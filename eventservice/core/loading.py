@@ -21,32 +21,26 @@ from eventservice.core.records import (
     SessionRecord,
 )
 from eventservice.core.sessions import attach_session
-from eventservice.core.storage import FORMAT_KEY, FORMAT_VERSION, SERVICE_KEY, Store, rows_under
+from eventservice.core.storage import SERVICE_KEY, Store, rows_under
 from eventservice.errors import CommandError
 
 _CHANNEL_KEY_SIZE = len(storage.CHANNELS) + 4
 
 
-def check_format(store: Store) -> bool:
-    """Whether the store holds a system. Raises if it holds anything that this release cannot read."""
-    version, service = store.get_many([FORMAT_KEY, SERVICE_KEY])
-    if version is None and not store.scan(b"\0", b"\xff", 1):
-        return False
-    if version is not None and version.isdigit() and int(version) > FORMAT_VERSION:
-        raise CommandError(
-            f"the store has format {int(version)} and this release reads up to {FORMAT_VERSION}; "
-            "upgrade eventservice"
-        )
-    if version is None or not version.isdigit() or service is None:
+def holds_a_system(store: Store) -> bool:
+    """False if the store is empty. Raises if it holds anything else."""
+    if store.get_many([SERVICE_KEY]) != [None]:
+        return True
+    if store.scan(b"\0", b"\xff", 1):
         raise CommandError("the store is damaged or is not an event store; restore a backup")
-    return True
+    return False
 
 
 def load(surroundings: Surroundings) -> Broker:
     store = surroundings.store
-    if not check_format(store):
+    if not holds_a_system(store):
         first = ServiceRecord(store_id=secrets.token_hex(8))
-        store.write({FORMAT_KEY: str(FORMAT_VERSION).encode(), SERVICE_KEY: first.encode()}, grows=False)
+        store.write({SERVICE_KEY: first.encode()}, grows=False)
     try:
         return _load_records(surroundings)
     except (ValueError, TypeError, LookupError, struct.error) as error:

@@ -3,7 +3,6 @@
 A store is an ordered map of bytes with atomic, durable writes. Records are read whole at start; a
 channel's bulk rows only ever in pages, so that neither memory nor start-up time follows the backlog.
 
-    FORMAT_KEY                     the format version, in ASCII digits
     r s                            ServiceRecord          r g NAME           GroupRecord
     r n TOKEN                      SessionRecord          r d EPOCH N NAME   Decision
     r t CHANNEL                    a removed channel whose bulk rows are still to be cleared
@@ -24,11 +23,6 @@ Numbers are big-endian, so that they sort. Records are JSON.
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
-
-# To change a released layout: raise this, migrate older stores when they open, and test that with a
-# store that the older release wrote.
-FORMAT_VERSION = 1
-FORMAT_KEY = b"format"
 
 Rows = dict[bytes, bytes | None]  # None deletes
 

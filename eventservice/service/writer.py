@@ -124,7 +124,7 @@ class Writer:
                 if not keep_lock:
                     self._lock.acquire()
         except Refused as refusal:
-            if refusal.cause is not Cause.DISK_FULL:
+            if refusal.cause not in (Cause.DISK_FULL, Cause.WRITE_FAILED):
                 raise
             if len(batch.changes) == 1:
                 changes.fail(self._broker, batch.changes[0], refusal)

@@ -1,8 +1,20 @@
-"""The default store: one LMDB file, synced at every commit."""
+"""The default store: LMDB, with a journal in front of it.
 
-import os
+A commit is appended to the journal and kept in memory, where reads look first. When the journal is full, and
+every few seconds, LMDB catches up with all of them in one transaction. Rows that came and went in between
+never reach it.
+
+A commit enters the journal only if LMDB has the disk space to catch up with it. Otherwise, and if it is too
+large for the journal, it goes straight to LMDB, which can still refuse it.
+"""
+
+import heapq
+import shutil
 import threading
+import time
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -10,157 +22,296 @@ import lmdb
 
 from eventservice import log
 from eventservice.errors import Cause, CommandError, Refused
+from eventservice.store import journal, status
+from eventservice.store.datafile import NO_ROOM, DamageError, DataFile, Row, rows_in
+from eventservice.store.pages import MAX_KEY_SIZE
+from eventservice.store.recovery import damage_message, recover
+from eventservice.store.rewriting import NewFile
 
-# Mapped once and never resized: resizing invalidates readers, and a full map refuses deletes too.
-MAP_SIZES = (1 << 42, 1 << 37)  # the second is for kernels with 39-bit addresses
-# LMDB copies on write, so even a delete needs free pages. The file is kept this far ahead of its
-# contents, which lets consumers drain a store whose disk is full, whoever filled it.
-SMALLEST_RESERVE, LARGEST_RESERVE = 2 << 20, 256 << 20
-GROWTH_STEP = 1 << 20
-ROW_OVERHEAD = 64
-MOST_READERS = 100  # at once; LMDB has 126 places and fails a reader that finds none
+MAINTENANCE_SECONDS = 5.0
+FAILED_SYNC_SECONDS = 10.0  # how long a commit whose sync failed waits for the disk to come back
+MIN_WASTE = 32 << 20  # the file is compacted when its free pages exceed this plus half of its contents
+MAX_ROWS_COPIED_UNDER_LOCK = 5000
+MAX_COPY_ROUNDS = 10
+
+_FAILURES = (OSError, DamageError, lmdb.Error)
 
 
 class LmdbStore:
     def __init__(self, folder: Path, on_lost: Callable[[], None]) -> None:
+        self._folder = folder
         self._on_lost = on_lost
-        self._lost = False
-        self._reading = threading.Semaphore(MOST_READERS)
-        self._slack = 0  # bytes that may be written before the reserve is looked at again
-        folder.mkdir(mode=0o700, exist_ok=True)
-        self._file = folder / "data.mdb"
-        new = not self._file.exists()
-        if (folder / "lock.mdb").exists() if new else not self.disk_bytes():  # LMDB would start afresh
-            raise CommandError(
-                f"the store {self._file} is damaged: it is empty or missing; "
-                f"restore a backup, or remove {folder} to start afresh"
-            )
+        self._usable = True
+        self._writing = threading.Lock()  # taken before `_reading`
+        self._reading = threading.RLock()  # held throughout a read, so that it sees whole commits
+        self._snapshots: set[lmdb.Transaction[bytes]] = set()
+        self._closing = threading.Event()
         try:
-            self._env = _open(folder)
-        except lmdb.Error as error:
-            raise CommandError(
-                f"cannot open the store: {error}; if it is damaged, restore a backup"
-            ) from error
-        self._page_size: int = self._env.stat()["psize"]
-        self._allocated = self.disk_bytes()
-        if self._allocated < self._extent():  # reading a page beyond the end of the file would be a SIGBUS
-            self._env.close()
-            raise CommandError(f"the store {self._file} is damaged: it has been cut short; restore a backup")
-        self._env.reader_check()
-        if new:
-            for directory in (folder, folder.parent):
-                descriptor = os.open(directory, os.O_RDONLY)
-                os.fsync(descriptor)
-                os.close(descriptor)
+            folder.mkdir(mode=0o700, exist_ok=True)
+            self._status = status.Status.open(folder / status.FILE_NAME)
+            self._data, replay = recover(folder, self._status)
+            self._journal = journal.Journal(folder / journal.FILE_NAME)
+            self._pending = replay.rows  # the journal's rows; None is a deleted one
+            self._pending_keys = sorted(self._pending)
+            self._pending_bytes = _size(self._pending)
+            if replay.unconfirmed:  # nobody may act on a commit that a power cut could still undo
+                self._catch_up()
+        except (DamageError, lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
+            raise CommandError(damage_message(folder, error)) from error
+        except (OSError, lmdb.Error) as error:
+            raise CommandError(f"cannot open the store in {folder.parent}: {_reason(error)}") from error
+        self._maintainer = threading.Thread(target=self._maintain, name="store", daemon=True)
+        self._maintainer.start()
 
-    def _extent(self) -> int:
-        """Bytes up to the end of the last page that LMDB has taken."""
-        last_page: int = self._env.info()["last_pgno"]
-        return (last_page + 1) * self._page_size
+    # ---- Reading ----
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        try:
-            with self._reading, self._env.begin() as transaction:
-                return [transaction.get(key) for key in keys]
-        except lmdb.Error as error:
-            raise self._lose(Cause.STORE_UNAVAILABLE, error) from error
+        with self._reading:
+            self._check_usable()
+            pending = self._pending
+            others = [key for key in keys if key not in pending]
+            try:
+                stored = iter(self._data.get_many(others) if others else ())
+            except _FAILURES as error:
+                raise self._lose(Cause.STORE_UNAVAILABLE, error) from error
+            return [pending[key] if key in pending else next(stored) for key in keys]
 
-    def scan(self, start: bytes, stop: bytes, limit: int) -> list[tuple[bytes, bytes]]:
-        found: list[tuple[bytes, bytes]] = []
-        try:
-            with self._reading, self._env.begin() as transaction:
-                cursor = transaction.cursor()
-                more = cursor.set_range(start)
-                while more and len(found) < limit and (key := cursor.key()) < stop:
-                    found.append((key, cursor.value()))
-                    more = cursor.next()
-        except lmdb.Error as error:
-            raise self._lose(Cause.STORE_UNAVAILABLE, error) from error
-        return found
+    def scan(self, start: bytes, stop: bytes, limit: int) -> list[Row]:
+        with self._reading:
+            self._check_usable()
+            try:
+                stored = self._data.scan(start, stop, limit, skip=self._pending)
+            except _FAILURES as error:
+                raise self._lose(Cause.STORE_UNAVAILABLE, error) from error
+            keys = self._pending_keys
+            end = stored[-1][0] if stored and len(stored) == limit else stop
+            recent = list(islice(self._live(keys[bisect_left(keys, start) : bisect_left(keys, end)]), limit))
+        return sorted(stored + recent)[:limit] if recent else stored
 
-    def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
-        if self._lost:
-            raise Refused(Cause.STORE_UNAVAILABLE)
-        if grows:
-            self._make_room(sum(map(len, filter(None, rows.values()))) + ROW_OVERHEAD * len(rows))
-        try:
-            with self._env.begin(write=True) as transaction:
-                for key, value in rows.items():
-                    if value is None:
-                        transaction.delete(key)
-                    else:
-                        transaction.put(key, value)
-        except lmdb.Error as error:
-            raise self._write_failed(error) from error
-        if (extent := self._extent()) > self._allocated:
-            # LMDB never writes a page that one commit took and freed, so a whole file could look cut short.
-            self._allocated = max(extent, self.disk_bytes())
-            os.truncate(self._file, self._allocated)
+    def _live(self, keys: list[bytes]) -> Iterator[Row]:
+        return ((key, value) for key in keys if (value := self._pending[key]) is not None)
 
-    def clear(self, start: bytes, stop: bytes, limit: int) -> int:
-        with self._env.begin() as transaction:
-            cursor = transaction.cursor()
-            keys = cursor.iternext(values=False) if cursor.set_range(start) else ()
-            doomed = [key for key in islice(keys, limit) if key < stop]
-        self.write(dict.fromkeys(doomed), grows=False)
-        return len(doomed)
-
-    def snapshot(self) -> Iterator[tuple[bytes, bytes]]:
+    def snapshot(self) -> Iterator[Row]:
+        with self._reading:
+            self._check_usable()
+            transaction = self._data.env.begin()
+            self._snapshots.add(transaction)
+            stored = rows_in(transaction, b"\0", None, skip=set(self._pending))
+            rows = heapq.merge(stored, list(self._live(self._pending_keys)))
         try:
-            with self._env.begin() as transaction:
-                yield from transaction.cursor()
-        except lmdb.Error as error:
-            raise CommandError(f"the store {self._file} is damaged ({error}); restore a backup") from error
+            while page := self._next_page(transaction, rows):
+                yield from page
+        except (DamageError, lmdb.Error) as error:
+            raise CommandError(damage_message(self._folder, error)) from error
+        finally:
+            with self._reading:
+                self._snapshots.discard(transaction)
+                transaction.abort()
+
+    def _next_page(self, transaction: "lmdb.Transaction[bytes]", rows: Iterator[Row]) -> list[Row]:
+        """A few rows at a time, because commits wait for the lock."""
+        page, size = [], 0
+        with self._reading:
+            if transaction not in self._snapshots:
+                raise CommandError("the store was closed, or its disk filled up, during the copy; try again")
+            with self._data.in_lmdb(status.READER):
+                while size < 1 << 16 and (row := next(rows, None)):
+                    page.append(row)
+                    size += len(row[1]) + 256
+        return page
+
+    def _end_snapshots(self) -> None:
+        with self._reading:
+            while self._snapshots:
+                self._snapshots.pop().abort()
 
     def disk_bytes(self) -> int:
-        return self._file.stat().st_size
+        return sum(file.stat().st_size for file in (self._data.path, self._folder / journal.FILE_NAME))
 
-    def close(self) -> None:
-        self._env.close()
+    # ---- Writing ----
 
-    def _make_room(self, size: int) -> None:
-        size *= 2  # pages are rarely full
-        self._slack -= size
-        if self._slack >= 0:
-            return
-        pages = self._env.stat()
-        used = (pages["branch_pages"] + pages["leaf_pages"] + pages["overflow_pages"]) * self._page_size
-        needed = used + size + min(max(used // 64, SMALLEST_RESERVE), LARGEST_RESERVE)
-        allocated = self._allocated = self.disk_bytes()
-        if needed > allocated:
-            wanted = needed - needed % GROWTH_STEP + GROWTH_STEP
+    def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
+        if b"" in rows or max(map(len, rows), default=0) > MAX_KEY_SIZE:
+            raise ValueError("LMDB cannot store such a key")  # found now, or it could never catch up
+        size = _size(rows)
+        with self._writing:
+            self._check_usable()
+            if not rows:
+                return
             try:
-                with self._file.open("r+b") as file:
-                    os.posix_fallocate(file.fileno(), allocated, wanted - allocated)
+                if not self._fits(len(rows), size):
+                    if self._pending or self._journal.generation is None:
+                        self._catch_up()
+                    if not self._fits(len(rows), size):
+                        self._commit(rows, grows)
+                        return
+                self._journal.append(rows)
+            except journal.SyncError as error:
+                raise self._cancel_last_commit(error) from error
             except OSError as error:
-                self._slack = 0
-                log.error("disk_full", file=self._file, error=error.strerror, cure=Cause.DISK_FULL.cure)
-                raise Refused(Cause.DISK_FULL) from error
-            allocated = self._allocated = wanted
-        self._slack = min(allocated - needed, GROWTH_STEP)
+                raise self._refusal(error) from error
+            except (DamageError, lmdb.Error) as error:
+                raise self._lose(Cause.OUTCOME_UNKNOWN, error) from error
+            self._status.set_position(self._data.generation, self._journal.rows)
+            self._pending_bytes += size
+            with self._reading:
+                for key in rows:
+                    if key not in self._pending:
+                        insort(self._pending_keys, key)
+                self._pending.update(rows)
 
-    def _write_failed(self, error: Exception) -> Refused:
-        # LMDB goes on only if the failure came before the meta page, which is the commit point.
+    def clear(self, start: bytes, stop: bytes, limit: int) -> int:
+        rows = self.scan(start, stop, limit)
+        self.write(dict.fromkeys(key for key, _ in rows), grows=False)
+        return len(rows)
+
+    def _fits(self, rows: int, size: int) -> bool:
+        has_room = self._data.make_room(len(self._pending) + rows, self._pending_bytes + size)
+        return has_room and self._journal.make_room(rows, size)
+
+    def _catch_up(self) -> None:
+        self._commit({key: self._pending[key] for key in self._pending_keys}, grows=None)
+        with self._reading:
+            self._pending, self._pending_keys, self._pending_bytes = {}, [], 0
+
+    def _commit(self, rows: Mapping[bytes, bytes | None], grows: bool | None) -> None:
         try:
-            self._env.begin(write=True).abort()
-        except lmdb.Error:
-            return self._lose(Cause.OUTCOME_UNKNOWN, error)
-        log.error("write_failed", file=self._file, error=error)
-        return Refused(Cause.DISK_FULL)
+            self._data.commit(rows, grows=grows)
+        except OSError as error:
+            if grows or error.errno not in NO_ROOM or not self._snapshots:
+                raise
+            self._end_snapshots()  # they keep freed pages from being used, and draining comes first
+            self._data.commit(rows, grows=grows)
+        self._journal.restart(self._data.generation)
+
+    def _cancel_last_commit(self, cause: OSError) -> Refused:
+        """A second sync could succeed with nothing written. Only a new generation settles the outcome."""
+        refusal = self._refusal(cause)
+        deadline = time.monotonic() + FAILED_SYNC_SECONDS
+        while True:
+            try:
+                self._catch_up()
+                return refusal
+            except _FAILURES as error:
+                if not isinstance(error, OSError) or time.monotonic() > deadline:
+                    return self._lose(Cause.OUTCOME_UNKNOWN, error)
+            time.sleep(0.1)
+
+    # ---- Failures ----
+
+    def _check_usable(self) -> None:
+        if not self._usable:
+            raise Refused(Cause.STORE_UNAVAILABLE)
+
+    def _refusal(self, error: OSError) -> Refused:
+        if error.errno in NO_ROOM:
+            log.error("disk_full", file=self._data.path, error=_reason(error), cure=Cause.DISK_FULL.cure)
+            return Refused(Cause.DISK_FULL)
+        log.error("write_failed", file=self._data.path, error=_reason(error))
+        return Refused(Cause.WRITE_FAILED, f"{Cause.WRITE_FAILED.meaning} ({_reason(error)})")
 
     def _lose(self, cause: Cause, error: Exception) -> Refused:
-        log.error("store_lost", file=self._file, error=error)
-        self._lost = True
+        if isinstance(error, DamageError):
+            self._status.set_damage(str(error))  # so that the next start does not run into it again
+            log.error("store_damaged", error=damage_message(self._folder, error))
+        else:
+            log.error("store_lost", file=self._data.path, error=_reason(error))
+        self._usable = False
         self._on_lost()
         return Refused(cause)
 
+    # ---- Maintenance ----
 
-def _open(folder: Path) -> lmdb.Environment:
-    def attempt(size: int) -> lmdb.Environment:
-        # lib_version pins the file format, which the environment could otherwise choose.
-        return lmdb.open(str(folder), map_size=size, mode=0o600, lib_version=0, readahead=False)
+    def _maintain(self) -> None:
+        used_before = self._data.used
+        while not self._closing.wait(MAINTENANCE_SECONDS) and self._usable:
+            try:
+                with self._writing:
+                    if self._snapshots:  # each LMDB commit would now grow the file
+                        continue
+                    if self._pending:
+                        self._catch_up()
+                    else:
+                        self._data.trim(self._data.reserve)
+                    used, waste = self._data.used, self._data.extent - self._data.used
+                # While a backlog drains quickly, most of a copy would be wasted.
+                if waste > MIN_WASTE + used // 2 and used >= used_before * 0.9:
+                    self.compact()
+                used_before = used
+            except OSError as error:
+                self._refusal(error)
+            except (DamageError, lmdb.Error) as error:
+                self._lose(Cause.STORE_UNAVAILABLE, error)
 
-    try:
-        return attempt(MAP_SIZES[0])
-    except lmdb.MemoryError:
-        return attempt(MAP_SIZES[1])
+    def compact(self) -> None:
+        """Replace the LMDB file with a copy that has no free pages. Commits wait only for the last step."""
+        old = self._data
+        with self._writing:
+            if old.extent - old.used > 2 * old.reserve and not self._pending:
+                old.trim(0)  # its free pages serve as the reserve, and a full disk gains room for the copy
+            if shutil.disk_usage(self._folder).free < old.used:
+                return
+            old.changed = set()
+        try:
+            # Freeing a large file takes long. While it is open here, that happens outside the locks.
+            with old.path.open("rb"), closing(NewFile(self._folder)) as new:
+                new.start_as_copy(old)
+                for _ in range(MAX_COPY_ROUNDS):
+                    if len(old.changed) > MAX_ROWS_COPIED_UNDER_LOCK:
+                        with self._writing:
+                            keys, old.changed = old.changed, set()
+                        new.copy_rows(old, keys)
+                with self._writing:
+                    self._switch_to(new)
+        except (OSError, lmdb.Error) as error:
+            log.warning("compaction_failed", file=old.path, error=_reason(error))
+        finally:
+            old.changed = None
+
+    def _switch_to(self, new: NewFile) -> None:
+        old = self._data
+        if not self._usable:
+            return
+        self._catch_up()
+        new.copy_rows(old, old.changed or ())
+        new.finish(old.generation + 1)
+        with self._reading:
+            if self._snapshots:
+                return
+            try:
+                new.install()
+                old.close()
+                self._data = DataFile(old.path, self._status)
+            except _FAILURES as error:  # it is not known which file a power cut would leave
+                self._lose(Cause.STORE_UNAVAILABLE, error)
+                return
+        self._data.claim_reserve()
+        self._data.record_generation(old.generation + 1)
+        self._journal.restart(self._data.generation)
+        log.info("store_compacted", before=old.extent, after=self._data.extent)
+
+    def close(self) -> None:
+        if self._closing.is_set():
+            return
+        self._closing.set()
+        self._maintainer.join()
+        self._end_snapshots()
+        with self._writing:
+            if self._usable and self._journal.generation is not None:  # else nothing was written
+                with suppress(*_FAILURES):  # the journal keeps what LMDB does not get
+                    if self._pending:
+                        self._catch_up()
+                    self._data.trim(self._data.reserve)
+                    self._status.forget_deaths()
+            with self._reading:
+                self._usable = False
+                self._data.close()
+                self._journal.close()
+
+
+def _size(rows: Mapping[bytes, bytes | None]) -> int:
+    return sum(map(len, rows)) + sum(map(len, filter(None, rows.values())))
+
+
+def _reason(error: Exception) -> object:
+    return error.strerror or error if isinstance(error, OSError) else error

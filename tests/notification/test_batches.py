@@ -2,13 +2,13 @@
 
 import threading
 
-import lmdb
 import pytest
 from omniORB import CORBA
 
 from tests import notify
 from tests.harness import wait_until
 from tests.notify import bodies, connect, consumer, drain, event, supplier, ticks
+from tests.store.disk import Disk
 
 import CosNotifyChannelAdmin as NCA
 
@@ -34,19 +34,15 @@ def reacting(react):
     return Reacting()
 
 
-def test_a_pushed_batch_is_one_commit_of_the_store(service):
+def test_a_pushed_batch_is_one_commit_of_the_store(stopped):
+    disk = Disk.under(stopped)
+    service = stopped.start()
     channel = service.make()
     consumer(channel), consumer(channel, where="$n > 5")
     inlet = supplier(channel)
-    (file,) = service.home.path.rglob("data.mdb")
-
-    def commits():
-        with lmdb.open(str(file.parent), readonly=True, lock=False) as environment:
-            return environment.info()["last_txnid"]
-
-    before = commits()
+    before = disk.syncs("journal")
     inlet.push_structured_events(numbered(*range(500)))
-    assert commits() == before + 1
+    assert disk.syncs("journal") == before + 1
     service.restart()
     assert channel.ledger()["queued"] == 500
 

@@ -7,13 +7,14 @@ import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
 
-import lmdb
 import pytest
 from omniORB import CORBA
 from prometheus_client.parser import text_string_to_metric_families
 
 from eventservice.admin.health import PROBE_KEY
+from eventservice.store import open_store
 from tests.harness import ROOT, free_port, require, wait_until
+from tests.store.disk import Disk
 
 
 @pytest.fixture
@@ -39,8 +40,10 @@ def metrics(service, **labels):
     }
 
 
-def store_of(service):
-    return closing(lmdb.open(str(service.home.store), lib_version=0, map_size=1 << 37))
+@pytest.fixture
+def disk(stopped):
+    """Must come before `service` among a test's arguments."""
+    return Disk.under(stopped)
 
 
 def test_metrics_give_each_channels_figures(service):
@@ -95,17 +98,16 @@ def test_a_port_in_use_is_named(stopped):
     assert f"cannot serve -http on {address}: Address already in use" in line
 
 
-def test_many_health_checks_share_few_commits(service):
-    with store_of(service) as store:
-        before = store.info()["last_txnid"]
-        assert {ask(service, "/healthz") for _ in range(200)} == {(200, "ok\n")}
-        assert 0 < store.info()["last_txnid"] - before < 100
+def test_many_health_checks_share_few_commits(disk, service):
+    before = disk.syncs()
+    assert {ask(service, "/healthz") for _ in range(200)} == {(200, "ok\n")}
+    assert 0 < disk.syncs() - before < 100
 
 
 def test_a_probe_cut_short_leaves_a_sound_store(service):
     service.kill()
-    with store_of(service) as store, store.begin(write=True) as transaction:
-        transaction.put(PROBE_KEY, bytes(100))
+    with closing(open_store(service.home, pytest.fail)) as store:
+        store.write({PROBE_KEY: bytes(100)}, grows=True)
     service.run("esbackup", "--verify", service.home.path)
     assert ask(service.start(), "/healthz")[0] == 200
 
@@ -122,8 +124,8 @@ def test_health_follows_a_disk_that_fills_and_is_freed(service):
     wait_until(lambda: ask(service, "/healthz")[0] == 200)
 
 
-def test_a_hung_store_is_unhealthy_and_metrics_still_say_so(service):
-    with store_of(service) as store, store.begin(write=True):
+def test_a_hung_store_is_unhealthy_and_metrics_still_say_so(disk, service):
+    with disk.failing("hanging"):
         assert ask(service, "/healthz") == (503, "the store has not committed within 3 s\n")
         assert metrics(service)["healthy"] == 0
     wait_until(lambda: ask(service, "/healthz")[0] == 200)

@@ -1,9 +1,8 @@
-"""A store at its limits: the quota, a disk that is really full, and its places for readers."""
+"""A store at its limits: the quota, and a disk that is really full."""
 
 import random
 import shutil
 import subprocess
-import threading
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 from omniORB import CORBA
 
-from eventservice.errors import Cause
+from eventservice.errors import Cause, CommandError, Refused
 from eventservice.store.lmdb import LmdbStore
 from tests.callbacks import PushConsumer
 from tests.harness import refused, wait_until
@@ -89,7 +88,9 @@ def test_when_others_fill_the_disk_a_new_consumer_can_still_drain(stopped, small
     supplier.push("x" * 1_900_000)
 
 
-def test_a_file_whose_last_pages_were_never_written_is_not_taken_for_damaged(tmp_path):
+def test_a_file_whose_last_pages_were_never_written_is_not_taken_for_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr("eventservice.store.datafile.DataFile.make_room", lambda *_: False)
+    monkeypatch.setattr("eventservice.store.datafile.DataFile._allocate", lambda *_: None)
     store = LmdbStore(tmp_path, pytest.fail)
     dice = random.Random(77)  # with 4 KiB pages, its fourth commit takes a last page and frees it again
     expected = {}
@@ -103,17 +104,37 @@ def test_a_file_whose_last_pages_were_never_written_is_not_taken_for_damaged(tmp
     store.close()
 
 
-def test_more_threads_may_read_than_lmdb_has_places_for(tmp_path, background):
-    store = LmdbStore(tmp_path, pytest.fail)
-    store.write({b"key": b"value"}, grows=True)
-    crowded = threading.Event()
+def test_no_flood_of_connects_keeps_a_full_disk_from_being_drained(stopped, small_disk):
+    service = stopped.start()
+    channel = service.make()
+    consumer, supplier = channel.consumer(), channel.supplier()
+    service.make("g/work", ptp=True).supplier().push(*range(10))
+    flooded = service.make("g/flooded", ptp=True)
+    accepted = fill(supplier, 900, Cause.DISK_FULL)
+    use_up(small_disk)
+    for connect in (flooded.supplier, flooded.consumer):
+        with refused(Cause.DISK_FULL):
+            for _ in range(20_000):
+                connect()
+    service.restart()
+    assert service.run("espull", "g/work", "-n", 10).stdout.split() == [str(n) for n in range(10)]
+    assert consumer.drain() == accepted
+    service.run("esrmchnl", "-g", "g", "-c", "flooded")
+    supplier.push("room again")
 
-    def keys():
-        crowded.wait(60)  # inside the read transaction
-        yield b"key"
 
-    reads = [background(store.get_many, keys()) for _ in range(200)]
-    wait_until(lambda: all(read.running() or read.done() for read in reads))
-    crowded.set()
-    assert [read.result(60) for read in reads] == [[b"value"]] * 200
+def test_a_backup_gives_way_to_draining(small_disk):
+    store = LmdbStore(small_disk / "own", pytest.fail)
+    keys = []
+    with pytest.raises(Refused):
+        for number in count():
+            store.write({b"%06d" % number: bytes(900)}, grows=True)
+            keys.append(b"%06d" % number)
+    use_up(small_disk)
+    snapshot = store.snapshot()
+    next(snapshot)
+    for key in keys:
+        store.write({key: None}, grows=False)
+    with pytest.raises(CommandError, match="disk filled up"):
+        list(snapshot)
     store.close()

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from eventservice.errors import Damaged
 from eventservice.store.lmdb import LmdbStore
 from eventservice.store.memory import MemoryStore
 from eventservice.store.postgres.candidate import Candidate
@@ -68,7 +69,10 @@ def test_the_memory_store_is_an_ordered_map(case):
     check_against_a_dict(MemoryStore(), *case)
 
 
-def test_a_durable_store_is_an_ordered_map(reopen):
+def test_a_durable_store_is_an_ordered_map(reopen, monkeypatch):
+    monkeypatch.setattr(
+        "eventservice.store.journal.MAX_ROWS", 5
+    )  # so that rows are in LMDB, the journal or both
     store = reopen()
     quick(given(cases)(lambda case: check_against_a_dict(store, *case)))()
 
@@ -87,3 +91,14 @@ def test_a_snapshot_is_of_one_moment(reopen):
     first = next(snapshot)
     store.write({b"04998": None, b"04999": b"new", b"later": b"new"}, grows=True)
     assert [first, *snapshot] == sorted(before.items())
+
+
+def test_a_damaged_value_stays_damaged_when_it_is_copied(reopen):
+    reopen().write({b"bad": Damaged(b"pay 900"), b"good": b"pay 100"}, grows=True)
+    store = reopen()
+    for values in (
+        store.get_many([b"bad", b"good"]),
+        dict(store.scan(*EVERYTHING, 9)).values(),
+        dict(store.snapshot()).values(),
+    ):
+        assert [(type(value), value) for value in values] == [(Damaged, b"pay 900"), (bytes, b"pay 100")]

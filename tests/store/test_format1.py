@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import os
+import resource
 import struct
+import subprocess
 from pathlib import Path
 
 import psycopg
@@ -12,7 +15,8 @@ from omniORB import CORBA
 from eventservice.errors import Cause
 from eventservice.stubs import ES
 from tests import notify
-from tests.harness import ENGINES, Channel, Client, Service, orb, refused, to_any, wait_until
+from tests.harness import BIN, ENGINES, Channel, Client, Service, orb, refused, to_any, wait_until
+from tests.postgres import query
 
 KEPT = Path(__file__).parent / "format1"
 
@@ -133,3 +137,43 @@ def test_everything_in_a_format_1_store_is_found(old):
     check_other_clients(old)
     old.service.stop()
     old.service.run("esbackup", "--verify", *[] if old.service.home.database else [old.service.home.path])
+
+
+def test_a_migration_in_postgresql_that_is_killed_is_done_again(cluster, tmp_path):
+    url = cluster.new_database()
+    unpack(None, url)
+    query(
+        url, "insert into eventservice.rows_1 select 'a' || int4send(n), '' from generate_series(1, 6000) n"
+    )
+    everything = "select key || value from eventservice.rows_1 order by key"
+    before = query(url, everything)
+    with psycopg.connect(url) as obstacle:  # holds the migration up in its second page of rows
+        obstacle.execute("select from eventservice.rows_1 where key = 'rs' for update")
+        env = os.environ | {"ES_HOME": str(tmp_path / "killed"), "ES_STORE": url}
+        with subprocess.Popen([BIN / "esmonitor"], env=env) as migrating:
+            wait_until(lambda: query(url, "select 1 from pg_locks where not granted"))
+            migrating.kill()
+    assert query(url, everything) == before
+    query(url, "delete from eventservice.rows_1 where key < 'b'")
+    assert "310 queued events" in Service(tmp_path / "state", url).run("esbackup", "--verify").stdout
+
+
+def test_a_format_1_system_is_backed_up_without_being_migrated(cluster, stopped, tmp_path):
+    url = cluster.new_database()
+    unpack(None, url)
+    stopped.run("esbackup", tmp_path / "copy", env=stopped.env | {"ES_STORE": url})
+    assert "310 queued events" in stopped.run("esbackup", "--verify", tmp_path / "copy").stdout
+    assert query(url, "select value from eventservice.rows_1 where key = 'format'") == [b"1"]
+
+
+def test_without_room_to_migrate_the_store_is_left_in_format_1(stopped, tmp_path):
+    unpack(folder := tmp_path / "old")
+    before = (folder / "store/data.mdb").read_bytes()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+
+    env = stopped.env | {"ES_HOME": str(folder)}
+    assert "MB of free disk space" in stopped.run("esmonitor", env=env, preexec_fn=limit, status=1).stderr
+    assert (folder / "store/data.mdb").read_bytes() == before
+    assert not (folder / "store/data.new").exists()

@@ -1,11 +1,13 @@
 """A node's or command's connection to a system that it does not lead: sees who leads, and tries to."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from eventservice.core.records import ServiceRecord
 from eventservice.core.storage import SERVICE_KEY
-from eventservice.errors import CommandError
+from eventservice.errors import CommandError, Damaged
+from eventservice.store.format import FORMAT_KEY, check_format, unseal
 from eventservice.store.postgres.database import (
     LOCK_SPACE,
     Connection,
@@ -70,14 +72,18 @@ class Candidate:
     def record(self) -> ServiceRecord | None:
         """None while the system is empty."""
         with promptly(self.connection):
-            query = f"select value from {self.system.table} where key = %s"
-            row = self.connection.execute(query.encode(), [SERVICE_KEY]).fetchone()
-        try:
-            return ServiceRecord.decode(row[0]) if row else None
-        except (ValueError, TypeError):
-            raise CommandError(
-                "the store is in a newer format, or damaged; upgrade eventservice, or restore a backup"
-            ) from None
+            query = f"select key, value from {self.system.table} where key in (%s, %s)"
+            rows: dict[bytes, bytes] = dict(
+                self.connection.execute(query.encode(), [FORMAT_KEY, SERVICE_KEY])
+            )
+        if (row := rows.get(SERVICE_KEY)) is None:
+            return None
+        if check_format(rows.get(FORMAT_KEY, b"")) > 1:
+            row = unseal(SERVICE_KEY, row)
+        if not isinstance(row, Damaged):
+            with suppress(ValueError, TypeError):
+                return ServiceRecord.decode(row)
+        raise CommandError("the store is damaged; restore a backup, or copy it with esbackup --salvage")
 
     def lock(self) -> bool:
         with promptly(self.connection):

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 
-from eventservice.core.storage import FORMAT_KEY, SERVICE_KEY
+from eventservice.core.storage import SERVICE_KEY
 from eventservice.errors import CommandError
+from eventservice.store.format import FORMAT_KEY, seal
 from eventservice.store.postgres.candidate import Candidate
 from eventservice.store.postgres.database import reported
 from eventservice.store.postgres.lease import raise_epoch
+from eventservice.store.postgres.migration import set_format
 
 
 class Filling:
@@ -15,12 +17,13 @@ class Filling:
         self._connection = candidate.connection
         self._table = candidate.system.table
 
-    def write(self, rows: Mapping[bytes, bytes], *, grows: bool) -> None:
+    def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         self._connection.execute(f"delete from {self._table} where key = any(%b)".encode(), [list(rows)])
         statement = f"copy {self._table} from stdin (format binary)".encode()
         with self._connection.cursor() as cursor, cursor.copy(statement) as copy:
-            for row in rows.items():
-                copy.write_row(row)
+            for key, value in rows.items():
+                if value is not None:
+                    copy.write_row((key, seal(key, value)))
 
 
 @contextmanager
@@ -37,4 +40,5 @@ def filling(url: str, system_name: str) -> Iterator[Filling]:
             record = candidate.record()
             if (record and record.settings) or connection.execute(others, [FORMAT_KEY, SERVICE_KEY]).rowcount:
                 raise CommandError("the system to be filled is not empty; name another database, or use -M")
+            set_format(connection, system)
             yield Filling(candidate)

@@ -11,11 +11,13 @@ from psycopg import pq
 
 from eventservice import log
 from eventservice.errors import Cause, Refused
+from eventservice.store.format import FORMAT_KEY, seal, unseal
 from eventservice.store.postgres.database import Connection, System, connect, one_line, reported
 from eventservice.store.postgres.lease import LeaderLease
+from eventservice.store.postgres.migration import migrate, stored_format
 
 BYTEA, BYTEA_ARRAY = 17, 1001
-DISK_FULL = b"53100"
+DISK_FULL, IO_ERROR = b"53100", b"58030"
 
 # FOR SHARE makes a new leader's epoch wait for this write, or this write see that epoch.
 _WRITE = """
@@ -28,8 +30,9 @@ stored as (
 select from ours
 """
 _GET = "select key, value from {table} where key = any($1)"
-_SCAN = "select key, value from {table} where key >= $1 and key < $2 order by key limit $3"
-_KEYS = "select key, '' from {table} where key >= $1 and key < $2 order by key limit $3"
+_SCAN = (
+    "select key, value from {table} where key >= $1 and key < $2 and key <> '{format}' order by key limit $3"
+)
 _SIZE = "select ''::bytea, int8send(pg_total_relation_size('{table}'))"
 
 _length = struct.Struct(">i").pack
@@ -68,6 +71,7 @@ class PostgresStore:
         self.lease = lease
         self._url = url
         names = {"table": lease.system.table, "id": lease.system.id, "epoch": lease.epoch}
+        names["format"] = FORMAT_KEY.decode()
         ranged = [BYTEA, BYTEA, psycopg.postgres.types["int8"].oid]
         self._writer = _Statements(lease.connect(), {b"write": (_WRITE.format(**names), [BYTEA_ARRAY] * 3)})
         self._reader = _Statements(
@@ -75,24 +79,24 @@ class PostgresStore:
             {
                 b"get": (_GET.format(**names), [BYTEA_ARRAY]),
                 b"scan": (_SCAN.format(**names), ranged),
-                b"keys": (_KEYS.format(**names), ranged),
                 b"size": (_SIZE.format(**names), []),
             },
         )
         self._writer.connection.add_notice_handler(self._check_notice)
+        migrate(self._writer.connection, lease.system, lease.epoch)
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         found = dict(self._read(b"get", _array(keys)))
-        return [found.get(key) for key in keys]
+        return [unseal(key, found[key]) if key in found else None for key in keys]
 
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[tuple[bytes, bytes]]:
-        return self._read(b"scan", start, stop, limit.to_bytes(8))
+        return [(key, unseal(key, row)) for key, row in self._read(b"scan", start, stop, limit.to_bytes(8))]
 
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         lease = self.lease
         if time.monotonic() > lease.valid_until:
             raise self._lose(Cause.STORE_UNAVAILABLE, "the lease has run out")
-        stored = {key: value for key, value in rows.items() if value is not None}
+        stored = {key: seal(key, value) for key, value in rows.items() if value is not None}
         deleted = [key for key, value in rows.items() if value is None]
         lease.writing_since = time.monotonic()
         try:
@@ -105,7 +109,11 @@ class PostgresStore:
         if result.status != pq.ExecStatus.TUPLES_OK:
             # Only a plain ERROR says that nothing was committed; a FATAL may come after the commit.
             surely = result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) == b"ERROR"
-            if surely and result.error_field(pq.DiagnosticField.SQLSTATE) == DISK_FULL:
+            state = result.error_field(pq.DiagnosticField.SQLSTATE)
+            if surely and state == IO_ERROR:
+                log.error("write_failed", error=one_line(result.get_error_message()))
+                raise Refused(Cause.WRITE_FAILED)
+            if surely and state == DISK_FULL:
                 log.error("disk_full", error=one_line(result.get_error_message()))
                 raise Refused(Cause.DISK_FULL)
             raise self._lose(
@@ -117,7 +125,7 @@ class PostgresStore:
             raise Refused(Cause.OUTCOME_UNKNOWN)
 
     def clear(self, start: bytes, stop: bytes, limit: int) -> int:
-        keys = [key for key, _ in self._read(b"keys", start, stop, limit.to_bytes(8))]
+        keys = [key for key, _ in self.scan(start, stop, limit)]
         self.write(dict.fromkeys(keys), grows=False)
         return len(keys)
 
@@ -153,6 +161,11 @@ class PostgresStore:
 
 
 def snapshot(url: str, system: System) -> Iterator[tuple[bytes, bytes]]:
-    """Every row as of one moment. Needs no lease."""
+    """Every row as of one moment. Needs no lease, and so does not migrate."""
     with reported(), closing(connect(url)) as connection, connection.cursor(binary=True) as cursor:
-        yield from cursor.stream(f"select key, value from {system.table} order by key".encode())
+        connection.execute("begin isolation level repeatable read read only")
+        sealed = stored_format(connection, system) != 1
+        connection.execute("set local idle_in_transaction_session_timeout = 0")  # the reader may be slow
+        for key, value in cursor.stream(f"select key, value from {system.table} order by key".encode()):
+            if key != FORMAT_KEY:
+                yield key, unseal(key, value) if sealed else value

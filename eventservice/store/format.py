@@ -1,0 +1,43 @@
+"""The store's format version, and the checksum that every stored value carries.
+
+Format 1 stored values as they are. Format 2 appends a CRC-32 of the key and the value, and puts a journal
+in front of LMDB. To change the format again: raise FORMAT_VERSION, migrate older stores when they open, and
+keep a store that the older release wrote under tests/store/.
+"""
+
+from zlib import crc32
+
+from eventservice.errors import CommandError, Damaged
+
+FORMAT_VERSION = 2
+# ASCII digits with no checksum, so that every release can read it. Stores hide keys that start with this.
+FORMAT_KEY = b"format"
+FORMAT_VALUE = b"%d" % FORMAT_VERSION
+
+CHECKSUM_SIZE = 4
+
+
+def check_format(stored: bytes) -> int:
+    """The version that the value of FORMAT_KEY names. Raises unless this release can read it."""
+    if not stored.isdigit() or not int(stored):
+        raise CommandError("the store is damaged or is not an event store; restore a backup")
+    if int(stored) > FORMAT_VERSION:
+        raise CommandError(
+            f"the store has format {int(stored)} and this release reads up to {FORMAT_VERSION}; "
+            "upgrade eventservice"
+        )
+    return int(stored)
+
+
+def checksum(key: bytes, value: bytes) -> bytes:
+    return crc32(value, crc32(key)).to_bytes(CHECKSUM_SIZE)
+
+
+def seal(key: bytes, value: bytes) -> bytes:
+    """The value as it is stored. A damaged one gets a wrong checksum, so that a copy of it is damaged too."""
+    return value + checksum(b"" if type(value) is Damaged else key, value)
+
+
+def unseal(key: bytes, stored: bytes | memoryview) -> bytes:
+    value = bytes(stored[:-CHECKSUM_SIZE])
+    return value if checksum(key, value) == stored[-CHECKSUM_SIZE:] else Damaged(value)

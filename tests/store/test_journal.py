@@ -1,0 +1,67 @@
+"""Telling a torn tail from damage, in a store that kill -9 or a power cut has left."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+
+from eventservice.errors import CommandError, Damaged
+from eventservice.store.lmdb import LmdbStore
+
+ROWS = {b"first": b"one" * 300, b"middle": b"two" * 300, b"last": b"three" * 300}
+
+
+@pytest.fixture
+def crashed(tmp_path):
+    """A store whose journal holds a commit for each of ROWS."""
+    with closing(LmdbStore(tmp_path / "live", pytest.fail)) as store:
+        for key, value in ROWS.items():
+            store.write({key: value}, grows=True)
+        return shutil.copytree(tmp_path / "live", tmp_path / "store")
+
+
+def spoil(folder, text, *, power_cut):
+    journal = folder / "journal"
+    assert text in journal.read_bytes()
+    journal.write_bytes(journal.read_bytes().replace(text, bytes(len(text)), 1))
+    if power_cut:
+        (folder / "status").unlink()
+
+
+def rows_in(folder):
+    with closing(LmdbStore(folder, pytest.fail)) as store:
+        return {key: "damaged" if isinstance(value, Damaged) else value for key, value in store.snapshot()}
+
+
+@pytest.mark.parametrize("text", [b"last", b"three"])
+def test_a_torn_last_commit_is_dropped_and_never_returns(crashed, text):
+    spoil(crashed, text, power_cut=True)
+    with closing(LmdbStore(crashed, pytest.fail)) as store:
+        store.write({b"first": None}, grows=False)
+    assert rows_in(crashed) == {b"middle": ROWS[b"middle"]}
+
+
+@pytest.mark.parametrize(("key", "power_cut"), [(b"first", True), (b"middle", True), (b"last", False)])
+def test_a_damaged_value_in_a_synced_commit_is_reported_and_the_rest_kept(crashed, key, power_cut):
+    spoil(crashed, ROWS[key][:20], power_cut=power_cut)
+    assert rows_in(crashed) == ROWS | {key: "damaged"}
+    assert rows_in(crashed) == ROWS | {key: "damaged"}  # also once LMDB has it
+
+
+@pytest.mark.parametrize(("key", "power_cut"), [(b"first", True), (b"middle", True), (b"last", False)])
+def test_a_row_that_is_lost_from_a_synced_commit_stops_the_store(crashed, key, power_cut):
+    spoil(crashed, key, power_cut=power_cut)
+    with pytest.raises(CommandError, match=r"1 rows of its journal cannot be read.*esbackup --salvage"):
+        rows_in(crashed)
+
+
+def test_a_missing_journal_stops_the_store(crashed):
+    (crashed / "journal").unlink()
+    with pytest.raises(CommandError, match="journal is missing"):
+        rows_in(crashed)
+
+
+def test_a_key_that_lmdb_cannot_take_never_enters_the_journal(crashed):
+    with closing(LmdbStore(crashed, pytest.fail)) as store, pytest.raises(ValueError, match="key"):
+        store.write({bytes(512): b""}, grows=True)
+    assert rows_in(crashed) == ROWS
