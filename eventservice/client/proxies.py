@@ -54,7 +54,7 @@ class _Client:
         self._waiting_util = self._util.with_timeout(info.wait_time + link.timeout)
         self._waiting_proxy = self._proxy.with_timeout(info.wait_time + link.timeout)
         if self._role == "supplier" or info.point_to_point:  # closing a subscriber would drop its backlog
-            atexit.register(self.close)
+            atexit.register(self._close_at_exit)
 
     def _obtain(self, channel: Remote) -> Any:
         admin = Remote(self._link, self._admin, channel.call(f"for_{self._role}s"))
@@ -86,7 +86,7 @@ class _Client:
     @property
     def reference(self) -> str:
         """The proxy's IOR. Whoever has it can use the proxy."""
-        atexit.unregister(self.close)  # another process may go on with it
+        atexit.unregister(self._close_at_exit)  # another process may go on with it
         return str(self._link.orb.object_to_string(self._proxy.reference))
 
     @contextmanager
@@ -137,10 +137,15 @@ class _Client:
 
     def close(self) -> None:
         """Disconnect, unless the proxy is kept in a file."""
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         if not (self._keep or self._closed or is_forked()):
             with suppress(CORBA.SystemException):
                 self._disconnect(self._proxy.with_timeout(CLOSE_SECONDS))
+
+    def _close_at_exit(self) -> None:
+        # A daemon thread may be blocked on the proxy, and waking it while Python exits aborts the process.
+        if not any(thread.daemon for thread in threading.enumerate()):
+            self.close()
 
     def __enter__(self) -> Self:
         return self

@@ -13,6 +13,7 @@ import pytest
 from omniORB import CORBA
 
 from eventservice.client import DatabaseUnusable, Fenced, connect
+from eventservice.client.link import Remote
 from eventservice.client.two_phase import Branch
 from tests.harness import Service, freeze, wait_until
 from tests.postgres import PASSWORD, Postgres, prepared, query
@@ -200,6 +201,22 @@ def test_a_fenced_worker_that_hears_of_it_leaves_nothing_prepared(client, url, b
     with pytest.raises(Fenced):
         client.process("g/in", overtaken, name="w", database=url)
     assert billed() == []
+
+
+def test_a_named_worker_whose_session_is_gone_rolls_back_and_opens_another(client, url, billed, monkeypatch):
+    client.push_many("g/in", [1, 2])
+    gone, real_call = [], Remote.call
+
+    def call(remote, operation, *arguments):
+        if operation == "commit_and_receive" and not gone:
+            gone.append(remote)
+        if remote in gone:
+            raise CORBA.OBJECT_NOT_EXIST(0, CORBA.COMPLETED_NO)
+        return real_call(remote, operation, *arguments)
+
+    monkeypatch.setattr(Remote, "call", call)
+    assert client.process("g/in", bill, name="w", database=url, until_idle=0) == (2, 0)
+    assert (len(gone), billed()) == (1, [1, 2])
 
 
 def test_a_commit_that_loses_to_its_timeout(service, client, relay, relayed, url, billed, background):

@@ -88,6 +88,19 @@ def test_a_script_that_does_not_close_leaves_only_what_may_be_resumed(service, c
         ]
 
 
+def test_a_script_may_exit_while_daemon_threads_wait(service, client, script):
+    program = script("""
+        import threading
+        threading.excepthook = lambda _: os._exit(1)
+        for _ in range(3):
+            threading.Thread(target=service.consumer("g/in").wait, daemon=True).start()
+        input()
+    """)
+    wait_until(lambda: [row["state"] for row in service.admin("clients", path="g/in")] == ["waiting"] * 3)
+    program.communicate("\n", 30)
+    assert program.returncode == 0
+
+
 def test_many_are_stored_together_or_not_at_all(service, client, drain):
     service.set("g/out", edmax=3)
     with refused(Cause.CHANNEL_FULL):
