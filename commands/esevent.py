@@ -58,7 +58,7 @@ def _selection(*, dead_help: str = "The dead letters, and not the queued events.
 
 def _limit_option(default: int) -> Decorator:
     return click.option(
-        "-n", "most", type=click.IntRange(1), metavar="N", help=f"The first N; {default} by default."
+        "-n", "limit", type=click.IntRange(1), metavar="N", help=f"The first N; {default} by default."
     )
 
 
@@ -85,14 +85,14 @@ def _conclude(path: str, dead: bool, count: int, more: bool, as_json: bool) -> N
 @_selection()
 @_limit_option(LISTED)
 def list_events(
-    home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool, most: int | None
+    home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool, limit: int | None
 ) -> None:
     """List events, without taking them.
 
     On MultiCast there is a line for each consumer that has yet to get an event.
     """
     _check(path, ids, everything)
-    limit = most or (None if everything or ids else LISTED)
+    limit = limit or (None if everything or ids else LISTED)
     rows: list[Row] = []
     with open_admin(home) as admin:
         more = admin.stream_events(path=path, dead=dead, limit=limit, ids=ids, emit=rows.extend)
@@ -120,13 +120,13 @@ def _cells(row: Row) -> list[object]:
 @_selection()
 @_limit_option(SHOWN)
 def show(
-    home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool, most: int | None
+    home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool, limit: int | None
 ) -> None:
     """Print events' contents, with member names."""
     from eventservice_commands.shared import payloads
 
     _check(path, ids, everything)
-    limit = most or (None if everything or ids else SHOWN)
+    limit = limit or (None if everything or ids else SHOWN)
     count = 0
 
     def take(rows: Sequence[Row]) -> None:

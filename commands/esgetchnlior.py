@@ -46,7 +46,7 @@ def main(
 
 
 def _start_orb_as_the_service_would(admin: "Admin") -> None:
-    """But on a port of the kernel's choosing, where it serves nothing: the service's may be in use."""
+    """It publishes the service's address but listens on a free port, since the service's may be in use."""
     from eventservice.corba.orb import published_addresses, start_orb
 
     settings = {name: entry["value"] for name, entry in admin.settings().items()}

@@ -13,8 +13,7 @@ import click
 
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home, checked_database
-from eventservice.proof.faults import Fault, most_blows
-from eventservice.proof.modes import Mode
+from eventservice.proof.plan import Fault, Mode, max_injections
 from eventservice_commands.shared.output import note, print_json, print_table, say
 from eventservice_commands.shared.program import command, json_option
 
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from eventservice.proof.trial import Progress, Result
 
 WORKER_KILLS, SERVICE_KILLS, FREEZES = 50, 10, 2
-MOST_EVENTS = 5_000_000  # leaves the channel room for duplicates
+MAX_EVENTS = 5_000_000  # leaves the channel room for duplicates
 MODES = {**{mode.value: mode for mode in Mode}, **{str(number): mode for number, mode in enumerate(Mode, 1)}}
 
 
@@ -40,7 +39,7 @@ def _mode(_: click.Context, __: click.Parameter, text: str) -> Mode:
     "esprove --events 100000 --store postgresql://user@localhost/scratch"
 )
 @click.option(
-    "-n", "--events", metavar="N", type=click.IntRange(1, MOST_EVENTS), default=300_000, show_default=True,
+    "-n", "--events", metavar="N", type=click.IntRange(1, MAX_EVENTS), default=300_000, show_default=True,
     help="How many events to send.",
 )  # fmt: skip
 @click.option(
@@ -94,7 +93,7 @@ def main(
     if freezes and not store:
         raise UsageError("--freezes needs a second node to take over; add --store URL")
     if freezes is None:
-        freezes = min(FREEZES, most_blows(events) // 3) if store else 0
+        freezes = min(FREEZES, max_injections(events) // 3) if store else 0
     worker_kills, service_kills = _kills(events, worker_kills, service_kills, freezes)
     seed = random.randrange(1_000_000) if seed is None else seed
 
@@ -103,7 +102,7 @@ def main(
     from eventservice.proof.table import Table
     from eventservice.proof.trial import Trial
 
-    logging.getLogger("eventservice.client").setLevel(logging.ERROR)  # its outages are our doing
+    logging.getLogger("eventservice.client").setLevel(logging.ERROR)  # outages are expected here
     began = time.monotonic()
     with open_scratch() as scratch:
         table = Table(database, scratch) if database else None
@@ -143,14 +142,14 @@ def _two_nodes(scratch: "Scratch", store: str) -> "TwoNodes":
 
 def _kills(events: int, worker: int | None, service: int | None, freezes: int) -> tuple[int, int]:
     """A default shrinks to fit the run. A number that was asked for does not."""
-    most = most_blows(events) - freezes
+    room = max_injections(events) - freezes
     if service is None:
-        share = most * SERVICE_KILLS // (WORKER_KILLS + SERVICE_KILLS)
-        service = max(min(SERVICE_KILLS, share, most - (worker or 0)), 0)
+        share = room * SERVICE_KILLS // (WORKER_KILLS + SERVICE_KILLS)
+        service = max(min(SERVICE_KILLS, share, room - (worker or 0)), 0)
     if worker is None:
-        worker = max(min(WORKER_KILLS, most - service), 0)
-    if worker + service > most:
-        raise UsageError(f"{events} events leave room for only {most + freezes} kills; raise --events")
+        worker = max(min(WORKER_KILLS, room - service), 0)
+    if worker + service > room:
+        raise UsageError(f"{events} events leave room for only {room + freezes} kills; raise --events")
     return worker, service
 
 
@@ -186,7 +185,7 @@ def _progress_bars(events: int) -> Iterator[Callable[["Progress"], None]]:
 
 
 def _kills_text(state: "Progress | Result") -> str:
-    return ", ".join(f"{count} {name}" for name, count in state.blows.items())
+    return ", ".join(f"{count} {name}" for name, count in state.injections.items())
 
 
 def _figures(result: "Result") -> dict[str, object]:
@@ -195,8 +194,8 @@ def _figures(result: "Result") -> dict[str, object]:
         "sent": result.sent,
         **asdict(result.channel),
         "dead": result.dead,
-        "kills": result.blows.total(),
-        **{f"{name}_kills": count for name, count in result.blows.items()},
+        "kills": result.injections.total(),
+        **{f"{name}_kills": count for name, count in result.injections.items()},
         "database": result.table and {**asdict(result.table), "prepared": result.prepared},
         "batch": result.batch,
     }

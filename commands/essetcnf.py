@@ -25,7 +25,7 @@ from eventservice_commands.shared.settings import (
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
 
-LARGEST_FILE = 16 << 20
+MAX_FILE_BYTES = 16 << 20
 
 
 @command(
@@ -108,9 +108,9 @@ def _export(document: Mapping[str, Any], as_json: bool) -> None:
 def _read(file: BinaryIO) -> dict[str, Any]:
     import tomllib
 
-    content = file.read(LARGEST_FILE + 1)
-    if len(content) > LARGEST_FILE:
-        raise UsageError(f"{file.name} is over {LARGEST_FILE >> 20} MiB; name a configuration file")
+    content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise UsageError(f"{file.name} is over {MAX_FILE_BYTES >> 20} MiB; name a configuration file")
     if not content.strip():  # as a failed export leaves it
         raise UsageError(f"{file.name} is empty; essetcnf --export shows the form")
     try:

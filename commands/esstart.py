@@ -12,7 +12,7 @@ import click
 from eventservice import log
 from eventservice.admin.access import running_status, store_failure
 from eventservice.admin.operators import log_change
-from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS
+from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS
 from eventservice.core.settings import SETTINGS, Values, is_wildcard, split_address
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
@@ -96,7 +96,7 @@ def _restart() -> NoReturn:
 def _start_in_background(home: Home) -> tuple[bool, dict[str, Any]]:
     """Returns whether this call started the service, and its status."""
     home.create()
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + WAIT_SECONDS
     started = False
     while not (status := running_status(home)) or status["stopping"]:
         if started:

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 import click
 
 from eventservice.admin.operators import log_change
-from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS, Connection
+from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS, Connection
 from eventservice.errors import CommandError
 from eventservice.home import Home
 from eventservice_commands.shared.output import say
@@ -37,11 +37,11 @@ def main(home: Home, orderly: str) -> None:
             log_change("stop", "begun", {}, offline=home)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + WAIT_SECONDS
     while home.holder("service") == pid or (pid and _alive(pid)):
         if time.monotonic() > deadline:
             raise CommandError(
-                f"the service has not ended in {PATIENCE_SECONDS} s; kill -9 {pid} loses nothing committed"
+                f"the service has not ended in {WAIT_SECONDS} s; kill -9 {pid} loses nothing committed"
             )
         time.sleep(POLL_SECONDS)
     say("Stopped.")

@@ -10,7 +10,7 @@ from typing import Any
 from omniORB import CORBA
 
 from eventservice.errors import CommandError
-from eventservice.proof.processes import PATIENCE_SECONDS, in_background, open_scratch, wait_for
+from eventservice.proof.processes import TIMEOUT_SECONDS, in_background, open_scratch, wait_for
 from eventservice.proof.system import SingleService
 from eventservice.stubs import ES
 
@@ -115,7 +115,7 @@ def the_cure(system: SingleService) -> None:
     story.begin_and_push(supplier, "order 2")
     util.local_commit(supplier)
     story.tell("supplier", "local_begin, push, local_commit")
-    consumer = wait(waiting, PATIENCE_SECONDS, FIRST_COMPLETED).done.pop().result()
+    consumer = wait(waiting, TIMEOUT_SECONDS, FIRST_COMPLETED).done.pop().result()
     util.local_begin(consumer)
     story.tell("consumer", "pull_wait returns. local_begin: only now does the clock start")
     story.check(consumer.pull().value() == "order 2", "pull returns the event at once")
@@ -169,7 +169,7 @@ def the_crash(system: SingleService) -> None:
     story.tell("service", f"kill -9, with {len(committed)} events committed and {len(received)} received")
     system.crash()
     story.tell("service", "is back. The clients roll back, and go on with the proxies that they had")
-    supplying.result(PATIENCE_SECONDS)
+    supplying.result(TIMEOUT_SECONDS)
     wait_for(lambda: consuming.done() or _drained(story), "the consumer")
     if consuming.done():
         consuming.result()

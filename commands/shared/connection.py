@@ -21,7 +21,7 @@ address_option = click.option(
 
 
 def _address_of(home: Home) -> str:
-    """Of every node, where there are several, so that the command follows a take-over."""
+    """With PostgreSQL, the addresses of all nodes, so that the command follows a take-over."""
     status = running_status(home)
     if home.database or (status and status.get("role") == "standby"):
         with open_admin(home) as admin:

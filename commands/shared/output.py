@@ -16,7 +16,7 @@ def say(text: str = "", *, colour: str | None = None) -> None:
 
 
 def note(text: str) -> None:
-    """For the person, on standard error, so that it stays out of a pipe."""
+    """Print on standard error, so that it stays out of a pipe."""
     click.echo(printable(text), err=True)
 
 

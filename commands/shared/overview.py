@@ -88,7 +88,7 @@ def service_warnings(home: Home, status: Row) -> Iterator[Line]:
 
 
 def advice(home: Home, channels: Sequence[Row], *, at_clients: bool = False) -> Iterator[Line]:
-    """A command stands last in its line, so that it can be copied."""
+    """What to do about each channel in trouble. A command ends its line, so that it is easy to copy."""
     if not channels:
         example = home.command("esmkchnl", "-g", "GROUP", "-c", "NAME", "-ptp")
         yield f"There are no channels. Make one: {example}", None

@@ -11,9 +11,9 @@ from omniORB import CORBA
 from eventservice import wire
 from eventservice.values import Enumerator, Opaque, Struct, Union, Value
 
-LONGEST_LINE = 100
+MAX_LINE_LENGTH = 100
 BYTES_PER_LINE = 16
-LONGEST_DECIMAL = 10_000  # bits; Python refuses to write much longer numbers in decimal
+MAX_DECIMAL_BITS = 10_000  # bits; Python refuses to write much longer numbers in decimal
 
 
 def start_reader(codeset: str) -> None:
@@ -59,10 +59,10 @@ def lines(label: str, value: Value, indent: str = "") -> Iterator[str]:
 
 
 def _short_list(items: list[Value]) -> str:
-    if len(items) > LONGEST_LINE or any(isinstance(item, Struct | Union | list) for item in items):
+    if len(items) > MAX_LINE_LENGTH or any(isinstance(item, Struct | Union | list) for item in items):
         return ""
     text = f"[{', '.join(map(_scalar, items))}]"
-    return text if len(text) <= LONGEST_LINE else ""
+    return text if len(text) <= MAX_LINE_LENGTH else ""
 
 
 def _dump(data: bytes) -> Iterator[str]:
@@ -79,7 +79,7 @@ def _scalar(value: Value) -> str:
         return f"<{value.description}>"
     if isinstance(value, bytes | Decimal):
         return str(value)
-    if isinstance(value, int) and value.bit_length() > LONGEST_DECIMAL:
+    if isinstance(value, int) and value.bit_length() > MAX_DECIMAL_BITS:
         return hex(value)
     return json.dumps(value, ensure_ascii=False)
 
@@ -96,7 +96,7 @@ def _fit(data: Any) -> Any:
         return [_fit(item) for item in data]
     if isinstance(data, bytes):
         return {"hex": data.hex()}
-    too_long = isinstance(data, int) and data.bit_length() > LONGEST_DECIMAL
+    too_long = isinstance(data, int) and data.bit_length() > MAX_DECIMAL_BITS
     if too_long or isinstance(data, Decimal) or (isinstance(data, float) and not math.isfinite(data)):
         return _scalar(data)
     return data

@@ -156,7 +156,7 @@ def _program_name() -> str:
 def _fail(status: int, message: str) -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
-    # Whatever could not be written would fail again, noisily, as Python exits.
+    # Python flushes standard output as it exits, and would print a traceback if that failed again.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if message:  # it may quote an argument, and that may be a database URL in the wrong place
         print(f"{_program_name()}: {printable(without_password(message))}", file=sys.stderr)

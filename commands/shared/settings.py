@@ -14,7 +14,7 @@ _PREFIX = "set_"  # a setting's name may start with a digit
 
 
 def _options(shown: Iterable[Setting]) -> Decorator:
-    """The other settings are options too, so that they are refused or ignored with a reason."""
+    """The settings not `shown` are hidden options, so that they can be refused or ignored with a reason."""
     names = {setting.name for setting in shown}
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:

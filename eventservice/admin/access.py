@@ -8,7 +8,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any, cast
 
 from eventservice.admin.operators import logged_call
-from eventservice.admin.transport import PATIENCE_SECONDS, POLL_SECONDS, Call, Connection
+from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS, Call, Connection
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
 
@@ -27,7 +27,7 @@ class _Stub:
 
 def running_status(home: Home) -> dict[str, Any] | None:
     """The status of this folder's running service, with its `role` on PostgreSQL. Never opens the store."""
-    with suppress(OSError, CommandError), closing(Connection(home, PATIENCE_SECONDS)) as connection:
+    with suppress(OSError, CommandError), closing(Connection(home, WAIT_SECONDS)) as connection:
         return dict(connection.call("own_status", {}))
     return None
 
@@ -36,7 +36,7 @@ def running_status(home: Home) -> dict[str, Any] | None:
 def open_admin(home: Home) -> Iterator["Admin"]:
     """The running service's admin object, or else one in this process. Pass arguments by keyword."""
     home.create()
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + WAIT_SECONDS
     # Neither the socket nor the lock is available while the service starts or stops, or another command runs.
     while time.monotonic() < deadline:
         try:

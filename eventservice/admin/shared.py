@@ -28,7 +28,7 @@ class SharedSystem:
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
         if method == "snapshot":  # needs no leader, and is too large to relay
             return self.snapshot(**arguments)
-        deadline = time.monotonic() + (transport.PATIENCE_SECONDS if self._may_lead else TAKE_OVER_SECONDS)
+        deadline = time.monotonic() + (transport.WAIT_SECONDS if self._may_lead else TAKE_OVER_SECONDS)
         while time.monotonic() < deadline:
             if self._in_this_process:
                 return logged_call(self._in_this_process, method, arguments, offline=self._home)

@@ -22,7 +22,7 @@ from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
 
 SOCKET_NAME = "admin.sock"
-PATIENCE_SECONDS = 60  # for a store that another process holds
+WAIT_SECONDS = 60  # for a store that another process holds
 POLL_SECONDS = 0.02
 SEND_TIMEOUT_SECONDS = 300  # a suspended command must not keep a snapshot of the store open for ever
 

@@ -67,7 +67,9 @@ class OriginGuard:
         self._location = _location(home)
         self._addresses = {address} | _addresses_in([objects.named_reference(SERVICE_OBJECT, "")])
         self._saved = self._engine.store.get_many([SERVED_KEY])[0]
-        self._history = [Served(*entry) for entry in json.loads(self._saved or "[]")]
+        self._history: list[Served] = []
+        with suppress(ValueError, TypeError):  # a damaged history must not prevent the start
+            self._history = [Served(*entry) for entry in json.loads(self._saved or "[]")]
         self._lock = threading.Lock()
         self._checked = threading.Event()
         self._answered_at = 0.0
@@ -149,7 +151,7 @@ class OriginGuard:
         """Add this service's addresses, and any original that the history does not lead to."""
         with self._lock:
             found = {}
-            if not self._history:  # release 0.1.0 kept none, so go by the settings and the names
+            if not self._history:  # older releases kept none, so go by the settings and the names
                 host, port, publish = (self._engine.broker.settings[n] for n in ("host", "port", "publish"))
                 local = join_address("localhost" if is_wildcard(host) else host, port)
                 found = self._ask_all(

@@ -1,8 +1,8 @@
-"""Shows what the service promises on a throw-away system, for `esprove`.
+"""`esprove`: checks exactly-once delivery on a throw-away system while its processes are killed.
 
-system     the system under test: real service processes on a scratch folder
-faults     what is done to it, and when
-designs    the worker, in one safe design and three unsafe ones
-tally      the count, from the events alone; it knows nothing of the other three
-trial      one run, which puts these together for any System and any list of Faults
+system, pair   the system under test: one service, or two nodes in PostgreSQL
+plan           which faults to inject, and when
+designs        the worker, in one safe design and three unsafe ones
+tally, table   the count, made from the events and rows alone
+trial          one run, for any System and any list of Faults
 """

@@ -1,7 +1,7 @@
-"""The worker's process, in four designs. None knows when it will be killed, and none dawdles in its window.
+"""The worker's process, in four designs. None knows when it will be killed, or pauses where that hurts.
 
-It prints the number of every `batch`-th order that it bills, with the time. That aims the faults and
-moves the progress bar; it has no part in the count.
+It prints the number of every `batch`-th order that it bills, with the time. That times the faults and
+moves the progress bar, but is not used for the count.
 """
 
 import json
@@ -19,8 +19,8 @@ from eventservice.client import Event, Keyed, Transaction, connect, errors
 from eventservice.client.retry import RetryPolicy
 from eventservice.client.session import NotCommitted, Session
 from eventservice.client.two_phase import database_at
-from eventservice.proof.modes import Mode
-from eventservice.proof.processes import PATIENCE_SECONDS
+from eventservice.proof.plan import Mode
+from eventservice.proof.processes import TIMEOUT_SECONDS
 from eventservice.proof.tally import invoice, number_in
 
 GROUP = "proof"
@@ -54,7 +54,7 @@ def one_commit(job: Job, until_idle: bool) -> None:
         if job.database:
             tx.database.execute(f"insert into {job.name} values (%s)", [text])
 
-    with connect(job.address, patience=PATIENCE_SECONDS) as service:
+    with connect(job.address, patience=TIMEOUT_SECONDS) as service:
         idle = WAIT_MS / 1000 if until_idle else None
         service.process(ORDERS, handle, job.name, job.batch, job.database, idle)
 
@@ -66,8 +66,8 @@ class SeparateCommits:
         self._job = job
         self._leaving = False
         signal.signal(signal.SIGTERM, self._leave)
-        self._service = connect(job.address, patience=PATIENCE_SECONDS)
-        self._session = Session(self._service.link, job.name, ORDERS, RetryPolicy(PATIENCE_SECONDS))
+        self._service = connect(job.address, patience=TIMEOUT_SECONDS)
+        self._session = Session(self._service.link, job.name, ORDERS, RetryPolicy(TIMEOUT_SECONDS))
         self._database = database_at(job.database).open() if job.database else None
         self._checkpoint = Path(job.checkpoint_file)
 

@@ -13,13 +13,13 @@ from eventservice.proof.processes import Scratch, wait_for
 from eventservice.proof.system import HOST, command_child, free_port
 from eventservice.store.postgres.database import drop_system
 
-# A frozen leader is woken in turn while its clients still wait for it, and after they have given it up.
+# Used in turn: a frozen leader wakes while its clients still wait for it, or after they have given up.
 LINGER_SECONDS = (0, 4)
 
 
 class Place(NamedTuple):
     host: str = HOST
-    enter: Sequence[str] = ()  # words that run a command there
+    enter: Sequence[str] = ()  # a prefix, such as nsenter, that runs a command there
 
 
 class Node:
@@ -74,13 +74,13 @@ class TwoNodes:
 
         wait_for(settled, "one node to lead and the other to stand by")
 
-    def depose(self, hurt: Callable[[Node], object], heal: Callable[[Node], object]) -> None:
-        """Hurt the leader, and heal it once the other node has taken over."""
+    def depose(self, fail: Callable[[Node], object], repair: Callable[[Node], object]) -> None:
+        """Make the leader fail, and repair it once the other node has taken over."""
         self.settle()
         leader, standby = self._nodes
-        hurt(leader)
+        fail(leader)
         wait_for(lambda: standby.role() == "leader", "the standby to take over")
-        heal(leader)
+        repair(leader)
         self.settle()
 
     def crash(self) -> None:

@@ -1,5 +1,7 @@
 """Processes, threads and a scratch folder that do not outlive the run, however it ends."""
 
+import ctypes
+import importlib
 import os
 import signal
 import subprocess
@@ -15,12 +17,12 @@ from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from eventservice.errors import CommandError
-from eventservice.proof import tethered
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 120
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+TIMEOUT_SECONDS = 120
+PR_SET_PDEATHSIG = 1
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Scratch(NamedTuple):
@@ -30,10 +32,10 @@ class Scratch(NamedTuple):
 
 @contextmanager
 def open_scratch() -> Iterator[Scratch]:
-    """SIGTERM and SIGHUP act as Ctrl-C inside it, and no signal cuts the cleaning short."""
+    """SIGTERM and SIGHUP act as Ctrl-C inside it, and no signal interrupts the clean-up."""
 
     def ignore_signals() -> None:
-        for number in ENDING_SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
     def interrupt(number: int, frame: FrameType | None) -> None:
@@ -41,7 +43,7 @@ def open_scratch() -> Iterator[Scratch]:
         raise KeyboardInterrupt
 
     with ExitStack() as cleanup:
-        for number in ENDING_SIGNALS:
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
                 cleanup.callback(signal.signal, number, signal.signal(number, interrupt))
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="esprove-"))
@@ -54,21 +56,21 @@ def open_scratch() -> Iterator[Scratch]:
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
     caught: list[int] = []
-    earlier = [signal.signal(number, lambda number, _: caught.append(number)) for number in ENDING_SIGNALS]
+    earlier = [signal.signal(number, lambda number, _: caught.append(number)) for number in STOP_SIGNALS]
     try:
         yield
     finally:
-        for number, handler in zip(ENDING_SIGNALS, earlier, strict=True):
+        for number, handler in zip(STOP_SIGNALS, earlier, strict=True):
             signal.signal(number, handler)
         if caught:
             signal.raise_signal(caught[0])
 
 
 def wait_for(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise CommandError(f"gave up after waiting {PATIENCE_SECONDS} s for {what}")
+            raise CommandError(f"gave up after waiting {TIMEOUT_SECONDS} s for {what}")
         time.sleep(0.005)
 
 
@@ -106,20 +108,11 @@ class Child:
         self._log = log
         self._env = env
         # -P keeps the user's current folder off the import path.
-        self._command = [
-            *enter,
-            sys.executable,
-            "-P",
-            "-m",
-            tethered.__name__,
-            str(os.getpid()),
-            module,
-            *arguments,
-        ]
+        self._command = [*enter, sys.executable, "-P", "-m", __name__, str(os.getpid()), module, *arguments]
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self, *more_arguments: str, output: int | None = None) -> None:
-        # Ctrl-C inside Popen would leave a process that we have no hold on.
+        # Ctrl-C inside Popen would leave a process that nothing would kill.
         with self._log.open("wb") as log, _signals_deferred():
             # A session of its own, so that Ctrl-C reaches only the parent, which then cleans up.
             self._process = subprocess.Popen(
@@ -141,12 +134,12 @@ class Child:
         self._process.send_signal(number)
 
     def terminate(self) -> None:
-        """SIGTERM, and wait for it to leave."""
+        """SIGTERM, and wait for it to exit."""
         assert self._process
         process = self._process
         process.terminate()
         wait_for(lambda: process.poll() is not None, f"{self._name} to leave on SIGTERM")
-        if process.returncode != -signal.SIGTERM:  # as it is if the signal came while Python was starting
+        if process.returncode != -signal.SIGTERM:  # which only means that Python was still starting
             self.running()
 
     def running(self) -> bool:
@@ -154,8 +147,8 @@ class Child:
         assert self._process
         status = self._process.poll()
         if status:
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise CommandError(f"{self._name} ended by itself with status {status}: {last_words}")
+            last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise CommandError(f"{self._name} ended by itself with status {status}: {last_line}")
         return status is None
 
     def run(self) -> str:
@@ -166,3 +159,10 @@ class Child:
         finally:
             self.kill()
         return self._log.read_text()
+
+
+if __name__ == "__main__":  # a Child. Given PID MODULE ARGUMENT..., it runs MODULE and dies with its parent
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() == int(sys.argv[1]):  # else the parent died before prctl took effect
+        del sys.argv[:2]
+        importlib.import_module(sys.argv[0]).main()

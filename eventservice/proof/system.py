@@ -16,7 +16,7 @@ PORTS = range(12_000, 32_000)
 
 
 class System(Protocol):
-    """All that a trial knows of what it tests. How to hurt it is the business of its faults."""
+    """What a trial needs of the system under test. Only the faults know how to break it."""
 
     address: str  # for eventservice.client.connect
 

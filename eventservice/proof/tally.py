@@ -30,7 +30,7 @@ class Tally:
         return not (self.lost or self.duplicated or self.damaged)
 
 
-class Census:
+class InvoiceCounter:
     """Orders 1 to `sent` went in. Add all that came out."""
 
     def __init__(self, sent: int) -> None:

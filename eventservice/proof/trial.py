@@ -1,34 +1,36 @@
-"""One run: orders go through the worker while the faults fall, and then the invoices are counted."""
+"""One run: orders go through the worker while faults are injected, and then the invoices are counted."""
 
 import json
+import os
 import random
+import select
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from eventservice.client import Event, Transaction, connect
+from eventservice.client import Event, Service, Transaction, connect
 from eventservice.errors import CommandError
-from eventservice.proof.actors import Supplier, Worker
-from eventservice.proof.designs import GROUP, INVOICES, Job
-from eventservice.proof.faults import LEAD, Fault, most_blows, schedule, stretch
-from eventservice.proof.modes import Mode
-from eventservice.proof.processes import PATIENCE_SECONDS, Scratch, in_background
+from eventservice.proof import designs
+from eventservice.proof.plan import LEAD, Fault, Mode, max_injections, schedule, segment_length
+from eventservice.proof.processes import TIMEOUT_SECONDS, Child, Scratch, in_background
 from eventservice.proof.system import System
 from eventservice.proof.table import Table
-from eventservice.proof.tally import Census, Tally
+from eventservice.proof.tally import InvoiceCounter, Tally, order
 
-LARGEST_BATCH = 100
-BATCHES_PER_STRETCH = 10
-LONGEST_AIM_SECONDS = 0.2
+ORDERS_PER_COMMIT = 200
+MAX_BATCH = 100
+BATCHES_PER_SEGMENT = 10
+MAX_DELAY_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Progress:
     worked: int
     counted: int
-    blows: Counter[str]
+    injections: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,95 @@ class Result:
     dead: int
     channel: Tally
     table: Tally | None
-    prepared: int  # transactions left so in the database
-    blows: Counter[str]  # by the name of the fault
+    prepared: int  # prepared transactions left in the database
+    injections: Counter[str]  # by the name of the fault
     batch: int
 
     @property
     def passed(self) -> bool:
         exact = self.channel.exact and (self.table is None or self.table.exact)
         return exact and not (self.dead or self.prepared)
+
+
+class Supplier:
+    """Pushes the orders on a thread of its own, as far as it has been allowed to."""
+
+    def __init__(self, service: Service, events: int, scratch: Scratch) -> None:
+        self.sent = 0  # the service has acknowledged these
+        self._service = service
+        self._events = events
+        self._allowed = 0
+        self._more = threading.Condition()
+        self._pushing = in_background(self._push)
+        scratch.cleanup.callback(self.allow, 0)
+
+    def allow(self, last: int) -> None:
+        with self._more:
+            self._allowed = last
+            self._more.notify()
+
+    def finished(self) -> bool:
+        """Raises if it has failed."""
+        return self._pushing.done() and self._pushing.result()
+
+    def _push(self) -> bool:
+        while self.sent < self._events:
+            with self._more:
+                self._more.wait_for(lambda: self._allowed > self.sent)
+                last = min(self._allowed, self.sent + ORDERS_PER_COMMIT)
+            self._service.push_many(designs.ORDERS, map(order, range(self.sent + 1, last + 1)))
+            self.sent = last
+        return True
+
+
+class Worker:
+    """The worker's process, and the progress that it reports."""
+
+    def __init__(self, job: designs.Job, scratch: Scratch) -> None:
+        self.position = 0  # the last order that it has reported
+        self._times: list[float] = []  # of its last two reports
+        self._reports, self._output = os.pipe()
+        env = {**os.environ, designs.JOB_VARIABLE: json.dumps(job)}
+        self._process = Child("the worker", scratch.folder / "worker.log", env, designs.__name__)
+        for end in (self._reports, self._output):
+            scratch.cleanup.callback(os.close, end)
+        scratch.cleanup.callback(self._process.kill)
+
+    def start(self) -> None:
+        self._process.start(output=self._output)
+
+    def crash(self) -> None:
+        self._process.kill()
+        self.start()
+
+    def drain(self) -> None:
+        """Stop it cleanly, and start one that exits when the work is done."""
+        self._process.terminate()
+        self._process.start(designs.UNTIL_IDLE, output=self._output)
+
+    def running(self) -> bool:
+        return self._process.running()
+
+    def listen(self, seconds: float) -> None:
+        # A report is written whole, and one read empties the pipe, so no line is cut.
+        if select.select([self._reports], [], [], seconds)[0]:
+            for line in os.read(self._reports, 1 << 20).splitlines():
+                number, moment = line.split()
+                self.position = max(self.position, int(number))
+                self._times = [*self._times[-1:], float(moment)]
+
+    def is_working_past(self, position: int) -> bool:
+        """True only after two new reports, which show that it has recovered from the last fault."""
+        return len(self._times) == 2 and self.position >= position
+
+    @property
+    def cycle(self) -> float:
+        """How long its last batch took."""
+        return self._times[1] - self._times[0]
+
+    def forget_reports(self) -> None:
+        self.listen(0)
+        self._times = []
 
 
 class Trial:
@@ -63,47 +146,51 @@ class Trial:
         self._mode = mode
         self._table = table
         self._show = show
-        self._blows: Counter[str] = Counter()
+        self._injections: Counter[str] = Counter()
 
     def kill_worker(self) -> None:
-        """For a Fault."""
+        """Pass this to a Fault."""
         self._worker.crash()
 
     def run(self, faults: Sequence[Fault], seed: int) -> Result:
-        self._blows.update(dict.fromkeys((fault.name for fault in faults), 0))
-        chance = random.Random(seed)
-        blows = schedule(faults, self._events, chance)
-        if len(blows) > most_blows(self._events):
-            raise ValueError(f"{self._events} events are too few for {len(blows)} faults")
-        length = stretch(self._events, len(blows))
-        batch = min(max(length // BATCHES_PER_STRETCH, 1), LARGEST_BATCH)
+        self._injections.update(dict.fromkeys((fault.name for fault in faults), 0))
+        rng = random.Random(seed)
+        injections = schedule(faults, self._events, rng)
+        if len(injections) > max_injections(self._events):
+            raise ValueError(f"{self._events} events are too few for {len(injections)} faults")
+        length = segment_length(self._events, len(injections))
+        batch = min(max(length // BATCHES_PER_SEGMENT, 1), MAX_BATCH)
         self._set_up(batch)
         supplier, worker = self._supplier, self._worker
 
         supplier.allow(LEAD * length)
-        for blow in blows:
-            self._follow(partial(worker.is_working_past, blow.at))
-            supplier.allow(blow.supply_during)
-            # A report comes at one point of the worker's cycle; this spreads the blows over all of it.
-            time.sleep(chance.uniform(0, min(2 * worker.cycle, LONGEST_AIM_SECONDS)))
-            blow.fault.strike()
-            self._blows[blow.fault.name] += 1
-            worker.lose_sight()
-            supplier.allow(blow.supply_after)
+        for injection in injections:
+            self._follow(partial(worker.is_working_past, injection.at))
+            supplier.allow(injection.supply_during)
+            # A random delay spreads the faults over the whole of the worker's cycle.
+            time.sleep(rng.uniform(0, min(2 * worker.cycle, MAX_DELAY_SECONDS)))
+            injection.fault.inject()
+            self._injections[injection.fault.name] += 1
+            worker.forget_reports()
+            supplier.allow(injection.supply_after)
         supplier.allow(self._events)
         self._follow(supplier.finished)
-        worker.wind_up()
+        worker.drain()
         self._follow(lambda: not worker.running())
         return self._count(batch)
 
     def _set_up(self, batch: int) -> None:
         system, table = self._system, self._table
-        system.command("esmkchnl", "-g", GROUP, "-c", "orders", "invoices", "-ptp", "-edmax", "10000000")
+        system.command(
+            "esmkchnl", "-g", designs.GROUP, "-c", "orders", "invoices", "-ptp", "-edmax", "10000000"
+        )
         name, url = (table.name, table.url) if table else ("esprove", None)
-        job = Job(system.address, self._mode, batch, name, url, str(self._scratch.folder / "checkpoint"))
+        job = designs.Job(
+            system.address, self._mode, batch, name, url, str(self._scratch.folder / "checkpoint")
+        )
         self._worker = Worker(job, self._scratch)
         self._worker.start()
-        self._service = connect(system.address, patience=PATIENCE_SECONDS)
+        self._service = connect(system.address, patience=TIMEOUT_SECONDS)
         self._supplier = Supplier(self._service, self._events, self._scratch)
 
     def _follow(self, until: Callable[[], bool]) -> None:
@@ -112,18 +199,18 @@ class Trial:
             self._system.check()
             self._supplier.finished()
             self._worker.running()
-            self._show(Progress(position, 0, self._blows))
+            self._show(Progress(position, 0, self._injections))
             self._worker.listen(0.05)
             if self._worker.position > position:
                 position, moved_at = self._worker.position, time.monotonic()
-            elif time.monotonic() - moved_at > PATIENCE_SECONDS:
-                raise CommandError(f"the worker has been stuck at order {position} for {PATIENCE_SECONDS} s")
+            elif time.monotonic() - moved_at > TIMEOUT_SECONDS:
+                raise CommandError(f"the worker has been stuck at order {position} for {TIMEOUT_SECONDS} s")
 
     def _count(self, batch: int) -> Result:
-        """All is quiet by now, so an invoice that comes twice was stored twice."""
+        """Nothing is killed any more, so an invoice that comes twice was stored twice."""
         sent = self._supplier.sent
         dead = sum(row["dead"] for row in json.loads(self._system.command("esmonitor", "--json")))
-        invoices = Census(sent)
+        invoices = InvoiceCounter(sent)
         counted = 0
 
         def add(event: Event, _: Transaction) -> None:
@@ -131,14 +218,14 @@ class Trial:
             invoices.add(event.data)
             counted += 1
             if counted % 1000 == 0:
-                self._show(Progress(sent, counted, self._blows))
+                self._show(Progress(sent, counted, self._injections))
 
         # Not on the main thread, where `process` would take Ctrl-C as a request to return early.
-        in_background(lambda: self._service.process(INVOICES, add, batch=1000, until_idle=0)).result()
+        in_background(lambda: self._service.process(designs.INVOICES, add, batch=1000, until_idle=0)).result()
         if self._table is None:
-            return Result(sent, dead, invoices.tally(dead), None, 0, self._blows, batch)
-        rows = Census(sent)
+            return Result(sent, dead, invoices.tally(dead), None, 0, self._injections, batch)
+        rows = InvoiceCounter(sent)
         for row in self._table.rows():
             rows.add(row)
         prepared = len(self._table.prepared())
-        return Result(sent, dead, invoices.tally(dead), rows.tally(dead), prepared, self._blows, batch)
+        return Result(sent, dead, invoices.tally(dead), rows.tally(dead), prepared, self._injections, batch)

@@ -3,9 +3,9 @@
 
 #include "common.h"
 
-static std::vector<std::string> read_lines(size_t most) {
+static std::vector<std::string> read_lines(size_t max_lines) {
   std::vector<std::string> lines;
-  for (std::string line; lines.size() < most && std::getline(std::cin, line);) lines.push_back(line);
+  for (std::string line; lines.size() < max_lines && std::getline(std::cin, line);) lines.push_back(line);
   return lines;
 }
 

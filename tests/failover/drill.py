@@ -17,8 +17,8 @@ from itertools import cycle
 
 import click
 
-from eventservice.proof.faults import Fault
 from eventservice.proof.pair import Place, TwoNodes
+from eventservice.proof.plan import Fault
 from eventservice.proof.processes import open_scratch
 from eventservice.proof.trial import Trial
 from tests.failover.replication import Replicated
@@ -102,7 +102,12 @@ def main(story, events, times, seed):
         trial = Trial(scratch, system, events)
         result = trial.run([*faults, Fault("worker kill", times, trial.kill_worker)], seed)
         system.command("esbackup", "--verify")
-    figures = {"sent": result.sent, **asdict(result.channel), "dead": result.dead, "faults": result.blows}
+    figures = {
+        "sent": result.sent,
+        **asdict(result.channel),
+        "dead": result.dead,
+        "faults": result.injections,
+    }
     print(json.dumps(figures | {"seconds": round(time.monotonic() - began)}))
     sys.exit(not result.passed)
 

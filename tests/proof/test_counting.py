@@ -2,18 +2,18 @@ import random
 
 import pytest
 
-from eventservice.proof.faults import LEAD, Fault, most_blows, schedule, stretch
-from eventservice.proof.tally import Census, Tally, invoice, order
+from eventservice.proof.plan import LEAD, Fault, max_injections, schedule, segment_length
+from eventservice.proof.tally import InvoiceCounter, Tally, invoice, order
 from eventservice.proof.trial import Result
 
 EXACT = Tally(delivered=3, lost=0, duplicated=0, damaged=0)
 
 
 def tally(*found, dead=0):
-    census = Census(3)
+    counter = InvoiceCounter(3)
     for each in found:
-        census.add(invoice(order(each)) if isinstance(each, int) else each)
-    return census.tally(dead)
+        counter.add(invoice(order(each)) if isinstance(each, int) else each)
+    return counter.tally(dead)
 
 
 def test_any_order_of_arrival_is_exact():
@@ -44,20 +44,28 @@ def test_only_the_whole_invoice_of_a_sent_order_counts(found):
     ],
 )
 def test_any_flaw_fails_a_run(flaw):
-    sound = {"sent": 3, "dead": 0, "channel": EXACT, "table": EXACT, "prepared": 0, "blows": {}, "batch": 1}
+    sound = {
+        "sent": 3,
+        "dead": 0,
+        "channel": EXACT,
+        "table": EXACT,
+        "prepared": 0,
+        "injections": {},
+        "batch": 1,
+    }
     assert Result(**sound).passed
     assert not Result(**sound | flaw).passed
 
 
 @pytest.mark.parametrize("events", [12, 101, 248, 300_000])
 def test_each_blow_has_work_before_it_and_after_it(events):
-    faults = [Fault("worker", min(most_blows(events), 60), print)]
-    blows = schedule(faults, events, random.Random(1))
-    supplied = LEAD * stretch(events, len(blows))
-    for blow in blows:
-        assert blow.at < supplied < blow.supply_during <= blow.supply_after - 2
-        supplied = blow.supply_after
-    assert len(blows) == faults[0].times
+    faults = [Fault("worker", min(max_injections(events), 60), print)]
+    injections = schedule(faults, events, random.Random(1))
+    supplied = LEAD * segment_length(events, len(injections))
+    for injection in injections:
+        assert injection.at < supplied < injection.supply_during <= injection.supply_after - 2
+        supplied = injection.supply_after
+    assert len(injections) == faults[0].times
     assert supplied <= events
 
 

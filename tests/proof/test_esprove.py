@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from eventservice.proof.faults import Fault
+from eventservice.proof.plan import Fault
 from eventservice.proof.processes import open_scratch
 from eventservice.proof.system import SingleService
 from eventservice.proof.table import Table
@@ -70,14 +70,14 @@ def test_each_row_and_event_once_with_the_database_killed_too(postgres):
         table = Table(url, scratch)
         system = SingleService(scratch)
         trial = Trial(scratch, system, events, table=table)
-        strikes = {"worker": trial.kill_worker, "service": system.crash, "database": postgres.restart}
-        faults = [Fault(name, times, strikes[name]) for name, times in zip(strikes, kills, strict=True)]
+        injectors = {"worker": trial.kill_worker, "service": system.crash, "database": postgres.restart}
+        faults = [Fault(name, times, injectors[name]) for name, times in zip(injectors, kills, strict=True)]
         result = trial.run(faults, seed=int.from_bytes(os.urandom(4)))
         assert prepared(url) == []
         assert query(url, f"select count(distinct invoice) from {table.name}") == [events]
     assert result.channel == result.table == Tally(delivered=events, lost=0, duplicated=0, damaged=0)
     assert result.passed
-    assert tuple(result.blows.values()) == kills
+    assert tuple(result.injections.values()) == kills
 
 
 def test_piped_output_is_plain_and_the_table_is_dropped(sandbox, postgres):
@@ -115,7 +115,8 @@ def test_an_interrupted_run_leaves_nothing(sandbox, postgres, ending):
     process = sandbox.start("env", "--default-signal", ESPROVE, "--database", url, start_new_session=True)
     [table] = wait_until(lambda: query(url, TABLES))
     wait_until(lambda: query(url, f"select 1 from {table} limit 1"))
-    assert [line for line in sandbox.processes() if PASSWORD in line and "tethered" in line] == []
+    children = [line for line in sandbox.processes() if "proof.processes" in line]
+    assert children and not any(PASSWORD in line for line in children)
     # As the worker leaves one when it is killed between its two phases; and one of a stranger's.
     query(url, f"begin; insert into {table} values (''); prepare transaction 'es.store.1.1.0.{table}'")
     query(url, f"begin; prepare transaction '{(strangers := f'es.store.1.{ending}.0.billing')}'")

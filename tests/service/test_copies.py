@@ -30,7 +30,7 @@ def copy_of(tmp_path):
         else:
             source.run("esbackup", folder)
         made = Service(folder)
-        if how == "0.1.0":  # its backups have no history, and the original's port among their settings
+        if how == "older":  # from an older release: no history, and the original's port as a setting
             with closing(open_store(made.home, on_lost=pytest.fail)) as store:
                 store.write({SERVED_KEY: None}, grows=False)
             made.set(port=source.port)
@@ -74,7 +74,7 @@ def with_undelivered_event(service):
 
 @pytest.mark.parametrize(
     ("store_url", "how"),
-    [("lmdb", "esbackup"), ("lmdb", "cp"), ("lmdb", "0.1.0"), ("postgres", "esbackup")],
+    [("lmdb", "esbackup"), ("lmdb", "cp"), ("lmdb", "older"), ("postgres", "esbackup")],
     indirect=["store_url"],
 )
 def test_a_copy_beside_its_original_calls_no_client_until_it_is_independent(service, copy_of, how):
@@ -197,7 +197,7 @@ def test_whoever_serves_at_the_originals_address_counts_only_if_it_replaces_it(s
 def test_the_names_lead_a_copy_without_history_to_its_original(stopped, names, copy_of):
     stopped.set(naming=names.start().uri)
     stopped.start().make()
-    copy = copy_of(stopped, "0.1.0")
+    copy = copy_of(stopped, "older")
     copy.set(port=copy.port)
     assert original_of(copy.start()) == stopped.address
     assert holds(stopped, names)
