@@ -6,6 +6,7 @@ from typing import Any
 import omniORB
 from omniORB import CORBA
 
+from eventservice import wire
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.kinds import kind_of
 from eventservice.corba.objects import Objects, Reference
@@ -28,6 +29,7 @@ def client_of(objects: Objects, proxy: Proxy, callback: str, seconds: float) -> 
     """Call this on the thread that will use the reference. 0 seconds is no timeout."""
     objects.may_call.wait()
     check_callback(objects, proxy.channel, proxy.record.role, callback, proxy.record.address)
+    callback = wire.prefer_utf8(callback)
     # _narrow could block, and would lose the timeout.
     client = objects.orb.string_to_object(callback)._unchecked_narrow(kind_of(proxy.record).client_interface)
     omniORB.setClientCallTimeout(client, int(seconds * 1000))

@@ -6,7 +6,8 @@ minor code, usually while the ORB decodes the call and so before any servant run
 
 from eventservice.wire.budget import counting_parts
 from eventservice.wire.contents import value_of
-from eventservice.wire.opaque import OpaqueAny, kind_of
+from eventservice.wire.ior import prefer_utf8
+from eventservice.wire.opaque import OpaqueAny, kind_of, make_any
 from eventservice.wire.operations import opaque_operation, patch_skeleton
 from eventservice.wire.payload import (
     inspect,
@@ -19,7 +20,6 @@ from eventservice.wire.payload import (
 )
 from eventservice.wire.python_data import from_python, plain, to_python
 from eventservice.wire.refusal import log_orb_refusals
-from eventservice.wire.stock import make_any
 
 # Without it, the ORB turns invalid UTF-8 into U+FFFD in silence.
 ORB_OPTIONS = ("-ORBvalidateUTF8", "1")
@@ -39,6 +39,7 @@ __all__ = [
     "pack_structured",
     "patch_skeleton",
     "plain",
+    "prefer_utf8",
     "repository_id",
     "to_any",
     "to_python",

@@ -1,40 +1,51 @@
 """Bounds the work of decoding what a client sends.
 
-Bytes are a poor measure: one can stand for three structs, and a hundred for a type that unrolls 128 times.
-So work is counted in parts, each about a microsecond and a hundred bytes of memory. Only what arrives is
-counted: an event that has been accepted must always be readable again.
+Size is a poor measure of that work: one byte can decode to three nested structs. So it is counted in parts,
+each about a microsecond and a hundred bytes of memory. Only what arrives from a client is counted, because
+an event that has been accepted must always be readable again.
 """
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from eventservice.wire.refusal import TooIntricate, refusal
 
 T = TypeVar("T")
 
-MOST_PARTS = 1_000_000
+MAX_PARTS = 1_000_000
 
 
 class _Budget(threading.local):
     left: int | None = None
+    values: dict[int, Any] | None = None
 
 
 _budget = _Budget()
 
 
 def start() -> None:
-    _budget.left = MOST_PARTS
+    _budget.left, _budget.values = MAX_PARTS, {}
 
 
 def stop() -> None:
-    _budget.left = None
+    _budget.left = _budget.values = None
+
+
+def is_arriving() -> bool:
+    """Whether this thread is decoding what a client sent, and not a stored event."""
+    return _budget.left is not None
+
+
+def values_so_far() -> dict[int, Any]:
+    """The valuetypes and their ids in the arriving message, by position. A later any may point at them."""
+    return {} if _budget.values is None else _budget.values
 
 
 def stop_after(_started: None, argument: T) -> T:
-    """The constructor of a struct of `start` and an argument."""
-    _budget.left = None
+    """A struct constructor that stops the count once its second member, an argument, has been decoded."""
+    _budget.left = _budget.values = None
     return argument
 
 
@@ -43,7 +54,7 @@ def spend(parts: int) -> None:
     if left is not None:
         if left < parts:
             stop()
-            raise refusal(TooIntricate(f"a call's payloads have more than {MOST_PARTS} parts"))
+            raise refusal(TooIntricate(f"a call's payloads have more than {MAX_PARTS} parts"))
         _budget.left = left - parts
 
 

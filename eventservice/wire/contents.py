@@ -6,11 +6,12 @@ from decimal import Decimal
 from typing import TypeAlias
 
 from eventservice.values import Enumerator, Opaque, Struct, Union, Value
-from eventservice.wire import long_double, python_types
+from eventservice.wire import java, python_types
 from eventservice.wire.descriptors import Choice, Raw, Record
-from eventservice.wire.distances import Instance, Reference
 from eventservice.wire.opaque import OpaqueAny
+from eventservice.wire.scalars import long_double_to_float
 from eventservice.wire.typecode import COLLECTIONS, REFERENCES, VALUETYPES, Kind, Type, parse
+from eventservice.wire.valuetypes import Contents, Instance, ValueClass
 
 # The values met so far that may be shown again, by identity.
 Seen: TypeAlias = dict[int, Value]
@@ -36,7 +37,7 @@ def read_any(value: OpaqueAny, seen: Seen) -> Value:
     reader = head.reader
     if reader is None:
         reader = head.reader = _Readers().of(head.type)
-    found: Value = reader(value._v[0] if head.holds_values else value._v, seen)
+    found: Value = reader(value._v.raw if type(value._v) is Contents else value._v, seen)
     return found
 
 
@@ -45,8 +46,11 @@ def _as_it_is(raw: Value, _: Seen) -> Value:
 
 
 class _Readers:
-    """Makes one function per type. A union's or valuetype's members, and elements, wait until data needs
-    them: that is also what ends the recursion of a recursive type."""
+    """Makes one function per type.
+
+    Those for elements, and for members of unions and valuetypes, are made only when data needs them.
+    Otherwise a recursive type would never end.
+    """
 
     def __init__(self) -> None:
         self._made: dict[Type, Reader] = {}
@@ -81,7 +85,9 @@ class _Readers:
         if found.kind in (Kind.STRUCT, Kind.EXCEPT):
             return self._struct(found)
         if found.kind in VALUETYPES or found.kind is Kind.VALUE_BOX:
-            return self._valuetype(found)
+            return lambda raw, seen: self._value(raw, seen, found.repository_id)
+        if found.kind is Kind.ABSTRACT_INTERFACE:
+            return lambda raw, seen: _reference(raw._v, seen) if raw._d else self._value(raw._v, seen, "")
         if found.kind is Kind.UNION:
             return self._union(found)
         if found.kind is Kind.ENUM:
@@ -136,33 +142,35 @@ class _Readers:
 
         return read
 
-    def _valuetype(self, found: Type) -> Reader:
-        is_box = found.kind is Kind.VALUE_BOX
-        member_names, members = found.state()
-        names = tuple(member_names)
+    def _value(self, instance: Instance | None, seen: Seen, declared_id: str) -> Value:
+        if instance is None:
+            return None
+        if id(instance) in seen:
+            return seen[id(instance)]
+        seen[id(instance)] = _SHARED
+        of = instance.value_class
+        parts = zip(of.members, instance.state, strict=True)
+        values = tuple([self.of(member)(part, seen) for member, part in parts])
+        value: Value
+        if of.type.kind is Kind.VALUE_BOX:
+            value = values[0]
+        else:
+            value = java.natural(Struct(of.type.name, of.type.repository_id, of.names, values), declared_id)
         # Only a value with no others inside is shown twice, or a small graph could unfold to a huge tree.
-        may_repeat = not any(map(_may_hold_values, members))
+        if isinstance(value, int | Decimal) or _is_flat(of):
+            seen[id(instance)] = value
+        return value
 
-        def read(raw: Raw, seen: Seen) -> Value:
-            if isinstance(raw, Reference):
-                return seen.get(id(raw.target), _SHARED)
-            if not isinstance(raw, Instance):
-                return None
-            parts = zip(members, raw._v[1], strict=True)
-            values = tuple([self.of(member)(part, seen) for member, part in parts])
-            value = values[0] if is_box else Struct(found.name, found.repository_id, names, values)
-            if may_repeat:
-                seen[id(raw)] = value
-            return value
 
-        return read
+def _is_flat(of: ValueClass) -> bool:
+    return not any(map(_may_hold_values, of.members))
 
 
 def _may_hold_values(declared: Type) -> bool:
     found = declared.unaliased()
     if found.kind in COLLECTIONS:
         found = found.content.unaliased()
-    return found.kind is Kind.ANY or found.inner is not None or bool(found.members)
+    return found.kind in (Kind.ANY, Kind.ABSTRACT_INTERFACE) or found.inner is not None or bool(found.members)
 
 
 def _enumerator_reader(found: Type) -> Reader:
@@ -205,10 +213,9 @@ def _typecode(raw: Choice, _: Seen) -> Value:
 _BY_KIND: dict[Kind, Reader] = {
     Kind.ANY: read_any,
     Kind.FLOAT: _float,
-    Kind.LONGDOUBLE: lambda raw, _: long_double.to_float(*raw),
+    Kind.LONGDOUBLE: lambda raw, _: long_double_to_float(*raw[1:]),
     Kind.CHAR: lambda raw, _: chr(raw),
     Kind.WCHAR: lambda raw, _: str(raw._v),
     Kind.TYPECODE: _typecode,
-    Kind.ABSTRACT_INTERFACE: lambda raw, seen: _reference(raw._v, seen) if raw._d else None,
     **dict.fromkeys(REFERENCES, _reference),
 }

@@ -3,6 +3,7 @@
 The marshaller trusts a descriptor's shape completely, which is why the ORB's version is pinned.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping
 from operator import itemgetter
@@ -20,8 +21,10 @@ Arm: TypeAlias = tuple[object, str, Descriptor]
 NOTHING = Kind.NULL.value
 SHORT = Kind.SHORT.value
 USHORT = Kind.USHORT.value
+LONG = Kind.LONG.value
 ULONG = Kind.ULONG.value
-ULONGLONG = Kind.ULONGLONG.value
+# The alias keeps it off the marshaller's fast path for sequences, which fails on numbers from 2**63 up.
+ULONGLONG = (Kind.ALIAS.value, "", "", Kind.ULONGLONG.value)
 BOOLEAN = Kind.BOOLEAN.value
 OCTET = Kind.OCTET.value
 STRING = (Kind.STRING.value, 0)
@@ -54,7 +57,7 @@ _member_names_lock = threading.Lock()
 
 
 def member_names(count: int) -> list[str]:
-    """Names by position, because real ones may be empty, repeated or special to Python."""
+    """m0, m1 and so on, because the real names may be empty, repeated or special to Python."""
     if len(_member_names) < count:
         with _member_names_lock:
             for index in range(len(_member_names), count):
@@ -81,13 +84,6 @@ def arm(member: Descriptor) -> Arm:
     return (None, "value", member)
 
 
-def union_over(
-    discriminator: Descriptor, arms: dict[Any, Arm], default: Arm | None, make: Callable[[Raw, Raw], Raw]
-) -> Descriptor:
-    """A union that sees later changes to `arms`."""
-    return (Kind.UNION.value, make, "", "", discriminator, -1, (), default, arms)
-
-
 def union_of(
     discriminator: Descriptor,
     members: Mapping[Any, Descriptor],
@@ -95,7 +91,31 @@ def union_of(
     make: Callable[[Raw, Raw], Raw] = Choice,
 ) -> Descriptor:
     arms = {label: arm(member) for label, member in members.items()}
-    return union_over(discriminator, arms, arm(default), make)
+    return (Kind.UNION.value, make, "", "", discriminator, -1, (), arm(default), arms)
+
+
+arms_by_key: dict[int, Arm] = {}
+_key_numbers = itertools.count(1)
+
+
+class ArmKey(int):
+    """A discriminator for `union_by_key` that brings its own arm. The arm lasts as long as the key."""
+
+    def __new__(cls, *_: object) -> Self:
+        return super().__new__(cls, next(_key_numbers))
+
+    def select(self, member: Descriptor) -> None:
+        arms_by_key[int(self)] = arm(member)
+
+    def __del__(self, arms: dict[int, Arm] = arms_by_key) -> None:
+        arms.pop(self, None)
+
+
+def union_by_key(
+    discriminator: Descriptor, make: Callable[[Raw, Raw], Raw], default: Descriptor = NOTHING
+) -> Descriptor:
+    """A union whose member is chosen at run time: the discriminator's constructor returns an ArmKey."""
+    return (Kind.UNION.value, make, "", "", discriminator, -1, (), arm(default), arms_by_key)
 
 
 def refusing(problem: type[Unsupported], reason: str) -> Descriptor:

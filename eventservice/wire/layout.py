@@ -1,35 +1,36 @@
 """Turns a checked TypeCode into a descriptor that says only where the bytes lie.
 
-Names play no part, and what the ORB would alter or crash on is read as something plainer: a float as its
+Member names are not used. What the ORB would alter or crash on is read as something simpler: a float as its
 bits, a char as an octet, an object reference as the struct that it is on the wire.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 
 from eventservice.wire import descriptors as d
+from eventservice.wire import java
 from eventservice.wire.budget import spend
-from eventservice.wire.descriptors import Descriptor
-from eventservice.wire.distances import resolve_references
-from eventservice.wire.exception_layout import exception_layout
-from eventservice.wire.long_double import long_double_layout
-from eventservice.wire.refusal import TooIntricate, Unsupported
+from eventservice.wire.descriptors import Choice, Descriptor, Raw, Record
+from eventservice.wire.refusal import TooIntricate, Unsupported, refusal
+from eventservice.wire.scalars import long_double_layout, wchar_layout
 from eventservice.wire.typecode import REFERENCES, VALUETYPES, Kind, ParsedTypeCode, Type
-from eventservice.wire.value_layout import value_layout
-from eventservice.wire.wchar import WCHAR
+from eventservice.wire.valuetypes import Stepwise, ValueClass, ValueLayout
 
 # The marshaller recurses on the C stack. Recursive types are unrolled to this depth, where they refuse.
 MAX_DEPTH = 128
 MAX_STEPS = 100_000
-_STEPS_PER_HEADER = 30  # for the forms that a value's can take
+_STEPS_PER_VALUETYPE = 10
 _STEPS_PER_EXCEPTION = 5
 _PARTS_PER_STEP = 4
 _ID_BYTES_PER_STEP = 64  # exceptions and values keep copies of their id at each depth
-# Parts that take no bytes of their own (structs, arrays, nulls) are what lets a small message claim a huge
-# amount of memory. A part that data can repeat may have this many of them per byte, and a whole any a few.
+# Structs, arrays and nulls take no bytes of their own, so a small message could make a huge number of them.
+# These limit such "free parts": per byte of anything that can repeat, and in addition for a whole any.
 _FREE_PARTS_PER_BYTE = 3
 _FREE_PARTS_PER_ANY = MAX_DEPTH
+
+_WORDS = {Kind.LONG, Kind.ULONG, Kind.FLOAT, Kind.ENUM}
+_SMALL_SIZES = {Kind.SHORT: 2, Kind.USHORT: 2, Kind.BOOLEAN: 1, Kind.CHAR: 1, Kind.OCTET: 1}
 
 TOO_DEEP = d.refusing(TooIntricate, f"the payload is nested more than {MAX_DEPTH} deep")
 
@@ -46,13 +47,12 @@ def _never(what: str) -> _Part:
 
 
 _REFERENCE = d.struct_of(d.OCTETS, d.sequence_of(d.struct_of(d.ULONG, d.OCTETS)))
-_NULL_VALUE = d.union_of(d.ULONG, {0: d.NOTHING}, _never("a value behind an abstract interface").descriptor)
 _SAME_FOR_EVERY_TYPE = {
     Kind.NULL: _Part(d.NOTHING, 0, 1),
     Kind.VOID: _Part(d.NOTHING, 0, 1),
     Kind.SHORT: _Part(d.SHORT, 2),
     Kind.USHORT: _Part(d.USHORT, 2),
-    Kind.LONG: _Part(Kind.LONG.value, 4),
+    Kind.LONG: _Part(d.LONG, 4),
     Kind.ULONG: _Part(d.ULONG, 4),
     Kind.LONGLONG: _Part(Kind.LONGLONG.value, 8),
     Kind.ULONGLONG: _Part(d.ULONGLONG, 8),
@@ -65,9 +65,7 @@ _SAME_FOR_EVERY_TYPE = {
     # Without their bounds, which count the sender's bytes and not those after code set conversion.
     Kind.STRING: _Part(d.STRING, 5),
     Kind.WSTRING: _Part(d.WSTRING, 4),
-    Kind.WCHAR: _Part(WCHAR, 3),
     Kind.PRINCIPAL: _Part(d.OCTETS, 4),
-    Kind.ABSTRACT_INTERFACE: _Part(d.union_of(d.BOOLEAN, {True: _REFERENCE}, _NULL_VALUE), 5),
     Kind.NATIVE: _never("a native type"),
     Kind.LOCAL_INTERFACE: _never("a local interface"),
     **dict.fromkeys(REFERENCES, _Part(_REFERENCE, 8)),
@@ -81,19 +79,22 @@ class Compiler:
         self, parsed: ParsedTypeCode, any_at: Callable[[int], Descriptor], typecode: Descriptor
     ) -> None:
         self.steps = 0
-        self.holds_values = False
+        self._holds_values = False
         self._parsed = parsed
         self._any_at = any_at
         self._typecode = typecode
         self._done: dict[tuple[Type, int], _Part] = {}
 
     def layout(self, depth: int) -> Descriptor:
-        """The descriptor for a value that is already `depth` deep in its message.
-
-        With `holds_values` it gives a Record around the value.
-        """
+        """The descriptor for a value that is already `depth` deep in its message."""
         layout = _in_proportion(self._part(self._parsed.root, depth), _FREE_PARTS_PER_ANY)
-        return d.struct_of(layout, make=partial(resolve_references, layout)) if self.holds_values else layout
+        return Stepwise(layout) if self._holds_values else layout
+
+    def value_class(self, found: Type, depth: int) -> ValueClass:
+        self._count(_STEPS_PER_VALUETYPE + len(found.repository_id) // _ID_BYTES_PER_STEP)
+        names, members = java.state(found)
+        state = _in_proportion(self._members(members, depth), _FREE_PARTS_PER_BYTE)
+        return ValueClass(found, tuple(names), members, d.struct_of(*state))
 
     def _count(self, steps: int) -> None:
         self.steps += steps
@@ -119,8 +120,12 @@ class Compiler:
             size = found.length // 2 + 1
             return _Part(_counted_array(d.OCTET, size), size)
         if found.kind is Kind.LONGDOUBLE:
-            stands_alone = found is self._parsed.root
-            return _Part(long_double_layout(None if stands_alone else self._parsed.big_endian), 16)
+            return _Part(long_double_layout(), 16)
+        if found.kind is Kind.WCHAR:
+            return _Part(wchar_layout(), 3)
+        if found.kind is Kind.ABSTRACT_INTERFACE:
+            self._holds_values = True
+            return _Part(d.union_of(d.BOOLEAN, {True: _REFERENCE}, ValueLayout(None, _java_class)), 5)
         return None
 
     def _container(self, found: Type, depth: int) -> _Part:
@@ -135,14 +140,15 @@ class Compiler:
         if found.kind is Kind.UNION:
             return self._union(found, depth)
         if found.kind in VALUETYPES or found.kind is Kind.VALUE_BOX:
-            return self._valuetype(found, depth)
+            self._holds_values = True
+            return _Part(ValueLayout(self.value_class(found, depth), _java_class), 4)
         return self._struct(found, depth)
 
     def _struct(self, found: Type, depth: int) -> _Part:
         members = self._members(found.members, depth)
         if found.kind is Kind.EXCEPT:
             self._count(_STEPS_PER_EXCEPTION + len(found.repository_id) // _ID_BYTES_PER_STEP)
-            descriptor = exception_layout(found, members.descriptor, self._starts_aligned(found))
+            descriptor = _exception_layout(found, members.descriptor, self._starts_aligned(found))
         else:
             descriptor = d.struct_of(*members.descriptor)
         return _Part(descriptor, members.least_bytes, members.free_parts + 1)
@@ -166,18 +172,19 @@ class Compiler:
         labelled = {label: members[index] for label, index in found.index_by_label().items()}
         return _Part(d.union_of(discriminator.descriptor, labelled, default), discriminator.least_bytes)
 
-    def _valuetype(self, found: Type, depth: int) -> _Part:
-        if found.is_custom:
-            only_null = {0: d.NOTHING}
-            return _Part(d.union_of(d.ULONG, only_null, _never("a custom valuetype").descriptor), 4)
-        self.holds_values = True
-        self._count(_STEPS_PER_HEADER + len(found.repository_id) // _ID_BYTES_PER_STEP)
-        members = _in_proportion(self._members(found.state()[1], depth), _FREE_PARTS_PER_BYTE)
-        return _Part(value_layout(found, members), 4)
+
+def _java_class(repository_id: str) -> ValueClass | None:
+    return _compile_java_class(repository_id) if repository_id in java.CLASSES else None
+
+
+@cache
+def _compile_java_class(repository_id: str) -> ValueClass:
+    found = java.CLASSES[repository_id].type
+    return Compiler(ParsedTypeCode(found, None), lambda _: TOO_DEEP, TOO_DEEP).value_class(found, 0)
 
 
 def _counted_array(element: Descriptor, length: int) -> Descriptor:
-    """In a Record, because the ORB would make any number of arrays without our hearing of it."""
+    """Wrapped in a Record, whose constructor charges the array to the budget."""
     return d.struct_of(d.array_of(element, length))
 
 
@@ -185,3 +192,60 @@ def _in_proportion(part: _Part, allowance: int) -> Descriptor:
     if part.free_parts > part.least_bytes * _FREE_PARTS_PER_BYTE + allowance:
         raise TooIntricate("a type has many more parts than bytes")
     return part.descriptor
+
+
+class ExceptionBody(Choice):
+    """`members` is the same whichever form came."""
+
+    __slots__ = ("members",)
+
+    def __init__(self, first: Raw, rest: Raw, members: tuple[Raw, ...]) -> None:
+        super().__init__(first, rest)
+        self.members = members
+
+
+def _exception_layout(exception: Type, members: list[Descriptor], id_is_next: bool) -> Descriptor:
+    """An exception in an any, with its repository id before its members or, from omniORB 4.2, without.
+
+    The marshaller cannot look ahead. So we read as much as the first member would take, and see whether that
+    is how the id begins. Either form goes out as it came in. `id_is_next` says that an id would start at the
+    very next byte, in little-endian order.
+    """
+    text = exception.repository_id.encode("latin-1") + b"\0"
+    first = exception.members[0].unaliased().kind if members else Kind.NULL
+    if first is Kind.STRING:
+        return _after_string(exception.repository_id, members)
+    if first in _WORDS:
+        return _after_number(members[0], len(text), text, members)
+    if first in _SMALL_SIZES and id_is_next:
+        size = _SMALL_SIZES[first]
+        whole = len(text).to_bytes(4, "little") + text
+        start = int.from_bytes(whole[:size], "little", signed=first is Kind.SHORT)
+        # A boolean is read as an octet here, or every length would look like TRUE.
+        return _after_number(d.OCTET if size == 1 else members[0], start, whole[size:], members)
+    return _after_number(d.ULONG, len(text), text, members, id_is_required=True)
+
+
+def _after_string(repository_id: str, members: list[Descriptor]) -> Descriptor:
+    def make(first: str, rest: Record) -> ExceptionBody:
+        return ExceptionBody(first, rest, rest if first == repository_id else (first, *rest))
+
+    return d.union_of(d.STRING, {repository_id: d.struct_of(*members)}, d.struct_of(*members[1:]), make)
+
+
+def _after_number(
+    number: Descriptor, start: int, rest_of_id: bytes, members: list[Descriptor], id_is_required: bool = False
+) -> Descriptor:
+    reason = "an exception does not start with its repository id"
+
+    def check(found: bytes) -> Record:
+        if found != rest_of_id:
+            raise refusal(Unsupported(reason))
+        return Record(found)
+
+    def make(first: int, rest: Record) -> ExceptionBody:
+        return ExceptionBody(first, rest, rest[1:] if first == start else (first, *rest))
+
+    with_id = d.struct_of(d.struct_of(d.array_of(d.OCTET, len(rest_of_id)), make=check), *members)
+    without_id = d.refusing(Unsupported, reason) if id_is_required else d.struct_of(*members[1:])
+    return d.union_of(number, {start: with_id}, without_id, make)

@@ -1,63 +1,50 @@
-"""The opaque any: one that the ORB carries without its own any decoder, which alters and crashes.
+"""The opaque any: one that the ORB carries without its own any decoder, which alters values and crashes.
 
-On the wire an any is a TypeCode, then a value whose layout depends on it. That is a union whose
-discriminator is the TypeCode, and we describe it to the ORB as just that. The ORB hands the TypeCode's bytes
-to a constructor of ours, which answers with a Head: a number under which the value's layout has been entered
-in the union's table of arms. From there on the ORB's C++ does the work.
+On the wire an any is a TypeCode, then a value whose layout depends on it. We describe it to the ORB as a
+union whose discriminator is the TypeCode. The ORB hands the TypeCode's bytes to a constructor of ours, which
+returns a Head: a key that selects the value's layout. From there on the ORB's C++ does the work.
 
-A layout stays in that table for exactly as long as its Head lives. Every opaque any holds its Head, and so
-does the ORB while it decodes, so the cache may forget Heads at any time, and an unknown TypeCode is always
-compiled afresh.
+A layout lasts as long as its Head. Every opaque any holds its Head, and so does the ORB while it decodes.
+So the cache may forget Heads at any time; a forgotten TypeCode is compiled again.
 """
 
-import itertools
 import threading
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any, Self
+from typing import Any
 
+import _omnipy
+from omniORB import CORBA
+
+from eventservice.values import Opaque
 from eventservice.wire import descriptors as d
 from eventservice.wire.budget import spend
-from eventservice.wire.descriptors import Arm, Choice, Descriptor
+from eventservice.wire.descriptors import Choice, Descriptor
 from eventservice.wire.layout import Compiler
 from eventservice.wire.refusal import Unsupported, refusal
-from eventservice.wire.typecode import ENCAPSULATED, STRINGS, Kind, Parameters, ParsedTypeCode, Type, parse
+from eventservice.wire.typecode import ENCAPSULATED, STRINGS, Kind, Parameters, ParsedTypeCode, parse
 
 # Roughly the bytes of memory that remembered TypeCodes may take.
 CACHE_BYTES = 32 << 20
 _BYTES_PER_HEAD = 2000
 _BYTES_PER_STEP = 150
 _BYTES_PER_TYPECODE_BYTE = 20
-_MOST_LOOKALIKES = 16
+_MAX_LOOKALIKES = 16
 _PARTS_PER_HEAD = 20
 
-# One table for every depth, so that an any can be written wherever it was read.
-_arms: dict[int, Arm] = {}
-_numbers = itertools.count()
 
+class Head(d.ArmKey):
+    """A TypeCode, ready to be written again, that selects the layout of its values."""
 
-class Head(int):
-    """A TypeCode, ready to be written again, that hashes as the number of its layout."""
-
-    _d: int
-    _v: Parameters
-    type: Type
-    layout: Descriptor
-    holds_values = False
-    # Filled in on first use, by the module that names a value's parts.
+    # Filled in on first use, by contents.py.
     reader: Callable[..., Any] | None = None
 
-    def __new__(cls, parsed: ParsedTypeCode, layout: Descriptor) -> Self:
-        head = super().__new__(cls, next(_numbers))
-        head._d = parsed.root.kind.value
-        head._v = parsed.canonical
-        head.type = parsed.root
-        head.layout = layout
-        _arms[int(head)] = d.arm(layout)
-        return head
-
-    def __del__(self, arms: dict[int, Arm] = _arms) -> None:
-        arms.pop(self, None)
+    def __init__(self, parsed: ParsedTypeCode, layout: Descriptor) -> None:
+        self._d = parsed.root.kind.value
+        self._v = parsed.canonical
+        self.type = parsed.root
+        self.layout = layout
+        self.select(layout)
 
 
 class OpaqueAny(Choice):
@@ -68,13 +55,13 @@ class OpaqueAny(Choice):
 
 
 class _Heads:
-    """The TypeCodes lately met at one depth."""
+    """The cache of compiled TypeCodes, for anys at one depth of nesting."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self._by_bytes: dict[tuple[int, Parameters], Head] = {}
-        # Senders leave garbage in padding, so one TypeCode comes as many byte strings. These match it
-        # without parsing: by kind and size, a list of (mask, the bytes under the mask, Head).
+        # Senders leave garbage in padding, so one TypeCode comes as many byte strings. This finds it
+        # without parsing. By kind and size, it lists (mask, the bytes that are not padding, Head).
         self._lookalikes: dict[tuple[int, int], list[tuple[int, int, Head]]] = {}
 
     def find(self, kind: int, parameters: Parameters) -> Head:
@@ -100,7 +87,6 @@ class _Heads:
         parsed = parse(kind, parameters)
         compiler = Compiler(parsed, any_at, TYPECODE)
         head = Head(parsed, compiler.layout(self._depth))
-        head.holds_values = compiler.holds_values
         _memory.spend(
             _BYTES_PER_HEAD + compiler.steps * _BYTES_PER_STEP + len(parsed.mask) * _BYTES_PER_TYPECODE_BYTE
         )
@@ -109,7 +95,7 @@ class _Heads:
             self._by_bytes[kind, parsed.canonical] = head
         if isinstance(parameters, bytes):
             mask = int.from_bytes(parsed.mask)
-            others = self._lookalikes.get((kind, len(parameters)), [])[: _MOST_LOOKALIKES - 1]
+            others = self._lookalikes.get((kind, len(parameters)), [])[: _MAX_LOOKALIKES - 1]
             self._lookalikes[kind, len(parameters)] = [
                 (mask, int.from_bytes(parameters) & mask, head),
                 *others,
@@ -148,7 +134,7 @@ _PARAMETERS = {
 
 
 def _checked_typecode(kind: int, parameters: Parameters) -> Choice:
-    """A TypeCode that is itself the value. One that points outside itself would change as it moved."""
+    """A TypeCode sent as a value. It is parsed only to refuse one that is malformed or not self-contained."""
     is_small = not isinstance(parameters, bytes) or len(parameters) <= 4096
     try:
         (_parse_remembered if is_small else parse)(kind, parameters)
@@ -167,17 +153,12 @@ def any_at(depth: int) -> Descriptor:
     """The descriptor of an any that is `depth` deep in its message."""
     typecode = d.union_of(d.ULONG, _PARAMETERS, make=_memory.heads_at(depth).find)
     # Writing anything but a Head finds no arm, and fails on this default.
-    not_opaque = d.arm(d.refusing(Unsupported, "an any has no layout"))
-    return d.union_over(typecode, _arms, not_opaque, OpaqueAny)
-
-
-def head_for(kind: int, parameters: Parameters, depth: int = 0) -> Head:
-    return _memory.heads_at(depth).find(kind, parameters)
+    return d.union_by_key(typecode, OpaqueAny, d.refusing(Unsupported, "an any has no layout"))
 
 
 def layout_count() -> int:
     """How many layouts are in memory, cached or in use."""
-    return len(_arms)
+    return len(d.arms_by_key)
 
 
 def kind_of(value: OpaqueAny) -> int:
@@ -186,3 +167,25 @@ def kind_of(value: OpaqueAny) -> int:
 
 
 ANY = any_at(0)
+
+
+def make_any(typecode: CORBA.TypeCode, value: Any) -> OpaqueAny:
+    """From omniORBpy's own TypeCode and value. Raises BAD_PARAM if the value does not fit the TypeCode."""
+    try:
+        encapsulation = _omnipy.cdrMarshal(Kind.ANY.value, CORBA.Any(typecode, value))
+    except CORBA.DATA_CONVERSION:
+        # Its text does not fit this ORB's native code set, but may well fit the connection's.
+        head = Head(parse(*_on_the_wire(typecode)), typecode._d)
+        head.reader = lambda _raw, _seen: Opaque("text outside this process's code set")
+        return OpaqueAny(head, value)
+    converted: OpaqueAny = _omnipy.cdrUnmarshal(ANY, encapsulation)
+    return converted
+
+
+def head_of(typecode: CORBA.TypeCode, depth: int = 0) -> Head:
+    return _memory.heads_at(depth).find(*_on_the_wire(typecode))
+
+
+def _on_the_wire(typecode: CORBA.TypeCode) -> tuple[int, Parameters]:
+    raw = _omnipy.cdrUnmarshal(TYPECODE, _omnipy.cdrMarshal(Kind.TYPECODE.value, typecode))
+    return raw._d, raw._v

@@ -25,7 +25,7 @@ def patch_skeleton(poa_class: Any) -> None:
 
 
 def _counted(argument: Descriptor) -> Descriptor:
-    """Between two constructors that take no bytes, which start and stop the budget."""
+    """Wraps the argument in two constructors that take no bytes. They start and stop the budget."""
     if not _holds_any(argument) or argument[1] is budget.stop_after:
         return argument
     return struct_of(struct_of(make=budget.start), argument, make=budget.stop_after)

@@ -14,10 +14,9 @@ from eventservice.values import Opaque, Value
 from eventservice.wire import budget
 from eventservice.wire.contents import value_of
 from eventservice.wire.descriptors import Descriptor, Raw
-from eventservice.wire.opaque import ANY, Head, OpaqueAny
+from eventservice.wire.opaque import ANY, Head, OpaqueAny, head_of
 from eventservice.wire.operations import opaque_type
 from eventservice.wire.refusal import Unsupported, refusal
-from eventservice.wire.stock import head_of
 from eventservice.wire.typecode import Type
 
 import CosNotification
@@ -28,8 +27,8 @@ STRUCTURED_FORM = b"\x01"
 ANY_TYPE_NAME = "%ANY"
 
 _STRUCTURED_EVENT = opaque_type(CosNotification._d_StructuredEvent)
-# The event, its header, the sequence, the property and the any. Each any of a structured event was let in
-# with the full depth to itself, so reading it back as part of the event must start this much higher.
+# Each any of a structured event may be nested to the full depth by itself. Read as part of the event, it
+# lies up to five levels down (event, header, sequence, property, any), which must not count against it.
 _LEVELS_ABOVE_A_HEADER_FIELD = 5
 _UNCARRIABLE = (CORBA.BAD_PARAM, CORBA.DATA_CONVERSION, CORBA.MARSHAL)
 

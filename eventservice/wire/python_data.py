@@ -10,8 +10,7 @@ from eventservice.wire import python_types
 from eventservice.wire.contents import value_of
 from eventservice.wire.descriptors import Record
 from eventservice.wire.layout import MAX_DEPTH
-from eventservice.wire.opaque import OpaqueAny
-from eventservice.wire.stock import head_of, make_any
+from eventservice.wire.opaque import OpaqueAny, head_of, make_any
 
 _LEVELS_PER_LIST = 2  # the sequence and the any
 _LEVELS_PER_DICT = 3  # and the struct between them

@@ -1,4 +1,4 @@
-"""Reads the bytes of a TypeCode that nobody vouches for. No ORB is involved."""
+"""Parses and checks the bytes of a TypeCode from a client. No ORB is involved."""
 
 import struct
 from dataclasses import dataclass, field
@@ -127,20 +127,13 @@ class Type:
                 indexes.setdefault(label, index)
         return indexes
 
-    def state(self) -> tuple[list[str], list["Type"]]:
-        """A valuetype's member names and types, with those of its bases first. A box has one member."""
-        if self.kind is Kind.VALUE_BOX:
-            return [""], [self.content]
-        lineage = self._lineage()[::-1]
-        names = [name for each in lineage for name in each.names]
-        return names, [member for each in lineage for member in each.members]
-
     def is_a(self, other: "Type") -> bool:
         """Whether a value or box of this type may stand where `other` is declared."""
-        lineage = [self] if self.kind is Kind.VALUE_BOX else self._lineage()
+        lineage = [self] if self.kind is Kind.VALUE_BOX else self.lineage()
         return any(each.kind is other.kind and each.repository_id == other.repository_id for each in lineage)
 
-    def _lineage(self) -> list["Type"]:
+    def lineage(self) -> list["Type"]:
+        """A valuetype, then its bases."""
         lineage = [self]
         while (base := lineage[-1].content.unaliased()).kind not in (Kind.NULL, Kind.VOID):
             if base.kind not in VALUETYPES:
@@ -169,8 +162,16 @@ def parse(kind: int, parameters: Parameters) -> ParsedTypeCode:
             raise TooIntricate(f"a TypeCode is longer than {MAX_TYPECODE_BYTES} bytes")
         spend(_PARTS_PER_ENCAPSULATION + len(parameters) // 2)
         # Indirections may point at the outermost kind, so the parser must see it in its place.
-        parser = _Parser(struct.pack("<II", kind, len(parameters)) + parameters)
-        root = parser.typecode()
+        data = struct.pack("<II", kind, len(parameters)) + parameters
+        parser = _Parser(data, octet_labels=False)
+        try:
+            root = parser.typecode()
+        except Unsupported:
+            if not parser.met_default_label:
+                raise
+            spend(len(parameters) // 2)
+            parser = _Parser(data, octet_labels=True)
+            root = parser.typecode()
         return ParsedTypeCode(root, bytes(parser.canonical[8:]), bytes(parser.mask[8:]), parameters[0] == 0)
     root = Type(_known_kind(kind))
     if isinstance(parameters, int):
@@ -195,27 +196,39 @@ def _checked_fixed(digits: int, scale: int) -> tuple[int, int]:
 
 
 class _Parser:
-    def __init__(self, data: bytes) -> None:
-        self.canonical = bytearray(len(data))
+    """Reads a TypeCode, and writes its canonical form as it goes.
+
+    Java ORBs write the label of a union's default member as one octet, whatever the discriminator's type.
+    `octet_labels` reads that form.
+    """
+
+    def __init__(self, data: bytes, octet_labels: bool) -> None:
+        self.canonical = bytearray()
         self.mask = bytearray(len(data))
+        self.met_default_label = False
         self._data = data
+        self._octet_labels = octet_labels
         self._position = 0
         # The innermost encapsulation: alignment counts from its start, and it has its own byte order.
-        self._start = 0
+        self._start = self._canonical_start = 0
         self._end = len(data)
         self._order = "<"
         self._nesting = 0
-        self._type_at: dict[int, Type] = {}
+        # By position in the data: each type, and its position in the canonical form.
+        self._type_at: dict[int, tuple[Type, int]] = {}
+        self._last_length = 0  # where the canonical form has the length of the last encapsulation to end
 
     def typecode(self) -> Type:
         number = self._number("I")
         position = self._position - 4
         if number == INDIRECTION:
-            target = self._type_at.get(position + 4 + self._number("i"))
+            target = self._type_at.get(position + 4 + self._read("i"))
             if target is None:
                 raise Unsupported("an indirection does not point at an earlier part of its TypeCode")
-            return target
-        found = self._type_at[position] = Type(_known_kind(number))
+            self._write("i", target[1] - len(self.canonical))
+            return target[0]
+        found = Type(_known_kind(number))
+        self._type_at[position] = found, len(self.canonical) - 4
         if found.kind in STRINGS:
             found.length = self._number("I")
         elif found.kind is Kind.FIXED:
@@ -228,20 +241,27 @@ class _Parser:
         if self._nesting == MAX_NESTING:
             raise TooIntricate(f"a TypeCode is nested more than {MAX_NESTING} deep")
         size = self._number("I")
-        outer = self._start, self._end, self._order
+        outer = self._start, self._canonical_start, self._end, self._order
         if self._position + size > self._end:
             raise Unsupported("a TypeCode is cut short")
         self._start, self._end = self._position, self._position + size
-        little_endian = self._number("B")
+        self._canonical_start = len(self.canonical)
+        little_endian = self._read("B")
         if little_endian > 1:
             raise Unsupported("a TypeCode has no valid byte order")
         self._order = "<" if little_endian else ">"
-        self.canonical[self._start] = 1
+        self._write("B", 1)
         self._nesting += 1
         self._parameters(found)
         self._nesting -= 1
+        self._last_length = self._canonical_start - 4
+        self._end_encapsulation(padding=self._end - self._position)
         self._position = self._end
-        self._start, self._end, self._order = outer
+        self._start, self._canonical_start, self._end, self._order = outer
+
+    def _end_encapsulation(self, padding: int) -> None:
+        self.canonical += bytes(padding)
+        struct.pack_into("<I", self.canonical, self._last_length, len(self.canonical) - self._last_length - 4)
 
     def _parameters(self, found: Type) -> None:
         if found.kind in COLLECTIONS:
@@ -276,24 +296,56 @@ class _Parser:
         if discriminator not in _LABEL_FORMATS:
             raise Unsupported(f"a union switches on {discriminator.name.lower()}")
         found.default_index = self._number("i")
-        for _ in range(self._number("I")):
-            found.labels.append(self._number(_LABEL_FORMATS[discriminator]))
-            self._member(found)
+        code = _LABEL_FORMATS[discriminator]
+        for index in range(self._number("I")):
+            if index == found.default_index:
+                self._default_member(found, code)
+            else:
+                found.labels.append(self._number(code))
+                self._member(found)
         if found.default_index >= len(found.members):
             raise Unsupported("a union's default is not one of its members")
 
+    def _default_member(self, found: Type, code: str) -> None:
+        """Its label means nothing. It is written so that both Java ORBs and the others can read it.
+
+        At a multiple of four the two forms take the same room, unless the discriminator has eight bytes.
+        """
+        self.met_default_label = True
+        label = self._read("B" if self._octet_labels else code)
+        if padding := -len(self.canonical) % 4:  # only an encapsulation can end there
+            self._end_encapsulation(padding)
+        if self._octet_labels and code in "qQ":
+            code = "B"
+        # A big-endian label may be a zero octet and then garbage.
+        self._write(code, label if self._order == "<" and not self._octet_labels else 0)
+        found.labels.append(label)
+        name_at = self._position + -self._position % 4
+        if self._data[name_at : name_at + 4] == bytes(4) and not self._octet_labels:
+            # What was read as the label was the length of an empty name.
+            raise Unsupported("a union's default member has no name")
+        self._member(found)
+
     def _number(self, code: str) -> int:
+        number = self._read(code)
+        self._write(code, number)
+        return number
+
+    def _read(self, code: str) -> int:
         size = struct.calcsize("<" + code)
         self._position += -(self._position - self._start) % size
-        position = self._claim(size)
-        number: int = struct.unpack_from(self._order + code, self._data, position)[0]
-        struct.pack_into("<" + code, self.canonical, position, number)
+        number: int = struct.unpack_from(self._order + code, self._data, self._claim(size))[0]
         return number
+
+    def _write(self, code: str, number: int) -> None:
+        packed = struct.pack("<" + code, number)
+        self.canonical += bytes(-(len(self.canonical) - self._canonical_start) % len(packed)) + packed
 
     def _string(self) -> str:
         size = self._number("I")
         position = self._claim(size)
-        text = self.canonical[position : self._position] = self._data[position : self._position]
+        text = self._data[position : self._position]
+        self.canonical += text
         # Some old ORBs write an empty string with no terminator at all.
         if text and text.find(0) != size - 1:
             raise Unsupported("a name in a TypeCode is not terminated where its length says")

@@ -1,6 +1,5 @@
 """Any payload comes back as it went in, through the real service and across kill -9."""
 
-import socket
 import struct
 import subprocess
 from pathlib import Path
@@ -13,7 +12,8 @@ from eventservice import wire
 from eventservice.errors import Cause
 from eventservice.wire.typecode import Kind
 from tests import cpp
-from tests.harness import orb, refused
+from tests.harness import orb, refused, wait_until
+from tests.interop.raw_giop import RawClient, RawPullSupplier, first_profile, object_key
 from tests.unit import wire_bytes as b
 from tests.unit.costly_payloads import SHAPES
 
@@ -29,7 +29,6 @@ NEVER_CARRIED = {
     "exception_empty": f"refused MARSHAL {omniORB.MARSHAL_PassEndOfMessage}",
     "value_derived_sent_as_base": UNSUPPORTED,
     "value_truncatable_sent_as_base": UNSUPPORTED,
-    "values_shared_across_a_double": UNSUPPORTED,
 }
 # The sender's own ORB finds that these do not fit UTF-8.
 HIGH_CHARS = dict.fromkeys(
@@ -48,24 +47,6 @@ def corpus():
         return dict(line.split(" ", 1) for line in output.splitlines())
 
     return run
-
-
-def after_octets(ior, position, then=0):
-    """The next 4-aligned position after a string and `then` more bytes."""
-    end = position + 4 + int.from_bytes(ior[position : position + 4], "little") + then
-    return end + -end % 4
-
-
-def first_profile(reference):
-    """The IOR's bytes, and where the body of its first profile starts: order, version, host, port, key."""
-    ior = bytearray.fromhex(orb().object_to_string(reference).removeprefix("IOR:"))
-    return ior, after_octets(ior, 4) + 12
-
-
-def object_key(reference):
-    ior, profile = first_profile(reference)
-    key = after_octets(ior, profile + 4, then=2)
-    return bytes(ior[key + 4 : key + 4 + int.from_bytes(ior[key : key + 4], "little")])
 
 
 def as_giop_1_1(reference):
@@ -125,33 +106,6 @@ def test_older_giop_carries_all_but_wchar(service, corpus, version):
     assert corpus("check", consumer, outcomes) == dict.fromkeys(names[1:], "intact")
 
 
-class RawSupplier:
-    """Speaks GIOP 1.2 to the test's own service, in either byte order, with UTF-8 and UTF-16 agreed."""
-
-    def __init__(self, service, proxy, order):
-        self.order = order
-        self.key = object_key(proxy)
-        self.socket = socket.create_connection(("127.0.0.1", service.port), timeout=30)
-        self.replies = self.socket.makefile("rb")
-
-    def push(self, *writers):
-        """Raises the system exception of the reply, if it is one."""
-        code_sets = b.encapsulation(b.ulong(0x05010001), b.ulong(0x00010109), order=self.order)
-        request = b.Stream(self.order, padding=0xAA).write(
-            b.raw(b"GIOP\1\2"), b.number("B", self.order == "<"), b.number("B", 0), b.ulong(0),
-            b.ulong(1), b.raw(b"\3\0\0\0"), b.number("H", 0), b.octets(self.key), b.string("push"),
-            b.ulong(1), b.ulong(1), b.octets(code_sets), lambda stream: stream.align(8), *writers,
-        ).data  # fmt: skip
-        struct.pack_into(self.order + "I", request, 8, len(request) - 12)
-        self.socket.sendall(request)
-        reply = self.replies.read(int.from_bytes(self.replies.read(12)[8:], "little"))
-        status, _contexts = struct.unpack_from("<II", reply, 4)
-        if status:
-            name = reply[16:].split(b":")[1].rpartition(b"/")[2].decode()
-            minor, completed = struct.unpack("<II", reply[-8:])
-            raise getattr(omniORB.CORBA, name)(minor, omniORB.CORBA.completion_status._item(completed))
-
-
 def pulled(consumer):
     value, has_event = consumer._obj.invoke("try_pull", TRY_PULL, ())
     assert has_event
@@ -160,18 +114,69 @@ def pulled(consumer):
 
 def test_a_big_endian_sender(service):
     supplier, consumer = ends_of(service)
-    sender = RawSupplier(service, supplier, ">")
-    with sender.socket, sender.replies:
+    sender = RawClient(service, supplier, ">")
+    with sender:
         for writer, _ in b.SAMPLES.values():
             sender.push(writer)
     service.restart()
     assert [pulled(consumer) for _ in b.SAMPLES] == [expected for _, expected in b.SAMPLES.values()]
 
 
+# Both halves of each look like the start of a number, and the last two lie outside the range of a double.
+LONG_DOUBLES = [(0x3FFF555555555555, 0x4000123456789ABC), (0x7000000000000001, 0x3FFF << 48), (0, 1)]
+
+
+def pulled_bytes(service, consumer):
+    with RawClient(service, consumer, "<") as client:
+        return client.call("try_pull")
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("minor", [1, 2])
+def test_a_long_double_keeps_every_bit_when_pushed_or_pulled_in(service, order, minor):
+    channel = service.make()
+    consumer = channel.consumer().proxy
+
+    def in_the_other_order(stream):
+        """A TypeCode has its own byte order, which need not be the message's."""
+        body = b.encapsulation(b.named("A"), b.LONG_DOUBLE, order="<" if order == ">" else ">")
+        stream.write(b.ulong(Kind.ALIAS), b.octets(body))
+
+    cases = [(type_, halves) for type_ in (b.LONG_DOUBLE, in_the_other_order) for halves in LONG_DOUBLES]
+    anys = [b.together(type_, b.long_double(*halves)) for type_, halves in cases]
+    with RawClient(service, channel.supplier().proxy, order, minor) as sender:
+        for each in anys:
+            sender.push(each)
+    with RawPullSupplier(order, minor, anys) as supplier:
+        channel.object.for_suppliers().obtain_pull_consumer().connect_pull_supplier(supplier)
+        wait_until(lambda: channel.ledger()["accepted"] == 2 * len(anys))
+    for _, (high, low) in cases * 2:
+        assert pulled_bytes(service, consumer).endswith(struct.pack("<QQ?", low, high, True))
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_wchar_of_giop_1_1_is_never_mistaken_for_one_of_1_2(service, order):
+    channel = service.make()
+    consumer = channel.consumer().proxy
+    # Read as GIOP 1.2, these three bytes would be a length and another character.
+    lookalike = b.together(b.struct_type("S", text=b.WCHAR), b.raw(b"\2\2\0"))
+    with RawClient(service, channel.supplier().proxy, order) as sender:
+        sender.push(b.SAMPLES["wchar"][0])
+        sender.minor = 1  # on a connection that has agreed on UTF-16
+        with refused(Cause.UNSUPPORTED_PAYLOAD):
+            sender.push(lookalike)
+    for minor, anys in [(1, [lookalike, b.together(b.LONG, b.ulong(7))]), (2, [b.SAMPLES["wchar"][0]])]:
+        with RawPullSupplier(order, minor, anys) as supplier:
+            channel.object.for_suppliers().obtain_pull_consumer().connect_pull_supplier(supplier)
+            wait_until(lambda minor=minor: channel.ledger()["queued"] == 1 + minor)
+    assert [pulled(consumer) for _ in range(3)] == ["日", 7, "日"]
+    assert service.log.count("a wchar needs GIOP 1.2") >= 2
+
+
 def test_refusals_leave_the_connection_and_the_channel_working(service):
     supplier, consumer = ends_of(service)
-    sender = RawSupplier(service, supplier, "<")
-    with sender.socket, sender.replies:
+    sender = RawClient(service, supplier, "<")
+    with sender:
         with refused(Cause.EVENT_TOO_DEEP):
             sender.push(b.raw(b"\x0b\0\0\0" * 200_000), b.NULL)
         with refused(Cause.UNSUPPORTED_PAYLOAD):
@@ -191,8 +196,8 @@ def test_refusals_leave_the_connection_and_the_channel_working(service):
 def test_a_push_that_the_orb_itself_refuses_is_logged_and_spoils_its_transaction(service):
     supplier = service.make(ptp=True).supplier()
     supplier.begin()
-    sender = RawSupplier(service, supplier.proxy, "<")
-    with sender.socket, sender.replies:
+    sender = RawClient(service, supplier.proxy, "<")
+    with sender:
         sender.push(b.STRING, b.string("first half"))
         with pytest.raises(omniORB.CORBA.DATA_CONVERSION):
             sender.push(b.STRING, b.string(b"\x93\xfa"))
@@ -205,8 +210,8 @@ def test_a_push_that_the_orb_itself_refuses_is_logged_and_spoils_its_transaction
 def test_a_payload_of_too_many_parts_is_refused(service, name):
     shape, few, too_many = SHAPES[name]
     supplier, _ = ends_of(service)
-    sender = RawSupplier(service, supplier, "<")
-    with sender.socket, sender.replies:
+    sender = RawClient(service, supplier, "<")
+    with sender:
         with refused(Cause.EVENT_TOO_DEEP):
             sender.push(*shape(too_many))
         sender.push(*shape(few))

@@ -133,13 +133,17 @@ REFUSALS = {
         MALFORMED, b.struct_type("S", a=b.box_type("A", b.LONG), b=b.box_type("B", b.STRING)),
         b.VALUE_TAG, b.ulong(5), b.indirection(-12),
     ),
-    "shared value beyond text that may be converted": (
-        MALFORMED, b.sequence_type(b.box_type("B", b.STRING)), b.ulong(2), b.VALUE_TAG, b.string("日"),
-        b.indirection(-16),
+    "number cut by a chunk's end": (
+        MALFORMED, b.value_type("V", a=b.LONG, b=b.LONG), b.ulong(0x7FFFFF08), b.ulong(6), b.ulong(1),
+        b.ulong(2), b.number("i", -1),
     ),
-    "value in two chunks": (
-        MALFORMED, b.value_type("V", a=b.LONG, b=b.LONG), b.ulong(0x7FFFFF08), b.ulong(4), b.ulong(1),
-        b.ulong(4), b.number("i", -1), b.number("i", -1),
+    "chunk with more than the TypeCode says": (
+        MALFORMED, b.value_type("V", a=b.LONG), b.ulong(0x7FFFFF08), b.ulong(8), b.ulong(1), b.ulong(2),
+        b.number("i", -1),
+    ),
+    "end tag before the last member": (
+        MALFORMED, b.value_type("V", a=b.box_type("B", b.LONG), b=b.LONG), b.ulong(0x7FFFFF08),
+        b.ulong(0x7FFFFF08), b.ulong(4), b.ulong(1), b.number("i", -1), b.ulong(4), b.ulong(2),
     ),
     "half a surrogate pair": (MALFORMED, b.WCHAR, b.raw(b"\x02\xd8\x00")),
     "exception with another id": (
@@ -168,12 +172,10 @@ def test_refusal_has_our_minor_code_and_a_log_line(name, caplog):
     assert "action=payload_refused reason=" in caplog.text
 
 
-def test_a_big_endian_long_double_alone_is_refused_and_ours_is_not():
-    assert wire.to_python(stored(received(b.LONG_DOUBLE, b.ONE_AND_A_THIRD))) == 4 / 3
+def test_a_long_double_is_read_in_either_format():
+    assert wire.to_python(stored(received(b.LONG_DOUBLE, b.ONE_AND_A_THIRD, order=">"))) == 4 / 3
     x86 = b.long_double(0x3FFF, 0xC000000000000000)
     assert wire.to_python(stored(received(b.LONG_DOUBLE, x86))) == 1.5
-    with refused(MALFORMED):
-        received(b.LONG_DOUBLE, b.ONE_AND_A_THIRD, order=">")
 
 
 def test_what_could_be_read_but_not_written_is_refused_when_packed():
@@ -240,6 +242,6 @@ def test_threads_share_a_cache_that_keeps_emptying(monkeypatch):
 
 def test_a_budget_left_running_does_not_stop_a_stored_event(monkeypatch):
     payload = wire.pack_any(wire.from_python([1, 2, 3]))
-    monkeypatch.setattr(budget, "MOST_PARTS", 1)
+    monkeypatch.setattr(budget, "MAX_PARTS", 1)
     budget.start()
     assert wire.to_python(wire.to_any(payload)) == [1, 2, 3]

@@ -180,6 +180,38 @@ SAMPLES = {
         ),
         [{"text": "a"}, {"text": "b"}],
     ),
+    "shared_across_text": (
+        together(sequence_type(box_type("B", STRING)), ulong(2), VALUE_TAG, string("日"), indirection(-16)),
+        ["日", "日"],
+    ),
+    "nested_chunks_with_one_end_tag": (
+        together(
+            value_type("V", a=SHORT, b=LONG, inner=box_type("B", LONG)), ulong(0x7FFFFF08),
+            ulong(2), number("h", 1), ulong(4), ulong(2),
+            ulong(0x7FFFFF08), ulong(4), ulong(3), number("i", -1),
+        ),
+        {"a": 1, "b": 2, "inner": 3},
+    ),
+    "value_with_codebase": (
+        together(box_type("B", LONG), ulong(0x7FFFFF03), string("file:/lib/"), string("IDL:B:1.0"), ulong(1)),
+        1,
+    ),
+    "java_list": (
+        together(
+            typecode(Kind.ABSTRACT_INTERFACE, named("A")), number("B", 0),
+            ulong(0x7FFFFF0A), string("RMI:java.util.LinkedList:AC117E28FE36587A:0C29535D4A608822"),
+            ulong(9), raw(b"\1\1"), ulong(2), number("B", 0),
+            ulong(0x7FFFFF0A), string("RMI:java.lang.Short:5298DAC6A8FB8DA7:684D37133460DA52"),
+            ulong(2), number("h", 7), number("i", -2),
+            ulong(12), number("B", 0), indirection(-88), number("i", -1),
+        ),
+        [7, 7],
+    ),
+    "largest_numbers": (
+        together(sequence_type(ulong(Kind.ULONGLONG)), ulong(1), number("Q", 2**64 - 1)),
+        [2**64 - 1],
+    ),
+    "long_double": (together(LONG_DOUBLE, long_double(0x4200800000000000, 0)), 1.5 * 2.0**513),
     "chunked_value_with_id_list": (
         together(
             value_type("V", 3, n=LONG),

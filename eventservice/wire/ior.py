@@ -1,0 +1,48 @@
+"""Stringified object references, as plain data."""
+
+import omniORB
+from _omnipy import cdrMarshal, cdrUnmarshal
+from omniORB import CORBA
+
+from eventservice.wire import descriptors as d
+from eventservice.wire.descriptors import Record
+
+TAG_INTERNET_IOP = 0
+TAG_CODE_SETS = 1
+_UTF_8 = 0x05010001
+
+_TAGGED = d.sequence_of(d.struct_of(d.ULONG, d.OCTETS))
+# The type id, and the profiles.
+IOR = d.struct_of(d.STRING, _TAGGED)
+# The major and minor version, host, port, object key and components.
+IIOP_PROFILE = d.struct_of(d.OCTET, d.OCTET, d.STRING, d.USHORT, d.OCTETS, _TAGGED)
+# For char and for wchar: the native code set, and those that the ORB can convert from.
+_CODE_SETS = d.struct_of(*[d.ULONG, d.sequence_of(d.ULONG)] * 2)
+
+
+def prefer_utf8(reference: str) -> str:
+    """The same reference, changed so that our ORB calls it in UTF-8 if its own ORB offers that.
+
+    The standard has a UTF-8 caller do so. omniORB picks the other side's native code set instead. For the JDK
+    that is Latin-1, in which Japanese cannot be sent.
+    """
+    if omniORB.nativeCharCodeSet() != "UTF-8" or not reference.startswith("IOR:"):
+        return reference
+    try:
+        type_id, profiles = cdrUnmarshal(IOR, bytes.fromhex(reference.removeprefix("IOR:")))
+        changed = [Record(tag, _profile(data) if tag == TAG_INTERNET_IOP else data) for tag, data in profiles]
+        return f"IOR:{cdrMarshal(IOR, Record(type_id, changed)).hex()}"
+    except CORBA.SystemException:  # such as IIOP 1.0, which has no components
+        return reference
+
+
+def _profile(data: bytes) -> bytes:
+    *address, components = cdrUnmarshal(IIOP_PROFILE, data)
+    changed = [Record(tag, _code_sets(body) if tag == TAG_CODE_SETS else body) for tag, body in components]
+    profile: bytes = cdrMarshal(IIOP_PROFILE, Record(*address, changed))
+    return profile
+
+
+def _code_sets(data: bytes) -> bytes:
+    _, conversions, *wide = cdrUnmarshal(_CODE_SETS, data)
+    return cdrMarshal(_CODE_SETS, Record(_UTF_8, conversions, *wide)) if _UTF_8 in conversions else data
