@@ -36,7 +36,7 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 bench: $(VENV)/installed
 	$(BIN)/python -m bench $(BENCH)

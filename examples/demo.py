@@ -29,7 +29,7 @@ class Story:
         print(f"\n{title}\n  $ esmkchnl -g demo -c {' '.join((name, '-ptp', *settings))}", flush=True)
         system.command("esmkchnl", "-g", "demo", "-c", name, "-ptp", *settings)
         orb = CORBA.ORB_init(["-ORBmaxGIOPConnectionPerServer", "50", "-ORBtraceLevel", "0"])
-        self._channel = orb.string_to_object(f"corbaloc::{system.address}/demo/{name}")._narrow(
+        self._channel = orb.string_to_object(f"corbaloc::1.2@{system.address}/demo/{name}")._narrow(
             ES.EventChannel
         )
         self.util = self._channel.create_util(ES.CHANNEL_UTIL)._narrow(ES.ChannelUtil)

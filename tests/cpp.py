@@ -34,22 +34,22 @@ def program(*sources, idl=(ES_IDL,), flags=()):
     def build(folder):
         includes = [f"-I{stub}" for stub in folders]
         objects = [file for stub in folders for file in stub.glob("*.o")]
-        _run(folder, *COMPILER, *includes, "-o", name, *sources, *objects, *flags, *LIBRARIES)
+        run_in(folder, *COMPILER, *includes, "-o", name, *sources, *objects, *flags, *LIBRARIES)
 
-    return _cached(name, [*sources, *headers], [*folders, *flags], build) / name
+    return cached(name, [*sources, *headers], [*folders, *flags], build) / name
 
 
 def stubs(idl):
     """The folder with one IDL file's header and object files, its Any operators among them."""
 
     def build(folder):
-        _run(folder, OMNIIDL, "-bcxx", "-Wba", f"-I{OMG_IDL}", f"-I{OMG_IDL}/COS", idl)
-        _run(folder, *COMPILER, "-w", "-c", *folder.glob("*.cc"))
+        run_in(folder, OMNIIDL, "-bcxx", "-Wba", f"-I{OMG_IDL}", f"-I{OMG_IDL}/COS", idl)
+        run_in(folder, *COMPILER, "-w", "-c", *folder.glob("*.cc"))
 
-    return _cached(f"{idl.stem}-stubs", [idl], [], build)
+    return cached(f"{idl.stem}-stubs", [idl], [], build)
 
 
-def _cached(name, files, words, build):
+def cached(name, files, words, build):
     digest = hashlib.sha256(repr([[file.read_bytes() for file in files], words, COMPILER]).encode())
     folder = CACHE / f"{name}-{digest.hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -61,6 +61,6 @@ def _cached(name, files, words, build):
     return folder
 
 
-def _run(folder, *command):
+def run_in(folder, *command):
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

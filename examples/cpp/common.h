@@ -30,7 +30,7 @@ int run(int argc, char** argv, int arguments, const char* usage, Body body) {
   }
   int status = 1;
   try {
-    CORBA::Object_var object = orb->string_to_object(("corbaloc::" + std::string(argv[1]) + "/EventService").c_str());
+    CORBA::Object_var object = orb->string_to_object(("corbaloc::1.2@" + std::string(argv[1]) + "/EventService").c_str());
     ES::Service_var bare = ES::Service::_unchecked_narrow(object);
     ES::Service_var service = bare->full_reference();  // a corbaloc reference cannot carry wstring
     body(service.in());
