@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from omniORB import CORBA
+from omniORB import CORBA, WorkerThread
 
 from eventservice.client import errors
 from eventservice.client.events import Event, body_of
@@ -144,7 +144,7 @@ class _Client:
 
     def _close_at_exit(self) -> None:
         # A daemon thread may be blocked on the proxy, and waking it while Python exits aborts the process.
-        if not any(thread.daemon for thread in threading.enumerate()):
+        if not any(each.daemon and not isinstance(each, WorkerThread) for each in threading.enumerate()):
             self.close()
 
     def __enter__(self) -> Self:
