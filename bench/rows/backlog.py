@@ -17,14 +17,16 @@ class Backlog:
         self._size = size
         self._head = 0  # the number of the oldest event
         self._events_a_run = int(1000 * stage.seconds)
-        self._service = Service(stage)
-        self._service.command("essetcnf", "-s", "-edmax", 2 * size)
-        self._channel = self._service.make_channel("events", "-ptp")
-        load("fill", service=self._service.uri(), target=f"{GROUP}/events", count=size, limit=600)
+        self.service = Service(stage)
+        self.service.command("essetcnf", "-s", "-edmax", 2 * size)
+        self._channel = self.service.make_channel("events", "-ptp")
+        load("fill", service=self.service.uri(), target=f"{GROUP}/events", count=size, limit=600)
 
     def measure(self) -> Figures:
-        costs = self._turn(self._events_a_run) | {"heap_mb": heap_mb(self._service.pid)}
-        return costs | {"restart_s": timed(self._crash_and_serve)}
+        return self._turn(self._events_a_run) | self.crash()
+
+    def crash(self) -> Figures:
+        return {"heap_mb": heap_mb(self.service.pid), "restart_s": timed(self._crash_and_serve)}
 
     def _turn(self, count: int) -> Figures:
         figures = load("turn", channel=self._channel, head=self._head, backlog=self._size, count=count)
@@ -32,8 +34,8 @@ class Backlog:
         return figures
 
     def _crash_and_serve(self) -> None:
-        self._service.kill()
-        self._service.start()
+        self.service.kill()
+        self.service.start()
         self._turn(1)
 
 

@@ -22,6 +22,8 @@ class Service:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("ES_")}
         self._environment = {**inherited, "ES_HOME": str(self._home), **(variables or {})}
         self._port = free_port()
+        self.address = f"127.0.0.1:{self._port}"
+        self.store = self._home / "store"
         self.command("essetcnf", "-s", "-port", self._port)
         self.start()
 
@@ -29,9 +31,9 @@ class Service:
     def pid(self) -> int:
         return self._process.pid
 
-    def start(self) -> None:
+    def start(self, variables: Mapping[str, str] | None = None) -> None:
         self._process = self._stage.serve(
-            self._port, COMMANDS / "esstart", "--foreground", env=self._environment
+            self._port, COMMANDS / "esstart", "--foreground", env={**self._environment, **(variables or {})}
         )
 
     def kill(self) -> None:
@@ -51,7 +53,7 @@ class Service:
         return self.uri(f"{GROUP}/{name}")
 
     def uri(self, key: str = "EventService") -> str:
-        return f"corbaloc::127.0.0.1:{self._port}/{key}"
+        return f"corbaloc::{self.address}/{key}"
 
     def store_mb(self) -> float:
         # Blocks, not lengths: LMDB's file may be sparse.

@@ -97,6 +97,10 @@ class Remains:
         if page.nodes:
             return rows_at(page.nodes)
         # Either the offsets or the nodes are damaged. Only the checksums can tell which rows are real.
-        by_offset = [node for offset in set(page.offsets()) if (node := page.node_at(offset))]
-        attempts = (rows_at(page.packed_nodes()), rows_at(by_offset))
-        return max(([row for row in rows if not isinstance(row[1], Damaged)] for rows in attempts), key=len)
+        offsets, nodes = page.offsets(), page.packed_nodes()
+        packed, by_offset = (
+            [row for row in rows_at(each) if not isinstance(row[1], Damaged)]
+            for each in (nodes, list(filter(None, map(page.node_at, set(offsets)))))
+        )
+        all_packed = nodes and nodes[-1].end == len(page.content) and len(packed) == len(nodes)
+        return packed if all_packed and len(by_offset) < len(offsets) else max(packed, by_offset, key=len)
