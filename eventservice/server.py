@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 from eventservice import log
 from eventservice.admin import transport
 from eventservice.admin.admin import Admin
-from eventservice.corba.addresses import guard_callbacks, guard_calls
+from eventservice.corba.addresses import guard_callbacks
 from eventservice.corba.front import Front
-from eventservice.corba.lease import guard_lease
+from eventservice.corba.interceptors import guard_calls, guard_lease
 from eventservice.corba.orb import published_addresses, start_orb
 from eventservice.corba.origin import OriginGuard
 from eventservice.core import absence, catalog

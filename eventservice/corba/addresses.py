@@ -1,32 +1,28 @@
-"""Whose calls the ORB takes, and which addresses it may call back.
+"""Which addresses the ORB may call back.
 
 A reference is checked before it is accepted or used. The ORB can still be led elsewhere, by a
 LOCATION_FORWARD or by a name that resolves differently the second time, so each connection that it then
 opens is checked too, and cut before anything is sent.
 """
 
-import os
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import omniORB
-import omniORB.interceptors
 
+from eventservice.corba import sockets
 from eventservice.corba.ior import Address, tcp_addresses
 from eventservice.corba.objects import Objects
-from eventservice.corba.servant import system_exception
 from eventservice.core.catalog import SERVICE_OBJECT
 from eventservice.core.channels import Channel
 from eventservice.core.records import Role
 from eventservice.core.settings import join_address, networks
-from eventservice.errors import Refused
 from eventservice.service.callers import LOOPBACK, Networks, is_among, refusal
 from eventservice.service.engine import Engine
 
-MOST_ADDRESSES = 32  # in one reference; each may cost a name look-up
+MAX_ADDRESSES = 32  # in one reference; each may cost a name look-up
 INWARD = LOOPBACK + networks("0.0.0.0 ::")  # these mean the service's machine, whoever names them
 REFUSED = "callback_not_allowed"
 
@@ -38,26 +34,10 @@ class _CallingBack(threading.local):
 _calling_back = _CallingBack()
 
 
-def guard_calls(engine: Engine) -> None:
-    """Apply -allow to every request, before its object is looked up or its arguments are decoded.
-
-    Call this before the ORB starts. It costs every call a little, which a loopback port need not pay.
-    """
-
-    def admit(_operation: str, _contexts: object, peer: dict[str, str]) -> None:
-        try:
-            engine.callers.admit(peer["address"].removeprefix("giop:tcp:"), engine.broker.allowed)
-        except Refused as refused:
-            raise system_exception(refused.cause) from None
-
-    omniORB.interceptors.addServerReceiveRequest(admit, True)
-
-
 def guard_callbacks(engine: Engine) -> None:
     """Call this once the ORB has started."""
     own = (address.partition("%")[0] for address in omniORB.myIPAddresses())
     engine.callers.this_machine = LOOPBACK + networks(" ".join(own))
-    engine.callers.called_out = _check_connection
     # By default the ORB retries for ever when a forwarded call fails.
     omniORB.installTransientExceptionHandler(None, lambda *_: False)
 
@@ -73,7 +53,7 @@ def check_callback(objects: Objects, channel: Channel, role: Role, callback: str
         owner = callers.current()
     listed = channel.limits.supallow if role == "supplier" else channel.limits.conallow
     addresses = tcp_addresses(callback)
-    if not 0 < len(addresses) <= MOST_ADDRESSES:
+    if not 0 < len(addresses) <= MAX_ADDRESSES:
         raise refusal(owner, REFUSED, channel=channel.path, reason=f"it has {len(addresses)} TCP addresses")
     _calling_back.may_call = None
     if not allowed and not listed and (not owner or is_among(owner, callers.this_machine)):
@@ -107,19 +87,13 @@ def _resolve(address: Address) -> list[str]:
     return [join_address(str(each[4][0]), address[1]) for each in found]
 
 
-def _check_connection(address: str) -> None:
+def check_connection(address: str) -> None:
+    """Call this on the thread that has just connected, before it sends anything."""
     may_call = _calling_back.may_call
     if may_call is None or may_call(address):
         return
     refusal(address, REFUSED, reason="an allowed reference led to it")
     # The ORB offers no veto, and does not say which socket it is.
-    for descriptor in os.listdir("/proc/self/fd"):
-        with suppress(OSError):
-            # Borrowed, not duplicated: closing a duplicate of the store's lock file would release its locks.
-            borrowed = socket.socket(fileno=int(descriptor))
-            try:
-                peer = borrowed.getpeername()
-                if isinstance(peer, tuple) and join_address(*peer[:2]) == address:
-                    borrowed.shutdown(socket.SHUT_RDWR)
-            finally:
-                borrowed.detach()
+    for connection, peer in sockets.tcp_sockets():
+        if peer == address:
+            sockets.cut(connection)

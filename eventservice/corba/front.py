@@ -8,7 +8,6 @@ from typing import Any
 from eventservice.corba import callbacks
 from eventservice.corba.channels import ChannelServant
 from eventservice.corba.couriers import Courier
-from eventservice.corba.errands import Errands
 from eventservice.corba.links import Link
 from eventservice.corba.naming import Naming
 from eventservice.corba.notification import serve_notification
@@ -19,6 +18,7 @@ from eventservice.corba.origin import OriginGuard
 from eventservice.corba.poller import Poller
 from eventservice.corba.pusher import Pusher
 from eventservice.corba.sessions import ServiceServant, SessionServant
+from eventservice.corba.threads import CallbackPool, start_thread
 from eventservice.corba.util import UtilServant
 from eventservice.core.catalog import SERVICE_OBJECT
 from eventservice.core.channels import Channel, Proxy
@@ -27,6 +27,7 @@ from eventservice.service.engine import Engine
 from eventservice.service.feeds import Feed
 from eventservice.service.heap import trim_after_crowds
 
+STALLED = "stalled"  # a client's state while the process has no thread to call it on
 CLOSING_SECONDS = 2  # a client that does not read its reply must not hold up the stop
 EXCEPTION_SECONDS = 0.1  # omniORB counts a call as finished before it has sent the call's exception
 
@@ -35,7 +36,7 @@ class Front:
     def __init__(self, orb: Any, engine: Engine) -> None:
         self._engine = engine
         self._couriers: dict[Proxy, Courier] = {}
-        self._errands = Errands()
+        self._pool = CallbackPool()
         self._naming: Naming | None = None
         self._ready = threading.Event()
         listen(orb, engine, self._ready)
@@ -76,7 +77,7 @@ class Front:
                 courier.fetching.acquire(timeout=max(deadline - time.monotonic(), 0))
 
     def probe(self, proxy: Proxy) -> None:
-        self._errands.start((proxy, "probe"), partial(callbacks.probe, self.objects, proxy))
+        self._pool.submit((proxy, "probe"), partial(callbacks.probe, self.objects, proxy))
 
     # ---- core.broker.Listener ----
 
@@ -95,15 +96,17 @@ class Front:
             courier = self._courier_for(proxy)
             if self._couriers.setdefault(proxy, courier) is courier:
                 name = f"{proxy.channel.path} {proxy.record.id}"
-                threading.Thread(target=self._drive, args=(proxy,), name=name, daemon=True).start()
+                start_thread(name, partial(self._drive, proxy), partial(setattr, proxy, "trouble", STALLED))
 
     def proxy_closed(self, proxy: Proxy, tell_client: bool) -> None:
         self._updates.review(proxy.channel)
         if tell_client and proxy.record.callback:
-            self._errands.start((proxy, "goodbye"), partial(callbacks.say_goodbye, self.objects, proxy))
+            self._pool.submit((proxy, "goodbye"), partial(callbacks.say_goodbye, self.objects, proxy))
 
     def _drive(self, proxy: Proxy) -> None:
         """One thread for all of a proxy's connections, so that a new one cannot overtake the old."""
+        if proxy.trouble == STALLED:
+            proxy.trouble = ""
         while not proxy.closed:
             self._couriers[proxy].run()
             self._couriers[proxy] = self._courier_for(proxy)

@@ -8,18 +8,19 @@ import threading
 from functools import cache
 from typing import Any
 
-import _omnipy
 import omniORB
-from omniORB import CORBA, ConnectionInfo
+from omniORB import CORBA
 
-from eventservice import wire
-from eventservice.corba.undecoded import watch_exceptions
+from eventservice import giop, wire
+from eventservice.corba.connections import Connections
+from eventservice.corba.interceptors import watch_exceptions
+from eventservice.corba.text import survive_garbled_names
 from eventservice.core.settings import LARGEST_EVENT, is_wildcard, join_address, split_address
 from eventservice.errors import CommandError
 from eventservice.service.engine import Engine
 
 # Above the largest -edsize, so that a large event gets IMP_LIMIT; a larger message closes the connection.
-LARGEST_MESSAGE = LARGEST_EVENT + (2 << 20)
+MAX_MESSAGE = LARGEST_EVENT + (2 << 20)
 CONNECT_TIMEOUT_MS = 5000
 
 
@@ -33,9 +34,8 @@ def published_addresses(host: str, port: int, publish: str) -> list[str]:
 def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
     """The port is bound later, by `listen`."""
     _check_port(host, port)
-    # Out of descriptors, omniORB's accept loop spins in silence.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     # Settings meant for this machine's clients could add endpoints or change code sets.
     for name in [name for name in os.environ if name.startswith("ORB")]:
         del os.environ[name]
@@ -46,10 +46,14 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
         "endPointPublish": ",".join(f"giop:tcp:{address}" for address in published) or "addr",
         # defaultCharCodeSet must stay unset: as UTF-8 it silently corrupts Shift_JIS.
         "nativeCharCodeSet": codeset,
-        "giopMaxMsgSize": LARGEST_MESSAGE,
+        "giopMaxMsgSize": MAX_MESSAGE,
         # A pool would let blocked pulls starve every other call.
         "threadPerConnectionUpperLimit": 100_000,
         "threadPerConnectionLowerLimit": 90_000,
+        # Java ORBs and TAO make all their calls on one connection, and each blocked one takes a thread.
+        "maxServerThreadPoolSize": 100_000,
+        "maxServerThreadPerConnection": 100_000,
+        "inConScanPeriod": 0,  # the ORB would report its own closing of an idle connection as a failure
         "maxGIOPConnectionPerServer": 10_000,  # one process may host many consumers
         "listenBacklog": 4096,
         "idleThreadTimeout": 1,  # so that a crowd's threads go when it does
@@ -61,6 +65,7 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
     words = [word for name, value in options.items() for word in (f"-ORB{name}", str(value))]
     wire.log_orb_refusals()
     watch_exceptions()
+    survive_garbled_names()
     return CORBA.ORB_init([*words, *wire.ORB_OPTIONS])
 
 
@@ -84,32 +89,25 @@ def watch_calls_closely() -> None:
     A blocked pull needs it: its client's death, or another call on its connection, would otherwise go
     unnoticed for up to 50 ms. It makes every call half as costly again, so it waits for the first puller.
     """
-    orb_library = ctypes.CDLL(_omnipy.__file__)  # which links it
-    ctypes.c_bool.in_dll(orb_library, "_ZN4omni13orbParameters24connectionWatchImmediateE").value = True
+    ctypes.c_bool.in_dll(giop.library, "_ZN4omni13orbParameters24connectionWatchImmediateE").value = True
 
 
 def listen(orb: Any, engine: Engine, ready: threading.Event) -> None:
     """Bind the port, and tell the engine of its connections. None is served until `ready` is set."""
-    callers = engine.callers
 
     def current() -> str:
-        return str(omniORB.currentCallInfo().get("peer_address") or "").removeprefix("giop:tcp:")
+        request = giop.current_request()
+        return request.peer if request else ""
 
-    def on_event(event: int, _is_error: bool, address: str, _info: str) -> None:
-        if event == ConnectionInfo.ACCEPTED_CONNECTION:
-            # Even with every POA on hold, omniORB answers OBJECT_NOT_EXIST for one not yet made.
-            ready.wait()
-            engine.hold_if_deposed()
-        if event == ConnectionInfo.RECV_FAILED:
-            callers.connection_failed(address.removeprefix("giop:tcp:"))
-        elif event in (ConnectionInfo.CLOSED, ConnectionInfo.ACCEPTED_CONNECTION):
-            callers.connection_closed(address.removeprefix("giop:tcp:"))
-        elif event == ConnectionInfo.CONNECTED:
-            callers.called_out(address.removeprefix("giop:tcp:"))
+    def hold() -> None:
+        ready.wait()  # even with every POA on hold, omniORB answers OBJECT_NOT_EXIST for one not yet made
+        engine.hold_if_deposed()
 
-    callers.current = current
-    omniORB.registerConnectionInfoFn(on_event)
+    engine.callers.current = current
+    connections = Connections(engine.callers, lambda: engine.broker.allowed, hold)
+    omniORB.registerConnectionInfoFn(connections.on_event)
     try:
         orb.resolve_initial_references("RootPOA")
     except CORBA.INITIALIZE as error:
         raise CommandError("cannot listen; check -host, -port and -publish with essetcnf -d") from error
+    connections.start()

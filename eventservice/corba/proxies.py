@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 from eventservice.corba import callbacks
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.forms import CODECS, Codec, check_headers
+from eventservice.corba.interceptors import decoding, pass_key_first
 from eventservice.corba.kinds import KINDS, PROXY_KINDS, Kind
 from eventservice.corba.nodes import NodeServant
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import other_ranges, refusing, request_of
 from eventservice.corba.references import admin_reference
-from eventservice.corba.undecoded import decoding, pass_key_first
+from eventservice.corba.replies import Reply, track_results
+from eventservice.corba.threads import require_callback_thread
 from eventservice.corba.updates import Updates, from_types
 from eventservice.core import clients, event_types, headers, qos
 from eventservice.core.calls import wake_all
@@ -39,6 +41,8 @@ class ProxyServant(NodeServant):
         callback = "" if client is None else self.objects.orb.object_to_string(client)
         if callback:
             check_callback(self.objects, proxy.channel, proxy.record.role, callback)
+        if proxy.driven and not proxy.record.connected_at:
+            require_callback_thread()
         link = self.objects.key_of(client, PROXY_KINDS)
         with self.changing() as proxy:
             clients.connect(
@@ -56,12 +60,14 @@ class ProxyServant(NodeServant):
         traffic.push(self.engine, key, drafts)
         decoding.push = None
 
-    def hand_over(self, most: int = 1) -> Any:
-        return self.codec.argument(traffic.pull(self.engine, self.key(), self._batch(most), wait=True))
+    def hand_over(self, most: int = 1, *, wait: bool = True) -> Reply:
+        reply = Reply(key := self.key())
+        if payloads := traffic.pull(self.engine, key, self._batch(most), wait=wait, reply=reply):
+            return reply.send(self.codec.argument, payloads)
+        return reply.send_nothing(self.codec.nothing)
 
-    def try_hand_over(self, most: int = 1) -> tuple[Any, bool]:
-        payloads = traffic.pull(self.engine, self.key(), self._batch(most), wait=False)
-        return (self.codec.argument(payloads), True) if payloads else (self.codec.nothing, False)
+    def try_hand_over(self, most: int = 1) -> Reply:
+        return self.hand_over(most, wait=False)
 
     def _batch(self, most: int) -> int:
         if most < 1:
@@ -138,4 +144,7 @@ def serve_proxies(objects: Objects, updates: Updates) -> None:
         servant_class = _servant_class(kind)
         if not kind.driven and kind.role == "supplier":
             pass_key_first(objects, servant_class, kind.transfer)
+        elif not kind.driven:
+            track_results(servant_class, kind.transfer)
+            track_results(servant_class, f"try_{kind.transfer}")
         objects.serve(kind.name, servant_class(objects, updates))

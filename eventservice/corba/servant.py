@@ -8,6 +8,7 @@ from omniORB import CORBA
 
 from eventservice import log, wire
 from eventservice.corba.objects import Objects
+from eventservice.corba.text import garbled, refuse_if_garbled
 from eventservice.errors import AlreadyConnected, Cause, Disconnected, Fenced, NoSuchChannel, Refused
 from eventservice.stubs import ES
 
@@ -41,6 +42,8 @@ def _translated(error: Exception) -> Any:
 def _guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(self: "Servant", *arguments: Any) -> Any:
         try:
+            if garbled:
+                refuse_if_garbled()
             return operation(self, *arguments)
         except Exception as error:
             raise _translated(error) from None

@@ -13,8 +13,8 @@ from omniORB import CORBA
 from eventservice import log
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.callbacks import COURTESY_SECONDS, describe
-from eventservice.corba.errands import Errands
 from eventservice.corba.objects import Objects
+from eventservice.corba.threads import CallbackPool
 from eventservice.core import event_types
 from eventservice.core.channels import ROLES, Channel
 from eventservice.core.event_types import Types
@@ -48,7 +48,7 @@ class Updates:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._guard = threading.Condition()  # taken after the engine's lock, never before
-        self._errands = Errands()
+        self._pool = CallbackPool()
         self._changed: set[Channel] = set()
         self._unsent: dict[Recipient, Types] = {}  # the newest types, while a thread is telling it
         self._known: WeakKeyDictionary[Channel, dict[Role, Types]] = WeakKeyDictionary(
@@ -66,7 +66,7 @@ class Updates:
         """Returns at once. Changes that come while a recipient is busy are merged."""
         with self._guard:
             if recipient not in self._unsent:
-                self._errands.start(object(), partial(self._deliver, recipient, before))
+                self._pool.submit(object(), partial(self._deliver, recipient, before))
             self._unsent[recipient] = after
 
     def _look(self, channel: Channel) -> dict[Role, Types]:

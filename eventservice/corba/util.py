@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from eventservice.corba import replies
 from eventservice.corba.kinds import PROXY_KINDS
 from eventservice.corba.objects import Reference
 from eventservice.corba.servant import Servant
@@ -26,7 +27,9 @@ class UtilServant(Servant, ES__POA.ChannelUtil):
         traffic.begin(self.engine, self.key(), self.objects.key_of(proxy, PROXY_KINDS))
 
     def local_commit(self, proxy: Reference) -> None:
-        traffic.commit(self.engine, self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+        key = self.objects.key_of(proxy, PROXY_KINDS)
+        replies.before_commit(key)
+        traffic.commit(self.engine, self.key(), key)
 
     def local_rollback(self, proxy: Reference) -> None:
         traffic.rollback(self.engine, self.key(), self.objects.key_of(proxy, PROXY_KINDS))

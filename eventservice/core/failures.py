@@ -22,7 +22,9 @@ def back_off(failures: int) -> float:
     return float(min(FIRST_RETRY_SECONDS << min(failures - 1, 16), LAST_RETRY_SECONDS))
 
 
-def put_back(broker: Broker, deliveries: Sequence[Delivery], failure: Failure | None) -> None:
+def put_back(
+    broker: Broker, deliveries: Sequence[Delivery], failure: Failure | None, *, hopeless: bool = False
+) -> None:
     """Release one queue's held deliveries. With no failure, nothing is counted against them."""
     if not deliveries:
         return
@@ -41,7 +43,8 @@ def put_back(broker: Broker, deliveries: Sequence[Delivery], failure: Failure | 
             delivery.failures += 1
             delivery.reason = failure.reason[:LONGEST_REASON]
         delivery.solo |= failure.splits
-        (dying if counted and 0 < channel.limits.redeliver <= delivery.failures else living).append(delivery)
+        exhausted = hopeless or 0 < channel.limits.redeliver <= delivery.failures
+        (dying if counted and exhausted else living).append(delivery)
 
     # The living are free before their counts are written. That is safe: changes are written in order,
     # so no later deletion can be undone by this rewrite.

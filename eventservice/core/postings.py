@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from eventservice import log
 from eventservice.core.channels import Channel
 from eventservice.core.events import PLAIN_RANK, SMALL_PAYLOAD, Delivery, Draft, Event, place
-from eventservice.core.ledger import DEAD, DISCARDED, QUEUED, ROW_BYTES, Copies
+from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED, ROW_BYTES, Copies
 from eventservice.core.queues import DEAD_LETTERS, Queue
 from eventservice.core.routing import NEWEST_FIRST
 from eventservice.core.storage import Rows, u64
@@ -77,6 +77,31 @@ class Posting:
             self.ledger.size -= ROW_BYTES + delivery.checkpoint_size
             if delivery.checkpoint_size:
                 self.rows[self.channel.checkpoint_key(delivery)] = None
+
+    def restore(self, deliveries: Sequence[Delivery], payloads: Sequence[bytes]) -> None:
+        """Put consumed deliveries back in their old places. Exclusive, or their rows could be read early."""
+        channel, ledger = self.channel, self.ledger
+        for delivery, payload in zip(deliveries, payloads, strict=True):
+            event = delivery.event
+            before = CONSUMED
+            if event.shared:
+                if channel.persistent:
+                    (row,) = channel.store.get_many([self._copies_key(event.id)])
+                    self.copies[event.id] = Copies.decode(row) if row else Copies(0)
+                copies = event.copies or self.copies[event.id]
+                before = QUEUED if copies.queued else DEAD if copies.dead else copies.ending
+                copies.queued += 1
+            if not ledger.counts[before]:  # its other copies ended otherwise, and that record has gone
+                before = max(range(CONSUMED, len(ledger.counts)), key=ledger.counts.__getitem__)
+            ledger.counts[before] -= 1
+            ledger.counts[QUEUED] += 1
+            ledger.size += ROW_BYTES + (event.size if before > DEAD else 0)
+            if channel.persistent and not event.inline:
+                self.rows[channel.payload_key(event.id)] = payload
+            delivery.checkpoint_size = 0
+            self.rows.update(dict.fromkeys(delivery.index_keys(), delivery.key))
+        self.added += deliveries
+        self.rewrite(deliveries)
 
     def places_freed(self, deliveries: Sequence[Delivery]) -> int:
         """How many of these are their event's last queued delivery. Changes nothing."""

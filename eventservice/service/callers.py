@@ -2,9 +2,11 @@
 
 import ipaddress
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import lru_cache
 from queue import SimpleQueue
+from typing import Protocol
 from weakref import WeakSet
 
 from eventservice import log
@@ -39,18 +41,37 @@ def refusal(address: str, action: str = "not_allowed", **fields: str) -> Refused
     return Refused(Cause.NOT_ALLOWED)
 
 
+class Undelivered(Enum):
+    """Why a pull's events did not reach the client."""
+
+    ABANDONED = "the consumer had cancelled its call or closed its connection"
+    UNREAD = "the consumer closed before reading the reply; its message size limit may be too low"
+    UNSENDABLE = "the consumer's code set or GIOP version cannot carry the event"
+    # The only one where the client may have the events after all.
+    IN_DOUBT = "the consumer closed after an event with text outside Latin-1, which it may not have read"
+
+
+class PullReply(Protocol):
+    undo: Callable[[Undelivered], None] | None  # gives the events back; called with no lock held
+
+    def fit(self, payloads: Sequence[bytes]) -> int:
+        """How many of these events the reply can carry. 0 if nobody waits for it any more."""
+
+
 class Callers:
     def __init__(self) -> None:
         self.current: Callable[[], str] = str  # HOST:PORT of the call on this thread; the ORB sets it
-        self.called_out: Callable[[str], object] = str  # hears of each connection that this thread opens
         self.this_machine = LOOPBACK  # with its other addresses, once the ORB has found them
         self.failed: set[str] = set()  # connections that have broken while calls of theirs may still run
         self.failures: SimpleQueue[tuple[str, list[User]]] = SimpleQueue()  # for the monitor
         self._users: dict[str, WeakSet[User]] = {}
 
+    def is_allowed(self, peer: str, allowed: Networks) -> bool:
+        """By -allow. Empty means this machine alone: it can be cleared while the port is still open."""
+        return is_among(peer, self.this_machine) or is_among(peer, allowed)
+
     def admit(self, peer: str, allowed: Networks) -> None:
-        """Apply -allow. Empty is this machine alone: it can be cleared while the port is still open."""
-        if not (is_among(peer, self.this_machine) or is_among(peer, allowed)):
+        if not self.is_allowed(peer, allowed):
             raise refusal(peer)
 
     def check(self, listed: Networks) -> None:

@@ -1,5 +1,6 @@
 """Where log lines go, and how repeats are held back."""
 
+import faulthandler
 import logging
 import logging.handlers
 import os
@@ -15,19 +16,23 @@ from eventservice import log
 
 FILE_BYTES, OLD_FILES = 10 << 20, 5
 BURST, WINDOW_SECONDS = 10, 60
-MOST_TOPICS = 10_000
+MAX_TOPICS = 10_000
 
 
 class PrivateFile(logging.handlers.RotatingFileHandler):
     """Mode 0600 whatever the umask, after each rotation too."""
 
-    def __init__(self, path: Path, size: int = FILE_BYTES) -> None:
+    def __init__(self, path: Path, size: int = FILE_BYTES, *, takes_traces: bool = False) -> None:
+        self._takes_traces = takes_traces
         super().__init__(path, maxBytes=size, backupCount=OLD_FILES)
 
     def _open(self) -> TextIOWrapper:
         descriptor = os.open(self.baseFilename, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         os.fchmod(descriptor, 0o600)
-        return open(descriptor, "a", encoding="utf-8")
+        file = open(descriptor, "a", encoding="utf-8")  # noqa: SIM115  (the handler closes it)
+        if self._takes_traces:
+            faulthandler.enable(file)
+        return file
 
 
 @dataclass(slots=True)
@@ -62,7 +67,7 @@ class Repeats(logging.Handler):
             return
         self.close_windows()
         if topic not in self._windows:
-            if len(self._windows) >= MOST_TOPICS:
+            if len(self._windows) >= MAX_TOPICS:
                 self._close_oldest()
             self._windows[topic] = _Window(self._now() + WINDOW_SECONDS, record.levelno)
         window = self._windows[topic]
@@ -89,8 +94,9 @@ repeats = Repeats()
 
 
 def start_logging(path: Path | None) -> None:
-    """To a rotated file, or without one to standard error."""
-    repeats.output = PrivateFile(path) if path else logging.StreamHandler()
+    """To a rotated file, or without one to standard error. A fatal signal leaves its trace there too."""
+    faulthandler.enable()
+    repeats.output = PrivateFile(path, takes_traces=True) if path else logging.StreamHandler()
     repeats.output.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", log.TIME_FORMAT))
     log.logger.addHandler(repeats)
     log.logger.setLevel(logging.INFO)

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from copy import copy
 from functools import partial
 
+from eventservice import log
 from eventservice.core import supplying, transactions
 from eventservice.core.changes import Change
 from eventservice.core.channels import Channel, Proxy
-from eventservice.core.events import Draft
+from eventservice.core.events import Delivery, Draft
+from eventservice.core.failures import Failure, put_back
+from eventservice.core.transactions import Transaction
 from eventservice.errors import Cause, Disconnected, Refused
+from eventservice.service.callers import PullReply, Undelivered
 from eventservice.service.engine import Engine
 from eventservice.service.pacing import linger
 
@@ -45,7 +49,7 @@ def push_refused(engine: Engine, key: str) -> None:
             transactions.spoil(engine.broker, proxy.transaction)
 
 
-def pull(engine: Engine, key: str, most: int, *, wait: bool) -> list[bytes]:
+def pull(engine: Engine, key: str, most: int, *, wait: bool, reply: PullReply | None = None) -> list[bytes]:
     broker = engine.broker
     with engine.lock:
         proxy = engine.proxy(key)
@@ -72,9 +76,66 @@ def pull(engine: Engine, key: str, most: int, *, wait: bool) -> list[bytes]:
                 raise Refused(Cause.WAIT_TIMEOUT)
             return []
         payloads = channel.payloads(taken)
+        if reply:
+            count = reply.fit(payloads)
+            if count < len(taken):
+                _release(engine, proxy.transaction, taken[count:], None)
+                del taken[count:], payloads[count:]
+            if not count:
+                raise Refused(Cause.CANCELLED)
+            reply.undo = partial(_undo_pull, engine, proxy, proxy.transaction, taken, payloads)
         if proxy.transaction is None:
             engine.writer.commit(broker.submit(Change((), taken)))
         return payloads
+
+
+def _release(
+    engine: Engine, transaction: Transaction | None, deliveries: list[Delivery], failure: Failure | None
+) -> None:
+    if transaction:
+        leaving = set(deliveries)
+        deliveries = [delivery for delivery in transaction.held if delivery in leaving]
+        transaction.held = [delivery for delivery in transaction.held if delivery not in leaving]
+    put_back(engine.broker, deliveries, failure)
+
+
+def _undo_pull(
+    engine: Engine,
+    proxy: Proxy,
+    transaction: Transaction | None,
+    taken: list[Delivery],
+    payloads: list[bytes],
+    why: Undelivered,
+) -> None:
+    """The pull's reply has not reached the client."""
+    channel, queue = proxy.channel, taken[0].queue
+    failure = None if why is Undelivered.ABANDONED else Failure(why.value, splits=True)
+    fields = {"channel": channel.path, "client": proxy.label, "event": taken[0].event.id, "count": len(taken)}
+    in_doubt = why is Undelivered.IN_DOUBT
+    log.warning("reply_in_doubt" if in_doubt else "reply_undelivered", **fields, reason=why.value)
+    if transaction:
+        with engine.lock:
+            if proxy.transaction is transaction:
+                _release(engine, transaction, taken, failure)
+                if failure:
+                    transactions.spoil(engine.broker, transaction)
+    elif not in_doubt:  # a plain pull is at most once
+        try:
+            with engine.exclusive() as broker:
+                if channel.removed or channel.queues.get(queue.id) is not queue:
+                    return
+                change = Change()
+                change.edits = [(channel, lambda posting: posting.restore(taken, payloads))]
+                broker.submit(change)
+                engine.writer.drain()
+                if change.error:
+                    raise change.error
+                held = [found for delivery in taken if (found := queue.find(delivery.key))]
+                for delivery in held:
+                    queue.hold(delivery)
+                put_back(broker, held, failure, hopeless=why is Undelivered.UNSENDABLE)
+        except Refused as refusal:
+            log.error("events_lost", **fields, reason=refusal)
 
 
 def _member(engine: Engine, channel_token: str, key: str) -> Proxy:

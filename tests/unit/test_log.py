@@ -59,7 +59,7 @@ def test_lines_given_straight_to_the_logger_are_limited_too(written):
 
 
 def test_memory_is_bounded_and_no_count_is_lost(written, monkeypatch):
-    monkeypatch.setattr(log_output, "MOST_TOPICS", 5)
+    monkeypatch.setattr(log_output, "MAX_TOPICS", 5)
     for address in range(50):
         for _ in range(BURST + 2):
             log.warning("not_allowed", address=address)

@@ -1,0 +1,198 @@
+"""The life of the ORB's connections: taking or refusing them, and noticing their end."""
+
+import os
+import resource
+import socket
+import struct
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, Queue
+
+from omniORB import ConnectionInfo
+
+from eventservice import log
+from eventservice.corba import replies, sockets, threads
+from eventservice.corba.addresses import check_connection
+from eventservice.errors import Cause
+from eventservice.service.callers import Callers, Networks
+
+# A peer that vanishes without a word is noticed after two minutes.
+KEEPALIVE_IDLE_SECONDS, KEEPALIVE_INTERVAL_SECONDS, KEEPALIVE_PROBES = 60, 10, 6
+STRANGER_SECONDS = 180  # for a connection that has sent nothing, or whose address -allow refuses
+RESERVED_DESCRIPTORS = 64  # for commands, the log and the store
+MAX_REFUSALS = 8  # connections that wait to be told; more are just closed
+REFUSAL_SECONDS = 0.25
+TICK_SECONDS = 1
+
+_REQUEST, _REPLY, _LOCATE_REQUEST, _LOCATE_REPLY = 0, 1, 3, 4  # GIOP's message types
+_OBJECT_HERE, _SYSTEM_EXCEPTION, _COMPLETED_NO = 1, 2, 1
+
+
+class Connections:
+    def __init__(self, callers: Callers, allowed: Callable[[], Networks], hold: Callable[[], None]) -> None:
+        """`hold` returns when a new connection may be served."""
+        self._callers = callers
+        self._allowed = allowed
+        self._hold = hold
+        self._port = 0
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._spares: list[int] = []
+        self._refused: Queue[socket.socket] = Queue()
+        self._keep_spares()
+
+    def start(self) -> None:
+        """Call this once the ORB listens."""
+        for listener, _ in sockets.tcp_sockets():
+            if sockets.tcp_state(listener.fileno()) == sockets.LISTENING and self._is_ours(listener):
+                _keep_alive(listener)  # accepted sockets inherit it
+        threading.Thread(target=self._run, name="connections", daemon=True).start()
+
+    def on_event(self, event: int, _is_error: bool, address: str, _info: str) -> None:
+        """The ORB calls this on the thread that met the event."""
+        peer = address.removeprefix("giop:tcp:")
+        if event == ConnectionInfo.BIND:
+            self._port = int(peer.rpartition(":")[2])
+        elif event == ConnectionInfo.ACCEPTED_CONNECTION:
+            self._hold()
+            self._callers.connection_closed(peer)
+            self._accepted(peer)
+        elif event == ConnectionInfo.CONNECTED:
+            check_connection(peer)
+            self._connected(peer)
+        elif event == ConnectionInfo.SEND_FAILED:
+            replies.send_failed()
+        elif event == ConnectionInfo.RECV_FAILED:
+            self._callers.connection_failed(peer)
+            replies.connection_failed(peer)
+        elif event == ConnectionInfo.CLOSED:
+            self._callers.connection_closed(peer)
+            replies.connection_closed(peer)
+
+    # ---- At the process's limits. Out of descriptors, the ORB's accept loop would spin in silence ----
+
+    def _accepted(self, peer: str) -> None:
+        free, short = self._first_free_descriptor()
+        if short or not threads.has_headroom(threads.CONNECTION_HEADROOM):
+            threads.report_shortage("descriptors" if short else "threads", "a connection was refused")
+            _with_newest(peer, free, self._take_away)
+
+    def _connected(self, peer: str) -> None:
+        free, short = self._first_free_descriptor()
+        if short:
+            threads.report_shortage("descriptors", "a call to a client was put off")
+            _with_newest(peer, free, sockets.cut)
+        else:
+            _with_newest(peer, free, _keep_alive)
+
+    def _first_free_descriptor(self) -> tuple[int, bool]:
+        """Its number, and whether that lies in the reserve."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        try:
+            os.close(free := os.dup(self._null))
+        except OSError:
+            return limit, True
+        return free, free >= limit - min(RESERVED_DESCRIPTORS, limit // 4)
+
+    def _take_away(self, connection: socket.socket) -> None:
+        """From the ORB, which finds a dead descriptor in its place."""
+        if self._refused.qsize() < MAX_REFUSALS:
+            with suppress(OSError):
+                ours = connection.dup()
+                os.dup2(self._null, connection.fileno(), inheritable=False)
+                self._refused.put(ours)
+                return
+        sockets.cut(connection)
+
+    def _keep_spares(self) -> None:
+        """Should even the reserve run out, as when the limit is lowered, these let the ORB accept again."""
+        free, short = self._first_free_descriptor()
+        if free == resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            while self._spares:
+                os.close(self._spares.pop())
+        elif not short and not self._spares:
+            self._spares = [os.dup(self._null) for _ in range(4)]
+
+    # ---- On its own thread ----
+
+    def _run(self) -> None:
+        next_tick, next_sweep = 0.0, time.monotonic() + STRANGER_SECONDS
+        while True:
+            try:
+                with (
+                    suppress(Empty, OSError, struct.error),
+                    self._refused.get(timeout=TICK_SECONDS) as refused,
+                ):
+                    _refuse(refused)
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + TICK_SECONDS
+                    self._keep_spares()
+                    threads.start_delayed_threads()
+                    replies.forget_old()
+                if now >= next_sweep:
+                    next_sweep = now + STRANGER_SECONDS
+                    self._close_strangers()
+            except OSError:  # out of descriptors, which the log has already
+                pass
+            except Exception:
+                log.error("internal_error", trace=traceback.format_exc())
+
+    def _close_strangers(self) -> None:
+        """Clients' idle connections stay open, since closing one would look like the client's crash."""
+        for connection, peer in sockets.tcp_sockets():
+            info = sockets.tcp_info(connection.fileno())
+            is_silent = peer and info.silent_ms >= STRANGER_SECONDS * 1000 and self._is_ours(connection)
+            if is_silent and not (info.bytes_received and self._callers.is_allowed(peer, self._allowed())):
+                sockets.cut(connection)
+
+    def _is_ours(self, connection: socket.socket) -> bool:
+        return bool(connection.getsockname()[1] == self._port)
+
+
+def _with_newest(peer: str, first_free: int, act: Callable[[socket.socket], None]) -> None:
+    """Act on the connection just made. It got the lowest descriptor that was free, so that is close by."""
+    nearby = range(first_free + 1, first_free + RESERVED_DESCRIPTORS)
+    for descriptors in range(first_free - 1, 0, -1), nearby:
+        for connection, its_peer in sockets.tcp_sockets(descriptors):
+            if its_peer == peer:
+                with suppress(OSError):
+                    act(connection)
+                return
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_IDLE_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_INTERVAL_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES)
+
+
+def _refuse(connection: socket.socket) -> None:
+    """Answer the first request with an exception that names the cause."""
+    connection.settimeout(REFUSAL_SECONDS)
+    for _ in range(2):  # a LocateRequest may come first
+        message = connection.recv(1 << 16)
+        magic, _major, minor, flags, kind = struct.unpack_from("4s4B", message)
+        if magic != b"GIOP" or kind not in (_REQUEST, _LOCATE_REQUEST):
+            return
+        order = "<" if flags & 1 else ">"
+        word = struct.Struct(order + "I")
+        at = 12
+        if kind == _REQUEST and minor < 2:  # service contexts come before the request's id
+            at += 4
+            for _ in range(word.unpack_from(message, 12)[0]):
+                at += 8 + (word.unpack_from(message, at + 4)[0] + 3) // 4 * 4
+        (request_id,) = word.unpack_from(message, at)
+        if kind == _LOCATE_REQUEST:
+            answer, body = _LOCATE_REPLY, struct.pack(order + "2I", request_id, _OBJECT_HERE)
+        else:
+            name = f"IDL:omg.org/CORBA/{Cause.OVERLOADED.exception}:1.0\0".encode()
+            header = (0, request_id, _SYSTEM_EXCEPTION) if minor < 2 else (request_id, _SYSTEM_EXCEPTION, 0)
+            layout = f"{order}4I{(len(name) + 3) // 4 * 4}s2I"
+            answer = _REPLY
+            body = struct.pack(layout, *header, len(name), name, Cause.OVERLOADED.minor, _COMPLETED_NO)
+        connection.sendall(message[:6] + bytes([flags & 1, answer]) + word.pack(len(body)) + body)
+        if kind == _REQUEST:
+            return

@@ -1,0 +1,77 @@
+"""What has to happen to a request before, or without, any servant."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from omniORB import interceptors
+
+from eventservice.corba.objects import Objects
+from eventservice.corba.servant import system_exception
+from eventservice.errors import Refused
+from eventservice.service import traffic
+from eventservice.service.engine import Engine
+from eventservice.wire.descriptors import struct_of
+
+# ---- Refusing a request before its object is looked up. Call these before the ORB starts ----
+
+
+def guard_calls(engine: Engine) -> None:
+    """Apply -allow. It costs every call a little, which a loopback port need not pay."""
+
+    def admit(_operation: str, _contexts: object, peer: dict[str, str]) -> None:
+        engine.callers.admit(peer["address"].removeprefix("giop:tcp:"), engine.broker.allowed)
+
+    interceptors.addServerReceiveRequest(_refusing(admit), True)
+
+
+def guard_lease(engine: Engine) -> None:
+    """A deposed leader would answer OBJECT_NOT_EXIST, which is final, for what its successor has made."""
+    interceptors.addServerReceiveRequest(_refusing(lambda *_: engine.check_lease()))
+
+
+def _refusing(check: Callable[..., None]) -> Callable[..., None]:
+    def intercept(*request: object) -> None:
+        try:
+            check(*request)
+        except Refused as refused:
+            raise system_exception(refused.cause) from None
+
+    return intercept
+
+
+# ---- A failed push makes its transaction rollback-only, even if the ORB refuses it while decoding ----
+
+
+class _Decoding(threading.local):
+    push: tuple[Engine, str] | None = None  # the servant clears this once the push has succeeded
+
+
+decoding = _Decoding()
+
+
+def pass_key_first(objects: Objects, servant_class: Any, operation: str) -> None:
+    """The ORB's hook for exceptions does not say which object was called.
+
+    So the push gets a first argument of no bytes, whose constructor runs first and notes the proxy.
+    """
+    engine, object_id = objects.engine, objects.current.get_object_id
+
+    def note_key() -> str:
+        key: str = object_id().decode("latin-1")
+        decoding.push = engine, key
+        return key
+
+    arguments, *rest = servant_class._omni_op_d[operation]
+    servant_class._omni_op_d[operation] = ((struct_of(make=note_key), *arguments), *rest)
+
+
+def watch_exceptions() -> None:
+    """Call this before the ORB starts."""
+    interceptors.addServerSendException(_exception_sent)
+
+
+def _exception_sent(*_: object) -> None:
+    push, decoding.push = decoding.push, None
+    if push:
+        traffic.push_refused(*push)

@@ -1,0 +1,77 @@
+"""The ORB's sockets, which it does not expose: finding them, and asking the kernel about them."""
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from eventservice.core.settings import join_address
+
+ESTABLISHED, CLOSED, CLOSE_WAIT, LISTENING = 1, 7, 8, 10  # Linux's TCP states
+
+_getsockopt = ctypes.PyDLL(None).getsockopt  # keeps the GIL: letting it go would cost a context switch
+_TCP_INFO = struct.Struct("=B51xI72xQ8xI52xQQ")
+_InfoBuffer = ctypes.c_char * _TCP_INFO.size
+
+
+class TcpInfo(NamedTuple):
+    state: int  # 0 if the descriptor is no TCP socket
+    silent_ms: int
+    bytes_received: int
+    bytes_unsent: int
+    bytes_sent: int
+    bytes_sent_again: int
+
+    @property
+    def bytes_written(self) -> int:
+        return self.bytes_unsent + self.bytes_sent - self.bytes_sent_again
+
+
+def _option(descriptor: int, level: int, name: int, size: int) -> bytes:
+    value = _InfoBuffer()
+    _getsockopt(descriptor, level, name, value, ctypes.byref(ctypes.c_uint(size)))
+    return value.raw
+
+
+def tcp_state(descriptor: int) -> int:
+    return _option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
+
+
+def tcp_info(descriptor: int) -> TcpInfo:
+    return TcpInfo(
+        *_TCP_INFO.unpack(_option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
+    )
+
+
+def was_closed_then_reset(descriptor: int) -> bool:
+    """That is how a peer's kernel says that the peer closed without reading all that we sent."""
+    (error,) = struct.unpack_from("i", _option(descriptor, socket.SOL_SOCKET, socket.SO_ERROR, 4))
+    return bool(error == errno.EPIPE)
+
+
+def tcp_sockets(descriptors: Iterable[int] | None = None) -> Iterator[tuple[socket.socket, str]]:
+    """Among these, or all. Each comes with its peer's HOST:PORT, if any, and is lent until the next."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")) if descriptors is None else descriptors:
+        if not tcp_state(descriptor):
+            continue
+        try:
+            borrowed = socket.socket(fileno=descriptor)
+        except OSError:  # closed meanwhile
+            continue
+        try:
+            peer = ""
+            with suppress(OSError):
+                peer = join_address(*borrowed.getpeername()[:2])
+            yield borrowed, peer
+        finally:
+            borrowed.detach()
+
+
+def cut(connection: socket.socket) -> None:
+    """The ORB then sees the connection fail, and closes it."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

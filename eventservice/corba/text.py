@@ -1,0 +1,74 @@
+"""Text that the ORB, or a client's ORB, cannot take."""
+
+import codecs
+import re
+import sys
+from threading import get_ident
+from typing import Any
+
+from eventservice import giop, log, wire
+from eventservice.errors import Cause, Refused
+
+# ---- Names that are not UTF-8 ----
+
+garbled: dict[int, tuple[int, int]] = {}  # by thread, the request that had such a name among its arguments
+
+_ORB_MODULES = re.compile(r"omniORB(\..*)?|.*_idl")
+
+
+def survive_garbled_names() -> None:
+    """omniORBpy makes a str of each operation name and type id, and crashes if that fails.
+
+    So its own decoding gets U+FFFD in place of an error. Everyone else's stays strict.
+    """
+    codecs.register_error("strict", _replace_for_orb)
+
+
+def _replace_for_orb(error: UnicodeError) -> tuple[str, int]:
+    caller = sys._getframe().f_back  # none on a thread of the ORB's, before or after the servant
+    if not isinstance(error, UnicodeDecodeError) or (
+        caller and not _ORB_MODULES.fullmatch(caller.f_globals.get("__name__", ""))
+    ):
+        raise error
+    if not caller and (request := giop.current_request()):
+        garbled[get_ident()] = request.identity
+    return "\ufffd", len(error.object)
+
+
+def refuse_if_garbled() -> None:
+    """Call this before a servant acts on its arguments, if `garbled` is not empty."""
+    identity = garbled.pop(get_ident(), None)
+    if identity and (request := giop.current_request()) and request.identity == identity:
+        log.warning("argument_refused", reason="a type id or a string is not UTF-8")
+        raise Refused(Cause.BAD_ARGUMENT)
+
+
+# ---- Text outside Latin-1 ----
+
+_MAX_SCANNED = 16_000  # bytes; decoding a larger payload is usually faster than scanning it
+_CHARACTER = rb"(?:[\x01-\x7f]|[\xc2-\xf4][\x80-\xbf]{1,3}+)"
+# A character above U+00FF, then more text or the string's end. Binary data seldom matches.
+_LIKELY_TEXT = re.compile(rb"[\xc4-\xf4][\x80-\xbf]{1,3}+(?:%b{16}|%b*+\0)" % (_CHARACTER, _CHARACTER))
+_ABOVE_LATIN_1 = re.compile(r"[^\x00-\xff]")
+
+
+def exceeds_latin_1(payload: bytes) -> bool:
+    """Whether the event has a `string` that a client with omniORB's default code set cannot read."""
+    if len(payload) <= _MAX_SCANNED and not _LIKELY_TEXT.search(payload):
+        return False
+    parts: list[Any] = [wire.to_structured(payload)]
+    while parts:
+        part = parts.pop()
+        if isinstance(part, str):
+            # A wstring is stored as UTF-16, and every client can read it.
+            if not part.isascii() and _ABOVE_LATIN_1.search(part) and part.encode(errors="ignore") in payload:
+                return True
+        elif isinstance(part, tuple):
+            parts += part
+        elif isinstance(part, list):
+            parts += part if part and not isinstance(part[0], int | float) else ()
+        elif hasattr(part, "_v"):
+            parts.append(part._v)
+        elif hasattr(part, "_NP_RepositoryId"):
+            parts += vars(part).values()
+    return False

@@ -1,0 +1,148 @@
+"""Threads for calls to clients, started so that the process never runs out.
+
+The limit may come from systemd, a container, a ulimit or memory, so it is found by trying.
+"""
+
+import ctypes
+import os
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from eventservice import log
+from eventservice.errors import Cause, Refused
+
+# Threads that must still be free. Calls to clients give way to connections, and those to commands.
+CALLBACK_HEADROOM, CONNECTION_HEADROOM = 8, 3
+TRIAL_THREADS = 16
+TRIAL_SECONDS = 1  # how long a trial's result is believed
+MAX_POOL_THREADS = 200
+
+Job = Callable[[], None]
+
+_libc = ctypes.CDLL(None)
+
+
+class _Headroom:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._ceiling = 0  # as many threads as this could run at the last trial
+        self._is_limit = False  # and no more
+        self._valid_until = 0.0
+
+    def has(self, threads: int) -> bool:
+        with self._lock:
+            running = os.stat("/proc/self/task").st_nlink - 2
+            if time.monotonic() > self._valid_until or (
+                running + threads > self._ceiling and not self._is_limit
+            ):
+                started = _try_threads(TRIAL_THREADS)
+                self._ceiling, self._is_limit = running + started, started < TRIAL_THREADS
+                self._valid_until = time.monotonic() + TRIAL_SECONDS
+            return running + threads <= self._ceiling
+
+
+def _try_threads(wanted: int) -> int:
+    """How many of these can run at once. They are bare POSIX threads, which need no turn at the GIL."""
+    gate = (ctypes.c_long * 4)()  # a sem_t
+    _libc.sem_init(gate, 0, 0)
+    started = []
+    for _ in range(wanted):
+        thread = ctypes.c_ulong()
+        if _libc.pthread_create(ctypes.byref(thread), None, _libc.sem_wait, gate):
+            break
+        started.append(thread)
+    for _ in started:
+        _libc.sem_post(gate)
+    for thread in started:
+        _libc.pthread_join(thread, None)
+    return len(started)
+
+
+has_headroom = _Headroom().has
+
+
+def report_shortage(resource: str, effect: str) -> None:
+    limit = "TasksMax or ulimit -u" if resource == "threads" else "LimitNOFILE or ulimit -n"
+    log.error(f"out_of_{resource}", effect=effect, cure=f"raise {limit}, or end clients that are not needed")
+
+
+def require_callback_thread() -> None:
+    """Refuse a client that the service would have to call, while it could not."""
+    if not has_headroom(CALLBACK_HEADROOM):
+        report_shortage("threads", "a push consumer or pull supplier was refused")
+        raise Refused(Cause.OVERLOADED)
+
+
+class _Start(NamedTuple):
+    name: str
+    job: Job
+    on_delay: Job
+
+    def attempt(self) -> bool:
+        if has_headroom(CALLBACK_HEADROOM):
+            try:
+                threading.Thread(target=self.job, name=self.name, daemon=True).start()
+            except RuntimeError:
+                return False
+            return True
+        return False
+
+
+_delayed: deque[_Start] = deque()
+
+
+def start_thread(name: str, job: Job, on_delay: Job = lambda: None) -> None:
+    """Now, or as soon as the process has room. Until then `on_delay` is called about once a second."""
+    start = _Start(name, job, on_delay)
+    if not start.attempt():
+        on_delay()
+        _delayed.append(start)
+
+
+def start_delayed_threads() -> None:
+    """Call this about once a second, always from the same thread."""
+    while _delayed and _delayed[0].attempt():
+        _delayed.popleft()
+    if waiting := list(_delayed):
+        report_shortage("threads", f"{len(waiting)} threads for calls to clients wait to start")
+        for start in waiting:
+            start.on_delay()
+
+
+class CallbackPool:
+    """Short calls to clients that nobody waits for. Unlike a ThreadPoolExecutor's, idle threads end."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Hashable, Job]] = deque()
+        self._unfinished: set[Hashable] = set()
+        self._threads = 0
+
+    def submit(self, name: Hashable, job: Job) -> None:
+        """Does nothing while a job of this name is unfinished."""
+        with self._lock:
+            if name in self._unfinished:
+                return
+            self._unfinished.add(name)
+            self._waiting.append((name, job))
+            if self._threads < MAX_POOL_THREADS:
+                self._threads += 1
+                start_thread("callbacks", self._work)
+
+    def _work(self) -> None:
+        name: Hashable = None
+        while True:
+            with self._lock:
+                self._unfinished.discard(name)
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+                name, job = self._waiting.popleft()
+            try:
+                job()
+            except Exception:
+                log.error("internal_error", trace=traceback.format_exc())

@@ -1,0 +1,196 @@
+"""A pull whose reply does not reach the consumer."""
+
+import socket
+import subprocess
+from contextlib import nullcontext
+
+import pytest
+from omniORB import CORBA
+
+from eventservice.errors import Cause
+from eventservice.stubs import ES
+from tests import cpp, notify
+from tests.harness import ENGINES, ROOT, orb, refused, wait_until
+from tests.raw_giop import CANCEL, CLOSE, LATIN_1, NO_EXCEPTION, Connection, key_of, message, request
+
+WIDE = CORBA.Any(CORBA.TC_wstring, "wide")
+
+
+def counts(channel):
+    ledger = channel.ledger()
+    return ledger["queued"], ledger["dead"], ledger["consumed"]
+
+
+def pull_batch(service, proxy, **options):
+    """On a new connection. How many events came, or None if the call failed."""
+    with Connection(service.port) as connection:
+        got = connection.call(
+            key_of(proxy), "try_pull_structured_events", lambda c: c.put("I", 100), **options
+        )
+
+        return got.body.number() if got and got.status == NO_EXCEPTION else None
+
+
+def stock_pull(proxy, *options, util=None):
+    """What a C++ consumer with omniORB's defaults prints: each event's name, and each failure."""
+    program = cpp.program(ROOT / "tests/interop/batch_consumer.cc")
+    references = [orb().object_to_string(each) for each in (proxy, util) if each]
+    command = [program, *references, *options]
+    return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()
+
+
+def push_numbered(channel, bodies):
+    events = [notify.event(body, name=str(number)) for number, body in enumerate(bodies)]
+    notify.supplier(channel).push_structured_events(events)
+
+
+@pytest.mark.parametrize("text", ["5 €", "日本語" * 10_000, ["a", ["😀"]]], ids=["euro", "long", "nested"])
+def test_a_latin_1_consumer_misses_only_the_event_that_it_cannot_read(service, text):
+    channel = service.make()
+    proxy = notify.consumer(channel)
+    push_numbered(channel, [text if number in (40, 70) else "café" for number in range(100)])
+    lines = stock_pull(proxy)
+    assert lines == ["DATA_CONVERSION" if number in (40, 70) else str(number) for number in range(100)]
+    assert service.log.count("action=reply_in_doubt") + service.log.count("action=reply_undelivered") >= 2
+
+
+def test_a_consumer_that_reads_any_text_soon_gets_whole_batches(service):
+    channel = service.make()
+    proxy = notify.consumer(channel)
+    push_numbered(channel, ["€", "a"] * 50)
+    assert [len(proxy.try_pull_structured_events(100)[0]) for _ in range(3)] == [1, 99, 0]
+
+
+def test_binary_data_and_wide_text_are_no_trial(service):
+    channel = service.make()
+    proxy = notify.consumer(channel)
+    lookalike = CORBA.Any(CORBA._tc_OctetSeq, "€\0".encode())
+    push_numbered(channel, [lookalike, CORBA.Any(CORBA.TC_wstring, "€"), "a", "€", "b"])
+    assert stock_pull(proxy) == ["0", "1", "2", "DATA_CONVERSION", "4"]
+
+
+def test_a_commit_does_not_consume_what_the_consumer_could_not_read(service):
+    channel = service.make(tran=True, redeliver=2)
+    proxy = notify.consumer(channel)
+    push_numbered(channel, ["a", "b", "€", "c"])
+    lines = stock_pull(proxy, util=channel.util)
+    assert [line for line in lines if line.isdecimal()] == ["0", "1", "3"]
+    assert lines.count("TRANSACTION_ROLLEDBACK") == 2
+    assert counts(channel) == (0, 1, 3)
+
+
+def test_a_batch_over_the_consumers_size_limit_comes_again_singly(service):
+    channel = service.make(redeliver=2)
+    proxy = notify.consumer(channel)
+    push_numbered(channel, ["x" * (400_000 if number == 5 else 20_000) for number in range(10)])
+    lines = stock_pull(proxy, "-ORBgiopMaxMsgSize", "100000")
+    assert [line for line in lines if line.isdecimal()] == list("012346789")
+    assert counts(channel) == (0, 1, 9)
+
+
+@pytest.mark.parametrize("store_url", ENGINES, indirect=True)
+@pytest.mark.parametrize(
+    ("bad", "options"),
+    [(WIDE, {"minor": 1}), (WIDE, {"minor": 0}), ("€", {"code_set": LATIN_1})],
+    ids=["GIOP 1.1", "GIOP 1.0", "Latin-1"],
+)
+def test_an_event_that_cannot_be_sent_becomes_a_dead_letter_alone(service, bad, options):
+    channel = service.make()
+    proxy = notify.consumer(channel)
+    push_numbered(channel, ["a" * 2000, "b", bad, "c"])
+    assert [pull_batch(service, proxy, **options) for _ in range(6)] in (
+        [None, 1, 1, None, 1, 0],
+        [2, None, 1, 0, 0, 0],
+    )
+    assert counts(channel) == (0, 1, 3)
+    assert "action=reply_undelivered" in service.log
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_failed_reply_leaves_shared_events_whole_and_in_order(service, persistent):
+    channel = service.make(persistent=persistent)
+    early, unlucky, late = (notify.consumer(channel) for _ in range(3))
+    bodies = ["a" * 2000, "b", "wide", "c"]
+    push_numbered(channel, [WIDE if body == "wide" else body for body in bodies])
+    assert notify.drain(early) == bodies
+    assert notify.bodies(late.try_pull_structured_events(2)[0]) == bodies[:2]
+    assert pull_batch(service, unlucky, minor=1) is None
+    assert counts(channel) == (4, 0, 0)
+    if persistent:
+        service.restart()
+    assert (notify.drain(unlucky), notify.drain(late)) == (bodies, bodies[2:])
+    assert counts(channel) == (0, 0, 4)
+
+
+def test_a_transaction_cannot_commit_after_a_failed_reply(service):
+    channel = service.make(tran=True)
+    proxy = notify.consumer(channel)
+    push_numbered(channel, ["a", WIDE])
+    channel.util.local_begin(proxy)
+    assert pull_batch(service, proxy, minor=1) is None
+    with refused(Cause.ROLLED_BACK):
+        channel.util.local_commit(proxy)
+    assert counts(channel) == (2, 0, 0)
+
+
+def test_a_sessions_commit_leaves_what_a_failed_reply_held(service):
+    channel = service.make()
+    session = service.object("EventService", ES.Service).full_reference().open_session("s", "g/c").handle
+    push_numbered(channel, [WIDE])
+    with Connection(service.port) as connection:
+        assert connection.call(key_of(session), "receive", lambda c: c.put("II", 1, 0), minor=1) is None
+    session.commit(ES.Work(1, [], [], [], [], 0, [], []))
+    assert counts(channel) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("tran", [False, True])
+@pytest.mark.parametrize("ending", ["cancel", "one-way", "goodbye", "close"])
+def test_an_abandoned_pull_takes_nothing(service, ending, tran):
+    channel = service.make(ptp=True, persistent=tran, tran=tran)
+    consumer = channel.consumer()
+    if tran:
+        consumer.begin()
+    with Connection(service.port) as connection:
+        connection.write(request(key_of(consumer.proxy), "pull", one_way=ending == "one-way"))
+        wait_until(channel.waiting)
+        if ending == "cancel":
+            connection.write(message(CANCEL, lambda cdr: cdr.put("I", 1)))
+            assert connection.call(b"EventService", "store_id", number=2).status == NO_EXCEPTION
+        elif ending == "goodbye":
+            connection.write(message(CLOSE))
+        if ending in ("goodbye", "close"):
+            connection.shutdown(socket.SHUT_RDWR)
+        channel.supplier().push("order")
+        wait_until(lambda: not channel.waiting())
+        if tran:
+            with pytest.raises(CORBA.TRANSACTION_ROLLEDBACK) if ending == "close" else nullcontext():
+                consumer.commit()
+        wait_until(lambda: counts(channel) == (1, 0, 0))
+    other = channel.consumer()
+    if tran:
+        other.begin()
+    assert other.pull() == "order"
+
+
+def test_a_connection_that_breaks_during_a_long_reply_loses_nothing(service):
+    channel = service.make(edsize=20_000_000)
+    consumer = channel.consumer()
+    channel.supplier().push("x" * 16_000_000)
+    with Connection(service.port) as connection:
+        connection.write(request(key_of(consumer.proxy), "pull"))
+        connection.recv(1)
+        assert counts(channel) == (0, 0, 1), "the consume is on disk before the reply goes"
+    wait_until(lambda: counts(channel) == (1, 0, 0))
+    service.restart()
+    assert len(consumer.pull()) == 16_000_000
+
+
+@pytest.mark.parametrize("body", ["€", "x" * 100_000], ids=["trial", "large"])
+def test_an_event_that_was_read_does_not_come_again_when_its_consumer_dies(service, body):
+    channel = service.make()
+    consumer = channel.consumer()
+    channel.supplier().push(body)
+    with Connection(service.port) as connection:
+        assert connection.call(key_of(consumer.proxy), "pull").status == NO_EXCEPTION
+    assert consumer.try_pull() is None
+    assert counts(channel) == (0, 0, 1)
