@@ -23,6 +23,7 @@ from eventservice.service.callers import Callers, Networks
 KEEPALIVE_IDLE_SECONDS, KEEPALIVE_INTERVAL_SECONDS, KEEPALIVE_PROBES = 60, 10, 6
 STRANGER_SECONDS = 180  # for a connection that has sent nothing, or whose address -allow refuses
 RESERVED_DESCRIPTORS = 64  # for commands, the log and the store
+SPARE_DESCRIPTORS = 4
 MAX_REFUSALS = 8  # connections that wait to be told; more are just closed
 REFUSAL_SECONDS = 0.25
 TICK_SECONDS = 1
@@ -41,6 +42,7 @@ class Connections:
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._spares: list[int] = []
         self._refused: Queue[socket.socket] = Queue()
+        self._exhausted = False
         self._keep_spares()
 
     def start(self) -> None:
@@ -88,13 +90,13 @@ class Connections:
             _with_newest(peer, free, _keep_alive)
 
     def _first_free_descriptor(self) -> tuple[int, bool]:
-        """Its number, and whether that lies in the reserve."""
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        """Its number, and whether only the reserve is left."""
+        limit = _descriptor_limit()
         try:
             os.close(free := os.dup(self._null))
         except OSError:
             return limit, True
-        return free, free >= limit - min(RESERVED_DESCRIPTORS, limit // 4)
+        return free, self._exhausted or free >= limit - min(RESERVED_DESCRIPTORS, limit // 4)
 
     def _take_away(self, connection: socket.socket) -> None:
         """From the ORB, which finds a dead descriptor in its place."""
@@ -107,13 +109,13 @@ class Connections:
         sockets.cut(connection)
 
     def _keep_spares(self) -> None:
-        """Should even the reserve run out, as when the limit is lowered, these let the ORB accept again."""
-        free, short = self._first_free_descriptor()
-        if free == resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
-            while self._spares:
-                os.close(self._spares.pop())
-        elif not short and not self._spares:
-            self._spares = [os.dup(self._null) for _ in range(4)]
+        """Should even the reserve run out, as when the limit is lowered, these let us accept and refuse."""
+        with suppress(OSError):
+            while len(self._spares) < SPARE_DESCRIPTORS:
+                self._spares.append(os.dup(self._null))
+        self._exhausted = self._first_free_descriptor()[0] == _descriptor_limit()
+        while self._exhausted and self._spares:
+            os.close(self._spares.pop())
 
     # ---- On its own thread ----
 
@@ -151,6 +153,10 @@ class Connections:
         return bool(connection.getsockname()[1] == self._port)
 
 
+def _descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
 def _with_newest(peer: str, first_free: int, act: Callable[[socket.socket], None]) -> None:
     """Act on the connection just made. It got the lowest descriptor that was free, so that is close by."""
     nearby = range(first_free + 1, first_free + RESERVED_DESCRIPTORS)
@@ -167,6 +173,9 @@ def _keep_alive(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_IDLE_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_INTERVAL_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES)
+    # Keep-alive rests while sent data waits for its acknowledgement.
+    seconds = KEEPALIVE_IDLE_SECONDS + KEEPALIVE_INTERVAL_SECONDS * KEEPALIVE_PROBES
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
 
 
 def _refuse(connection: socket.socket) -> None:

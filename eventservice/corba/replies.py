@@ -26,7 +26,7 @@ from eventservice.wire.descriptors import NOTHING, struct_of
 MIN_MESSAGE_LIMIT = 8000  # bytes; no ORB refuses less
 RESET_SECONDS = 0.05  # how long a reset may lag behind the close
 SEND_SECONDS = 2  # how long a call waits for the proxy's last reply to leave
-DOUBT_SECONDS = 10  # a client that cannot read a reply closes at once
+DOUBT_SECONDS = 3  # a client that cannot read a reply closes at once
 
 Undo = Callable[[Undelivered], None]
 
@@ -173,8 +173,12 @@ class _Doubt:
         deadline = time.monotonic() + RESET_SECONDS
         while sockets.tcp_state(self._socket) == sockets.CLOSE_WAIT and time.monotonic() < deadline:
             time.sleep(RESET_SECONDS / 10)
-        if sockets.was_closed_then_reset(self._socket):
+        if sockets.was_closed_then_reset(self._socket) or (
+            info.state == sockets.CLOSED and info.bytes_unsent
+        ):
             _give_back(undo, Undelivered.UNREAD)
+        elif sockets.tcp_state(self._socket) == sockets.CLOSED:
+            _give_back(undo, Undelivered.RESET)
         elif self._is_trial:
             _give_back(undo, Undelivered.IN_DOUBT)
 

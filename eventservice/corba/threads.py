@@ -16,8 +16,8 @@ from eventservice import log
 from eventservice.errors import Cause, Refused
 
 # Threads that must still be free. Calls to clients give way to connections, and those to commands.
-CALLBACK_HEADROOM, CONNECTION_HEADROOM = 8, 3
-TRIAL_THREADS = 16
+CALLBACK_HEADROOM, CONNECTION_HEADROOM = 16, 3
+TRIAL_THREADS = 32
 TRIAL_SECONDS = 1  # how long a trial's result is believed
 MAX_POOL_THREADS = 200
 
@@ -66,8 +66,10 @@ has_headroom = _Headroom().has
 
 
 def report_shortage(resource: str, effect: str) -> None:
-    limit = "TasksMax or ulimit -u" if resource == "threads" else "LimitNOFILE or ulimit -n"
-    log.error(f"out_of_{resource}", effect=effect, cure=f"raise {limit}, or end clients that are not needed")
+    is_threads = resource == "threads"
+    limit = "TasksMax or ulimit -u" if is_threads else "LimitNOFILE or ulimit -n"
+    cure = f"raise {limit}, or end clients that are not needed"
+    log.error("out_of_threads" if is_threads else "out_of_descriptors", effect=effect, cure=cure)
 
 
 def require_callback_thread() -> None:

@@ -47,7 +47,8 @@ class Undelivered(Enum):
     ABANDONED = "the consumer had cancelled its call or closed its connection"
     UNREAD = "the consumer closed before reading the reply; its message size limit may be too low"
     UNSENDABLE = "the consumer's code set or GIOP version cannot carry the event"
-    # The only one where the client may have the events after all.
+    # With these, the client may have the events after all.
+    RESET = "the consumer's connection was reset, so it may not have the event; check its size limit"
     IN_DOUBT = "the consumer closed after an event with text outside Latin-1, which it may not have read"
 
 

@@ -133,7 +133,10 @@ def _undo_pull(
                 held = [found for delivery in taken if (found := queue.find(delivery.key))]
                 for delivery in held:
                     queue.hold(delivery)
-                put_back(broker, held, failure, hopeless=why is Undelivered.UNSENDABLE)
+                if why is Undelivered.RESET:
+                    put_back(broker, held, Failure(why.value), hopeless=True)
+                else:
+                    put_back(broker, held, failure, hopeless=why is Undelivered.UNSENDABLE)
         except Refused as refusal:
             log.error("events_lost", **fields, reason=refusal)
 
