@@ -33,7 +33,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	mkdir -p build/mypy && ln -sfn ../../commands build/mypy/eventservice_commands
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=build/mypy $(BIN)/lint-imports
 
 test: lint
 	$(BIN)/pytest -n 3 --dist loadgroup

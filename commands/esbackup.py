@@ -141,14 +141,14 @@ def _restore(source: Home, home: Home, as_json: bool) -> None:
     from eventservice.admin.copying import emit_in_batches
     from eventservice.store.postgres.filling import filling
 
-    with audited(source) as (engine, problems):
+    with audited(source) as (service, problems):
         if problems:
             raise CommandError(
                 f"the store in {source.path} is damaged: {problems[0]}; restore another backup"
             )
         with filling(home.database, home.system) as target:
-            snapshot = partial(emit_in_batches, engine.store.snapshot())
-            copied, store_id = _copy(snapshot, engine.broker.room.stored, target)
+            snapshot = partial(emit_in_batches, service.store.snapshot())
+            copied, store_id = _copy(snapshot, service.broker.disk.used, target)
     if as_json:
         print_json({"folder": str(source.path), "bytes": copied, "store_id": store_id})
     else:

@@ -98,6 +98,9 @@ class Cause(Enum):
     WRITE_FAILED = ("TRANSIENT", OURS | 26,
         "the store's disk failed a write, and nothing was written",
         "call again; the service's log has the disk's error")
+    TOO_MUCH_UNCOMMITTED = ("NO_RESOURCES", OURS | 27,
+        "open transactions hold all the memory set aside for them",
+        "call again; estran list shows them, and estran rollback ends one")
     OVERLOADED = ("TRANSIENT", OURS | 40,
         "the service's process has as many threads or open files as it may",
         "call again later; the service's log says which limit to raise")

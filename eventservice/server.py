@@ -1,6 +1,5 @@
-"""The service process: wires the store, the engine, the ORB and the admin socket together."""
+"""The service process: wires the store, the service, the ORB and the admin socket together."""
 
-import gc
 import json
 import os
 import signal
@@ -14,21 +13,20 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 from eventservice import log
 from eventservice.admin import transport
 from eventservice.admin.admin import Admin
+from eventservice.admin.pressure import PressureLog
 from eventservice.corba.addresses import guard_callbacks
-from eventservice.corba.front import Front
 from eventservice.corba.interceptors import guard_calls, guard_lease
 from eventservice.corba.orb import published_addresses, start_orb
 from eventservice.corba.origin import OriginGuard
-from eventservice.core import absence, catalog
+from eventservice.corba.server import CorbaServer
 from eventservice.core.settings import Values, check_exposure, is_loopback, join_address, networks
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
 from eventservice.service import systemd
-from eventservice.service.engine import Engine
+from eventservice.service.api import Service
 from eventservice.service.log_output import repeats, start_logging
 from eventservice.service.monitor import Monitor
-from eventservice.service.placement import Placement
-from eventservice.service.stopping import wind_down
+from eventservice.service.tuning import Tuning
 from eventservice.store import DurableStore, Lease, open_store
 
 if TYPE_CHECKING:
@@ -38,7 +36,6 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.2  # between looks for a signal, and between a standby's tries for the lock
 MAKE_WAY_SECONDS = 2  # for other nodes, after a take-over has failed
-YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, every batch of events starts several
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 LEGACY = "ES_LEGACY"  # what a process leaves to the one that replaces it
 
@@ -59,7 +56,8 @@ class Server:
         self._overrides: Values = overrides
         self._endings: SimpleQueue[Ending] = SimpleQueue()
         self._restarting = False
-        self._engine: Engine | None = None
+        self._service: Service | None = None
+        self._tuning: Tuning | None = None
         self._node: Node | None = None
         self._web: WebServer | None = None
         legacy = json.loads(os.environ.pop(LEGACY, "{}"))
@@ -126,33 +124,32 @@ class Server:
 
     def _serve(self, store: DurableStore, lease: Lease | None) -> transport.Call:
         """Returns the way in for commands."""
-        engine = Engine(store, self._reload, lease)
-        with engine.exclusive() as broker:
-            absence.drop_temporary(broker)
-            codeset = catalog.adopt_codeset(broker)
+        service = Service(store, self._reload, lease)
+        broker = service.broker
+        codeset = service.run_exclusive(broker.start_serving)
+        broker.on_pressure = PressureLog(broker, self._home.command).review
         settings = broker.settings | self._overrides
         check_exposure(settings)
         host, port = str(settings["host"]), int(settings["port"])
         self.address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
         self._listening_on = join_address(host, port)
 
-        admin = Admin(engine, self._home, self)
+        admin = Admin(service, self._home, self)
         web = self._open_web(settings)
         if not is_loopback(host):
-            guard_calls(engine)
+            guard_calls(service)
         if lease:
-            guard_lease(engine)
+            guard_lease(service)
         orb = start_orb(host, port, published_addresses(host, port, str(settings["publish"])), codeset)
-        guard_callbacks(engine)
-        self._front = Front(orb, engine)
-        self._engine = engine
-        gc.freeze()  # what has been loaded stays, so the collector need not walk it again
-        gc.set_threshold(YOUNG_OBJECTS)
-        self.origin = OriginGuard(self._front.objects, self._home, self.address)
-        self._front.open(self.origin)
-        Monitor(engine, self._front.probe, self._home).start()
+        guard_callbacks(service)
+        self._corba = CorbaServer(orb, service)
+        self._service = service
+        self._tuning = Tuning(service.active_clients) if settings["tuning"] == "yes" else None
+        self.origin = OriginGuard(self._corba.objects, self._home, self.address)
+        self._corba.open(self.origin)
+        Monitor(service).start()
         if web:
-            web.lead(engine, admin)
+            web.lead(service, admin)
         return admin.call
 
     def _open_web(self, settings: Values) -> "WebServer | None":
@@ -168,8 +165,8 @@ class Server:
         return self._web
 
     def _say_started(self) -> None:
-        assert self._engine
-        channels = len(self._engine.broker.channels)
+        assert self._service
+        channels = len(self._service.broker.channels)
         log.info("started", address=self._listening_on, pid=os.getpid(), channels=channels)
         systemd.notify("READY=1", f"STATUS=Listening on {self._listening_on}")
 
@@ -190,28 +187,27 @@ class Server:
 
     def run(self, restart: Restart) -> NoReturn:
         """Serve until told to stop. `restart` replaces the process, when the store has to be loaded anew."""
-        ending = self._stand_by(self._node) if self._node and not self._engine else None
+        ending = self._stand_by(self._node) if self._node and not self._service else None
         # Python runs signal handlers here, but a signal that lands on another thread does not wake this one.
-        placement = Placement(lambda time: self._engine.clients_since(time) if self._engine else 0)
         while not ending and not (ending := self._next_ending(POLL_SECONDS)):
-            placement.review()
-        placement.move(None)  # a process that replaces this one would inherit the core
+            if self._tuning:
+                self._tuning.review()
+        if self._tuning:
+            self._tuning.move(None)  # a process that replaces this one would inherit the core
         log.info("stopping", how=ending)
         if ending == "reload":  # after STOPPING, systemd would kill the new process for not having exited
             systemd.notify("RELOADING=1", "STATUS=Loading the store anew")
         else:
             systemd.notify("STOPPING=1", "STATUS=Stopping")
-        if self._engine:
+        if self._service:
             with suppress(Refused):  # a lost store
-                wind_down(self._engine, gently=ending == "gently")
-            self._front.close()
+                self._service.wind_down(gently=ending == "gently")
+            self._corba.close()
         repeats.close_windows(early=True)
         if ending == "reload":
             self._restart_unless_stopped(restart)
-        elif self._engine:
-            self._engine.lock.acquire()  # for good
-            with suppress(Refused):
-                self._engine.writer.flush()
+        elif self._service:
+            self._service.close()
         log.info("stopped")
         sys.stdout.flush()
         # Shutting the ORB down would answer OBJECT_NOT_EXIST, which clients take as final.

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from eventservice.admin.access import open_engine
+from eventservice.admin.access import open_service
 from eventservice.errors import CommandError
 from eventservice.home import Home
 from eventservice_commands.shared.output import counted, print_json, progress, say
 
 if TYPE_CHECKING:
-    from eventservice.service.engine import Engine
+    from eventservice.service.api import Service
 
 
 @contextmanager
-def audited(home: Home) -> Iterator[tuple["Engine", list[str]]]:
-    from eventservice.core.audit import audit
+def audited(home: Home) -> Iterator[tuple["Service", list[str]]]:
+    from eventservice.admin.audit import audit
     from eventservice_commands.shared import payloads
 
     if not home.store.is_dir() or not any(home.store.iterdir()):
@@ -26,17 +26,17 @@ def audited(home: Home) -> Iterator[tuple["Engine", list[str]]]:
     lock = None if home.holder("service") else home.lock("store")
     if not lock:
         raise CommandError(f"the store in {home.path} is in use; stop its service, or verify a copy")
-    with lock, open_engine(home, must_exist=True) as engine:
-        broker = engine.broker
+    with lock, open_service(home, must_exist=True) as service:
+        broker = service.broker
         payloads.start_reader(broker.record.stored_codeset)
-        with progress("Checking", broker.room.stored or None) as advance:
-            problems = audit(broker, _reporting(engine.store.snapshot(), advance), payloads.is_readable)
-        yield engine, problems
+        with progress("Checking", broker.disk.used or None) as advance:
+            problems = audit(broker, _reporting(service.store.snapshot(), advance), payloads.is_readable)
+        yield service, problems
 
 
 def verify_folder(home: Home, as_json: bool, name: str) -> None:
-    with audited(home) as (engine, problems):
-        ledgers = [channel.ledger.summary() for channel in engine.broker.channels.values()]
+    with audited(home) as (service, problems):
+        ledgers = [channel.ledger.summary() for channel in service.broker.channels.values()]
     totals = {state: sum(ledger[state] for ledger in ledgers) for state in ("queued", "dead")}
     if as_json:
         print_json({"ok": not problems, "channels": len(ledgers), **totals, "problems": problems})

@@ -14,7 +14,7 @@ from eventservice.home import Home
 
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
-    from eventservice.service.engine import Engine
+    from eventservice.service.api import Service
 
 
 class _Stub:
@@ -69,15 +69,15 @@ def open_admin(home: Home) -> Iterator["Admin"]:
 def _in_this_process(home: Home) -> Iterator[Call]:
     from eventservice.admin.admin import Admin
 
-    with open_engine(home) as engine:
-        yield partial(logged_call, Admin(engine, home, None).call, offline=home)
+    with open_service(home) as service:
+        yield partial(logged_call, Admin(service, home, None).call, offline=home)
 
 
 @contextmanager
-def open_engine(home: Home, *, must_exist: bool = False) -> Iterator["Engine"]:
+def open_service(home: Home, *, must_exist: bool = False) -> Iterator["Service"]:
     """The store, loaded in this process. The caller holds its lock."""
-    from eventservice.core.loading import holds_a_system
-    from eventservice.service.engine import Engine
+    from eventservice.core.broker import holds_a_system
+    from eventservice.service.api import Service
     from eventservice.store import open_store
 
     lost = Event()
@@ -85,7 +85,7 @@ def open_engine(home: Home, *, must_exist: bool = False) -> Iterator["Engine"]:
         with closing(open_store(home, on_lost=lost.set)) as store:
             if must_exist and not holds_a_system(store):
                 raise CommandError(f"the store in {home.path} is empty; restore another backup")
-            yield Engine(store, on_broken=lambda: None)
+            yield Service(store, on_broken=lambda: None)
     except (CommandError, Refused) as error:
         if not lost.is_set():
             raise

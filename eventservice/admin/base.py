@@ -1,20 +1,43 @@
 """What the parts of the admin object share."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Protocol, TypeVar
 
-from eventservice.core.channels import Channel
+from eventservice.core.channel import Channel
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord
 from eventservice.errors import CommandError, NoSuchChannel, UsageError
 from eventservice.home import Home
-from eventservice.service.engine import Engine
+from eventservice.service.api import Service
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 Json = dict[str, Any]
 Emit = Callable[[Any], None]  # takes a long call's results as they come; it may block, or raise
+# A long call is a generator. Other callers get the lock at each yield, and what is not None is emitted.
+Steps = Generator[Any, None, T]
 
 
-def ignore(_: object) -> None:
-    pass
+def exclusive(method: F) -> F:
+    """Marks a method that changes records. Of a long call, only the first step may."""
+    method.mode = "exclusive"  # type: ignore[attr-defined]
+    return method
+
+
+def unlocked(method: F) -> F:
+    """Marks a method that runs without the service's lock."""
+    method.mode = "unlocked"  # type: ignore[attr-defined]
+    return method
+
+
+def streamed(method: Callable[..., Steps[T]]) -> Callable[..., T]:
+    """Turns a long call's generator into a method that takes `emit`."""
+
+    @unlocked
+    def run(self: "Part", *, emit: Emit = lambda _: None, **arguments: Any) -> T:
+        return self._service.run_steps(method(self, **arguments), emit, exclusive=hasattr(method, "mode"))
+
+    return run
 
 
 def check_static_group(group: str) -> None:
@@ -47,9 +70,11 @@ class Running(Protocol):
 
 
 class Part:
-    def __init__(self, engine: Engine, home: Home, running: Running | None) -> None:
-        self._engine = engine
-        self._broker = engine.broker
+    """Its public methods are called through `Admin.call`, which runs them with the service's lock held."""
+
+    def __init__(self, service: Service, home: Home, running: Running | None) -> None:
+        self._service = service
+        self._broker = service.broker
         self._home = home
         self._running = running
 
@@ -71,8 +96,3 @@ class Part:
     def _no_such(self, kind: str, name: str) -> CommandError:
         listing = self._home.command("essetcnfchnl", "-l")
         return CommandError(f"no such {kind} {name} in {self._home.path}; {listing} lists the channels")
-
-    def _tell(self, emit: Emit, item: object) -> None:
-        """Emit without the lock: a command that is slow to read must hold nobody up."""
-        with self._engine.unlocked():
-            emit(item)

@@ -1,16 +1,22 @@
-"""Stored events and dead letters."""
+"""Stored events and dead letters: listing, removing and redoing them."""
 
 from collections.abc import Iterator, Sequence
 
-from eventservice.admin.base import Emit, Json, Part, ignore
-from eventservice.core import browsing, housekeeping
-from eventservice.core.channels import Channel
-from eventservice.core.events import Delivery
+from eventservice.admin.base import Json, Part, Steps, streamed, unlocked
+from eventservice.core.channel import Channel
+from eventservice.core.event import PLAIN_RANK, Delivery
 from eventservice.core.ledger import REMOVED
+from eventservice.core.queue import Queue
+from eventservice.core.schema import POSITION, SCHEDULED
 from eventservice.errors import CommandError
+
+PAGE = 500
+
+Page = tuple[Queue, list[Delivery]]  # may be empty, and is valid only until the next yield
 
 
 class Browsing(Part):
+    @unlocked
     def events(
         self, *, path: str, dead: bool = False, limit: int = 100, ids: Sequence[int] = ()
     ) -> list[Json]:
@@ -19,104 +25,115 @@ class Browsing(Part):
         self.stream_events(path=path, dead=dead, limit=limit, ids=ids, emit=found.extend)
         return found
 
+    @streamed
     def stream_events(
-        self,
-        *,
-        path: str,
-        dead: bool,
-        limit: int | None,
-        ids: Sequence[int],
-        contents: bool = False,
-        emit: Emit,
-    ) -> bool:
+        self, *, path: str, dead: bool, limit: int | None, ids: Sequence[int], contents: bool = False
+    ) -> Steps[bool]:
         """Emit lists of rows; `contents` adds payload and checkpoint, in hex. True if there are more."""
         left = limit
-        with self._engine.lock:
-            self._engine.writer.flush()
-            channel = self._channel(path)
-            # One at a time with contents: a delivery may be gone once the lock has been let go.
-            for page in self._pages(channel, dead, ids, 1 if contents else browsing.PAGE):
-                if contents and self._engine.writer.is_removing(page[0]):
-                    continue  # its payload may be gone already
-                rows = [_describe(delivery, contents) for delivery in page[:left]]
-                self._tell(emit, rows)
-                if len(rows) < len(page):
-                    return True
-                left = left and left - len(rows)
+        self._service.flush()
+        channel = self._channel(path)
+        for queue, page in self._pages(channel, dead, ids, 1 if contents else PAGE):
+            try:
+                rows = [_describe(channel, queue, delivery, contents) for delivery in page[:left]]
+            except LookupError:
+                if page[0].key not in queue.in_flight:
+                    raise
+                continue  # the write that consumes it has removed its payload
+            yield rows or None
+            if len(rows) < len(page):
+                return True
+            left = left and left - len(rows)
         return False
 
-    def remove_events(
-        self, *, path: str, dead: bool = False, ids: Sequence[int] = (), emit: Emit = ignore
-    ) -> Json:
-        """Without ids, all. Events that a consumer holds are left. Emits how many each turn dealt with."""
+    @streamed
+    def remove_events(self, *, path: str, dead: bool = False, ids: Sequence[int] = ()) -> Steps[Json]:
+        """Without ids, all. Events that a consumer holds are left. Emits how many each step dealt with."""
         counts = {"removed": 0, "held": 0}
-        with self._engine.lock:
-            for page in self._pages(self._channel(path), dead, ids):
-                unheld = [delivery for delivery in page if browsing.state_of(delivery) != "held"]
-                self._engine.writer.commit(housekeeping.dispose(self._broker, unheld, REMOVED))
-                counts["removed"] += len(unheld)
-                counts["held"] += len(page) - len(unheld)
-                self._tell(emit, len(page))
+        channel = self._channel(path)
+        for queue, page in self._pages(channel, dead, ids):
+            free = [delivery for delivery in page if delivery.key not in queue.in_flight]
+            if free:
+                self._service.commit(channel.dispose([(queue, free)], REMOVED))
+            counts["removed"] += len(free)
+            counts["held"] += len(page) - len(free)
+            yield len(page) or None
         return counts
 
-    def redo_events(self, *, path: str, ids: Sequence[int] = (), emit: Emit = ignore) -> Json:
+    @streamed
+    def redo_events(self, *, path: str, ids: Sequence[int] = ()) -> Steps[Json]:
         """Without ids, all. A dead letter is left if its subscription has ended or the channel is full."""
         counts = {"redone": 0, "orphaned": 0, "no_room": 0}
-        with self._engine.lock:
-            channel = self._channel(path)
-            for page in self._pages(channel, True, ids):
-                unheld = [letter for letter in page if browsing.state_of(letter) != "held"]
-                wanted = [letter for letter in unheld if browsing.can_redo(letter)]
-                letters = wanted[: browsing.room_for_redo(channel)]
-                if letters:
-                    self._commit_redo(channel, letters)
-                counts["redone"] += len(letters)
-                counts["orphaned"] += len(unheld) - len(wanted)
-                counts["no_room"] += len(wanted) - len(letters)
-                self._tell(emit, len(page))
+        channel = self._channel(path)
+        for queue, page in self._pages(channel, True, ids):
+            free = [letter for letter in page if letter.key not in queue.in_flight]
+            wanted = [letter for letter in free if letter.origin in channel.queues]
+            if letters := wanted[: channel.room_for_redo]:
+                self._service.commit(channel.redo(letters))
+            counts["redone"] += len(letters)
+            counts["orphaned"] += len(free) - len(wanted)
+            counts["no_room"] += len(wanted) - len(letters)
+            yield len(page) or None
         return counts
 
-    def _commit_redo(self, channel: Channel, letters: Sequence[Delivery]) -> None:
-        change = browsing.redo(self._broker, channel, letters)
-        channel.reserved += len(letters)  # or pushes could take the same room during the write
-        try:
-            self._engine.writer.commit(change)
-        finally:
-            channel.reserved -= len(letters)
+    def _pages(self, channel: Channel, dead: bool, ids: Sequence[int], size: int = PAGE) -> Iterator[Page]:
+        """The deliveries that are there at the start. An id that is not there fails before any is given."""
+        queues = [channel.dead_letters] if dead else [*channel.queues.values(), *channel.scheduled.values()]
+        newest = channel.ledger.next_id
+        if not ids:
+            for queue in queues:
+                yield from _scan(channel, queue, newest, size)
+            return
 
-    def _pages(
-        self, channel: Channel, dead: bool, ids: Sequence[int], size: int = browsing.PAGE
-    ) -> Iterator[list[Delivery]]:
-        """An id that is not there fails before the first page."""
-        places = self._places(channel, dead, set(ids)) if ids else None
-        for page in (
-            browsing.pages(channel, dead=dead, size=size) if places is None else browsing.at(places, size)
-        ):
-            yield page
-            self._engine.breathe()
-
-    def _places(self, channel: Channel, dead: bool, ids: set[int]) -> list[browsing.Place]:
-        places: list[browsing.Place] = []
+        keys: dict[Queue, list[bytes]] = {}
         missing = set(ids)
-        for page in browsing.search(channel, ids, dead=dead):
-            places += [(delivery.queue, delivery.key) for delivery in page]
-            missing -= {delivery.event.id for delivery in page}
-            self._engine.breathe()
+        for queue in queues:
+            # Most lie at the position of their id. Those with a priority, or moved, must be looked for.
+            direct = (
+                queue.find(queue.prefix + POSITION.pack(PLAIN_RANK, n))
+                for n in sorted(set(ids))
+                if n < newest
+            )
+            found = {each.id: each.key for each in direct if each and each.id == each.sequence}
+            wanted = set(ids) - found.keys()
+            for _, page in _scan(channel, queue, newest, PAGE) if wanted else ():
+                found |= {each.id: each.key for each in page if each.id in wanted}
+                yield queue, []
+            keys[queue] = list(found.values())
+            missing -= found.keys()
         if missing:
             listing = self._home.command("esevent", "list", channel.path, *["--dead"] * dead)
             kind = "dead letter" if dead else "queued event"
             raise CommandError(f"{channel.path} has no {kind} {min(missing)}; see which it has: {listing}")
-        return places
+        for queue, listed in keys.items():
+            for start in range(0, len(listed), size):
+                if not channel.removed:
+                    yield queue, list(filter(None, map(queue.find, listed[start : start + size])))
 
 
-def _describe(delivery: Delivery, contents: bool) -> Json:
-    channel = delivery.queue.channel
+def _scan(channel: Channel, queue: Queue, newest: int, size: int) -> Iterator[Page]:
+    cursor = queue.prefix
+    while not channel.removed and (page := queue.listing(cursor, size)):
+        cursor = page[-1].key
+        page = [delivery for delivery in page if delivery.sequence < newest]
+        if not (page or queue.indexed):  # it has one rank only, so the rest is newer too
+            break
+        yield queue, page
+
+
+def _describe(channel: Channel, queue: Queue, delivery: Delivery, contents: bool) -> Json:
+    if delivery.key in queue.in_flight:
+        state = "held"
+    elif delivery.key in queue.delayed or queue.id & SCHEDULED:
+        state = "retry"
+    else:
+        state = "dead" if queue is channel.dead_letters else "queued"
     row = {
-        "id": delivery.event.id,
-        "state": browsing.state_of(delivery),
+        "id": delivery.id,
+        "state": state,
         "consumer": None if channel.record.ptp else delivery.origin,
-        "size": delivery.event.size,
-        "since": delivery.event.accepted_at,
+        "size": delivery.size,
+        "since": delivery.accepted_at,
         "expires_at": delivery.expires_at or None,
         "failures": delivery.failures,
         "reason": delivery.reason,
@@ -124,6 +141,6 @@ def _describe(delivery: Delivery, contents: bool) -> Json:
     if contents:
         row |= {
             "payload": channel.payloads([delivery])[0].hex(),
-            "checkpoint": channel.checkpoint(delivery).hex(),
+            "checkpoint": channel.checkpoints([delivery])[0].hex(),
         }
     return row

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from eventservice.admin.base import Emit, Part
+from eventservice.admin.base import Emit, Part, unlocked
 from eventservice.core.records import ServiceRecord
-from eventservice.core.storage import SERVICE_KEY, Rows
+from eventservice.core.schema import SERVICE_KEY, Rows
 from eventservice.errors import Damaged
 
 BATCH_BYTES = 2 << 20  # small enough that encoding one does not hold the service's other threads up
@@ -36,9 +36,10 @@ def emit_in_batches(rows: Iterable[tuple[bytes, bytes]], emit: Emit) -> None:
 
 
 class Copying(Part):
+    @unlocked
     def snapshot(self, *, emit: Emit) -> None:
         """Emit every row as of one moment."""
-        emit_in_batches(self._engine.store.snapshot(), emit)
+        emit_in_batches(self._service.store.snapshot(), emit)
 
 
 class Target(Protocol):

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from eventservice.admin.base import Json, Part, check_static_group, new_channel
+from eventservice.admin.base import Json, Part, check_static_group, exclusive, new_channel
 from eventservice.admin.spelling import nearest
-from eventservice.core import catalog
+from eventservice.core.broker import check_name
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, GroupRecord
 from eventservice.core.settings import (
     DEFAULTS,
@@ -37,42 +37,42 @@ class Documents(Part):
     def export_configuration(self) -> Json:
         """A factory's channels belong to their clients, and are left out."""
         broker = self._broker
-        with self._engine.lock:
-            static = {c.path: c.record for c in broker.channels.values() if c.static}
-            groups = {name: _group_table(record) for name, record in sorted(broker.groups.items())}
-            document: Json = {
-                "service": DEFAULTS | broker.record.settings,
-                "groups": {name: table for name, table in groups.items() if table},
-                "channels": {path: _flags(static[path]) | static[path].settings for path in sorted(static)},
-            }
+        static = {c.path: c.record for c in broker.channels.values() if c.static}
+        groups = {name: _group_table(record) for name, record in sorted(broker.groups.items())}
+        document: Json = {
+            "service": DEFAULTS | broker.record.settings,
+            "groups": {name: table for name, table in groups.items() if table},
+            "channels": {path: _flags(static[path]) | static[path].settings for path in sorted(static)},
+        }
         return {name: section for name, section in document.items() if section}
 
+    @exclusive
     def import_configuration(self, *, document: Json, dry_run: bool = False) -> Json:
         """All or nothing. Returns the difference."""
         with _within("the file"):
             sections = _folded(document, SECTIONS)
         plan = _Plan()
-        with self._engine.exclusive() as broker:
-            with _within("[service]"):
-                service = replace(broker.record, settings=plan.service(broker.record.settings, sections))
-                check_exposure(DEFAULTS | service.settings)
-            channels = []
-            for path, table in _named_tables(sections, "channels"):
-                with _within(f'[channels."{path}"]'):
-                    existing = broker.channels.get(path)
-                    channels.append(plan.channel(path, existing.record if existing else None, table))
-            known = {*FACTORY_GROUPS, *(c.record.group for c in broker.channels.values())}
-            known.update(record.group for record in channels)
-            groups = []
-            for name, table in _named_tables(sections, "groups"):
-                with _within(f'[groups."{name}"]'):
-                    if name not in known:
-                        raise UsageError(f"this group has no channel; {_cure(name, known, 'add one to it')}")
-                    groups.append(plan.group(broker.groups.get(name, GroupRecord(name)), table))
-            if dry_run:
-                catalog.check_new(broker, [record for record in channels if not record.id], service)
-            elif plan.changes:
-                catalog.configure(broker, service=service, groups=groups, channels=channels)
+        broker = self._broker
+        with _within("[service]"):
+            service = replace(broker.record, settings=plan.service(broker.record.settings, sections))
+            check_exposure(DEFAULTS | service.settings)
+        channels = []
+        for path, table in _named_tables(sections, "channels"):
+            with _within(f'[channels."{path}"]'):
+                existing = broker.channels.get(path)
+                channels.append(plan.channel(path, existing.record if existing else None, table))
+        known = {*FACTORY_GROUPS, *(c.record.group for c in broker.channels.values())}
+        known.update(record.group for record in channels)
+        groups = []
+        for name, table in _named_tables(sections, "groups"):
+            with _within(f'[groups."{name}"]'):
+                if name not in known:
+                    raise UsageError(f"this group has no channel; {_cure(name, known, 'add one to it')}")
+                groups.append(plan.group(broker.groups.get(name, GroupRecord(name)), table))
+        if dry_run:
+            broker.check_new([record for record in channels if not record.id], service)
+        elif plan.changes:
+            broker.configure(service=service, groups=groups, channels=channels)
         return {"changes": plan.changes, "not_needed": sorted(plan.not_needed)}
 
 
@@ -101,8 +101,8 @@ class _Plan:
         group, slash, name = path.partition("/")
         if not slash:
             raise UsageError('name a channel with its group, in quotes: [channels."GROUP/CHANNEL"]')
-        catalog.check_name("group", group)
-        catalog.check_name("channel", name)
+        check_name("group", group)
+        check_name("channel", name)
         check_static_group(group)
         keys = _folded(table, {*SETTINGS, *NOT_NEEDED, *CHANNEL_FLAGS})
         given = {

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from eventservice import log
-from eventservice.core.storage import RECORDS
+from eventservice.core.commit import Commit
+from eventservice.core.schema import PROBE_KEY
 from eventservice.errors import Cause, Refused
-from eventservice.service.engine import Engine
+from eventservice.service.api import Service
 from eventservice.service.log_output import repeats
 
-PROBE_KEY = RECORDS + b"h"  # a crash or a backup can catch the row, and loading and auditing pass this by
 PROBE_SECONDS = 2  # between probes
-PATIENCE_SECONDS = 3
+TIMEOUT_SECONDS = 3
 
 T = TypeVar("T")
 
@@ -35,11 +35,11 @@ class Recent(Generic[T]):
         with self._lock:
             now = time.monotonic()
             if self._thread is None or (now >= self._stale_at and not self._thread.is_alive()):
-                self._result, self._overdue_at = None, now + PATIENCE_SECONDS
+                self._result, self._overdue_at = None, now + TIMEOUT_SECONDS
                 self._thread = threading.Thread(target=self._refresh, daemon=True)
                 self._thread.start()
-            thread, patience = self._thread, self._overdue_at - now
-        thread.join(patience)
+            thread, remaining = self._thread, self._overdue_at - now
+        thread.join(remaining)
         return self._result
 
     def _refresh(self) -> None:
@@ -53,27 +53,28 @@ class Recent(Generic[T]):
 
 
 class Health:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._probed = Recent(self._probe, PROBE_SECONDS)
         self._refusals_seen = 0
 
     def problem(self) -> str:
         """Empty when all is well."""
-        if self._engine.broker.stopping:
+        if self._service.broker.runtime.stopping:
             return Cause.SERVICE_STOPPING.meaning
         problem = self._probed.get()
-        return f"the store has not committed within {PATIENCE_SECONDS} s" if problem is None else problem
+        return f"the store has not committed within {TIMEOUT_SECONDS} s" if problem is None else problem
 
     def _probe(self) -> str:
         totals = repeats.totals()
         refusals = totals["disk_full"] + totals["write_failed"]
+        service = self._service
+        # A disk that has refused an event may still take one byte.
+        size = service.broker.settings["edsize"] if refusals > self._refusals_seen else 1
         try:
-            with self._engine.exclusive() as broker:
-                # A disk that has refused an event may still take one byte.
-                size = broker.settings["edsize"] if refusals > self._refusals_seen else 1
-                broker.store.write({PROBE_KEY: bytes(size)}, grows=True)
-                broker.store.write({PROBE_KEY: None}, grows=False)
+            # They share other callers' writes. A crash can leave the row behind, and loading ignores it.
+            service.run(service.commit, Commit.of_records({PROBE_KEY: bytes(size)}, grows=True))
+            service.run(service.commit, Commit.of_records({PROBE_KEY: None}))
         except Refused as refusal:
             return refusal.cause.meaning
         self._refusals_seen = refusals

@@ -10,7 +10,7 @@ from eventservice.admin.base import Json
 from eventservice.admin.health import Recent
 from eventservice.service.log_output import repeats
 
-FRESH_SECONDS = 1  # reading every channel holds the engine's lock
+FRESH_SECONDS = 1  # reading every channel holds the service's lock
 
 # name: the field of Admin.channels(), and what it means
 CHANNEL_COUNTERS = {
@@ -70,13 +70,15 @@ class Vitals(Collector):
 class Figures(Collector):
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
-        self._figures = Recent(lambda: [*self._service(), *_channels(admin.channels())], FRESH_SECONDS)
+        self._figures = Recent(
+            lambda: [*self._service(), *_channels(admin.call("channels", {}))], FRESH_SECONDS
+        )
 
     def collect(self) -> Iterator[Metric]:
         yield from self._figures.get() or ()  # a hung store must not hide that it is unhealthy
 
     def _service(self) -> Iterator[Metric]:
-        status, transactions = self._admin.status(), self._admin.transactions()
+        status, transactions = self._admin.status(), self._admin.call("transactions", {})
         for name, (field, meaning) in STORE_GAUGES.items():
             if status[field] is not None:
                 yield _gauge(f"store_{name}", meaning, status[field])

@@ -45,10 +45,10 @@ class SharedSystem:
 
     def _lead(self) -> bool:
         from eventservice.admin.admin import Admin
-        from eventservice.service.engine import Engine
+        from eventservice.service.api import Service
 
         if store := self._candidate.take(on_lost=lambda: None):
-            self._in_this_process = Admin(Engine(store, lambda: None, store.lease), self._home, None).call
+            self._in_this_process = Admin(Service(store, lambda: None, store.lease), self._home, None).call
         return store is not None
 
     def snapshot(self, emit: Callable[[Any], None]) -> None:

@@ -4,46 +4,50 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from eventservice.admin.base import Emit, Json, Part, ignore
+from eventservice.admin.base import Json, Part, Steps, exclusive, streamed, unlocked
 from eventservice.admin.disk import disk_status
-from eventservice.core import absence, admins, decisions, filtering, housekeeping, sessions, transactions
-from eventservice.core.channels import Channel, Proxy
-from eventservice.core.pressure import Pressure, pressures
+from eventservice.admin.pressure import Pressure, pressures
+from eventservice.core.channel import Channel
+from eventservice.core.proxy import DORMANT, NEW, Proxy
+from eventservice.core.records import Branch
+from eventservice.core.transaction import OPEN
 from eventservice.errors import CommandError
 
 
 class Watching(Part):
+    @unlocked
     def status(self) -> Json:
         running = self._running
         return {
             "running": running is not None,
-            "stopping": self._broker.stopping,
+            "stopping": self._broker.runtime.stopping,
             "pid": running and os.getpid(),
             "address": running and running.address,
             "home": str(self._home.path),
             "store_id": self._broker.record.store_id,
             "codeset": self._broker.record.stored_codeset,
-            "stored_bytes": self._broker.room.stored,
-            "quota": self._broker.room.quota,
-            "disk_bytes": self._engine.store.disk_bytes(),
+            "stored_bytes": self._broker.disk.used,
+            "quota": self._broker.disk.limit,
+            "disk_bytes": self._service.store.disk_bytes(),
             **disk_status(self._home),
             "copy_of": running.origin.original if running else "",
         }
 
     def channels(self, *, group: str = "", names: Sequence[str] = ()) -> list[Json]:
-        with self._engine.lock:
-            self._engine.writer.flush()
-            open_on = Counter(transaction.channel for transaction in self._broker.transactions)
-            chosen = self._channels(group, names) if group else self._broker.channels.values()
-            channels = sorted(chosen, key=lambda channel: channel.path)
-            filling = pressures(self._broker)
-            return [self._describe(channel, open_on[channel], filling.get(channel)) for channel in channels]
+        self._service.flush()
+        open_on = Counter(transaction.channel for transaction in self._broker.directory.transactions.all)
+        chosen = self._channels(group, names) if group else self._broker.channels.values()
+        channels = sorted(chosen, key=lambda channel: channel.path)
+        filling = pressures(self._broker)
+        return [self._describe(channel, open_on[channel], filling.get(channel)) for channel in channels]
 
     def _describe(self, channel: Channel, open_transactions: int, pressure: Pressure | None) -> Json:
         record = channel.record
-        group = self._broker.groups.get(record.group)
-        heads = [d for q in channel.queues.values() if q.length for d in (*q.oldest(1), *q.held.values())]
-        oldest = min((delivery.event.accepted_at for delivery in heads), default=None)
+        clients = self._broker.clients_of(channel)
+        heads = [
+            d for q in channel.queues.values() if q.length for d in (*q.oldest(1), *q.in_flight.values())
+        ]
+        oldest = min((delivery.accepted_at for delivery in heads), default=None)
         return {
             "group": record.group,
             "channel": record.name,
@@ -54,14 +58,14 @@ class Watching(Part):
             "tran": record.tran,
             "autodiscon": record.autodiscon,
             **channel.ledger.summary(),
-            "deliveries": sum(queue.length for queue in channel.queues.values()),
+            "deliveries": sum(map(channel.backlog, channel.queues.values())),
             "dead_letters": channel.dead_letters.length,
-            "max_clients": group.max_clients if group else 0,
+            "max_clients": channel.limits.max_clients,
             "edmax": channel.limits.edmax,
             "bytes": channel.ledger.size,
-            "oldest_age": None if oldest is None else max(self._broker.wall() - oldest, 0),
-            "consumers": len(channel.clients("consumer")),
-            "suppliers": len(channel.clients("supplier")),
+            "oldest_age": None if oldest is None else max(self._broker.runtime.wall() - oldest, 0),
+            "consumers": len(clients.connected("consumer")),
+            "suppliers": len(clients.connected("supplier")),
             "transactions": open_transactions,
             "pressure": pressure
             and pressure._asdict()
@@ -69,20 +73,27 @@ class Watching(Part):
         }
 
     def clients(self, *, path: str) -> list[Json]:
-        with self._engine.lock:
-            self._engine.writer.flush()
-            working = {transaction.reader for transaction in self._broker.transactions}
-            proxies = sorted(self._channel(path).proxies.values(), key=lambda proxy: proxy.record.id)
-            shown = [proxy for proxy in proxies if not proxy.dormant or proxy.driven]
-            return [self._describe_client(proxy, proxy in working) for proxy in shown]
+        self._service.flush()
+        proxies = sorted(
+            self._broker.clients_of(self._channel(path)).proxies.values(), key=lambda p: p.record.id
+        )
+        return [
+            self._describe_client(proxy)
+            for proxy in proxies
+            if proxy.state is not DORMANT or proxy.is_callback
+        ]
 
-    def _describe_client(self, proxy: Proxy, in_transaction: bool) -> Json:
-        record = proxy.record
-        waiting = proxy.call is not None and not proxy.driven
-        if not record.connected_at:
+    def _describe_client(self, proxy: Proxy) -> Json:
+        record, consumer = proxy.record, proxy.consumer
+        waiting = bool(consumer and consumer.call and not proxy.is_callback)
+        if proxy.state is NEW:
             state = "not connected"
+        elif proxy.stalled:
+            state = "stalled"
         else:
-            state = proxy.trouble or ("paused" if record.suspended else "waiting" if waiting else "connected")
+            state = proxy.link_state or (
+                "paused" if record.suspended else "waiting" if waiting else "connected"
+            )
         return {
             "id": record.id,
             "role": record.role,
@@ -92,75 +103,77 @@ class Watching(Part):
             "address": record.address,
             "state": state,
             "durable": proxy.durable,
-            "backlog": proxy.queue.length if proxy.queue else None,
-            "in_transaction": in_transaction,
+            "backlog": proxy.channel.backlog(consumer.queue) if consumer else None,
+            "in_transaction": proxy.transaction.running,
             "connected_at": record.connected_at or None,
-            "idle": (0 if waiting else self._broker.now() - proxy.last_seen) if self._running else None,
+            "idle": (0 if waiting else self._broker.runtime.now() - proxy.last_seen)
+            if self._running
+            else None,
         }
 
-    def reclaim(self, *, path: str, client_id: int, emit: Emit = ignore) -> int:
+    @streamed
+    @exclusive
+    def reclaim(self, *, path: str, client_id: int) -> Steps[int]:
         """Remove a client with its backlog, and return the size of that."""
-        with self._engine.exclusive() as broker:
-            channel = self._channel(path)
-            proxy = next((p for p in channel.proxies.values() if p.record.id == client_id), None)
-            if proxy is None:
-                listing = self._home.command(
-                    "esmonitorchnl", "-g", channel.record.group, "-c", channel.record.name
-                )
-                raise CommandError(f"{path} has no client {client_id}; see which it has: {listing}")
-            queue, backlog = proxy.subscription, proxy.own_backlog
-            absence.reclaim(broker, proxy)
-        with self._engine.lock:
-            while queue and not channel.removed and queue.unheld:
-                removed = housekeeping.empty(broker, queue, housekeeping.PER_TURN)
-                self._engine.breathe()
-                self._tell(emit, removed)
+        channel = self._channel(path)
+        proxies = self._broker.clients_of(channel).proxies.values()
+        proxy = next((each for each in proxies if each.record.id == client_id), None)
+        if proxy is None:
+            listing = self._home.command(
+                "esmonitorchnl", "-g", channel.record.group, "-c", channel.record.name
+            )
+            raise CommandError(f"{path} has no client {client_id}; see which it has: {listing}")
+        backlog = proxy.own_backlog
+        session = self._broker.sessions.by_name.get(proxy.record.session)
+        if session and session.record.source == channel.key:
+            session.fence(None, source="")
+        self._service.disconnect(proxy, "removed by an operator", tell_client=True)
+        yield None
+        while not channel.removed and (removed := channel.clear_abandoned()):
+            self._service.flush()
+            yield removed
+        self._service.flush()
         return backlog
 
+    @exclusive
     def tidy(self, *, path: str) -> Json:
         """Remove the admins with no proxies, and then the filters that are attached to nothing."""
-        with self._engine.exclusive() as broker:
-            channel = self._channel(path)
-            return {
-                "admins": admins.reclaim(broker, channel),
-                "filters": filtering.reclaim(broker, 0, channel),
-            }
+        clients = self._broker.clients_of(self._channel(path))
+        return {"admins": clients.remove_empty_admins(), "filters": clients.filters.remove_unused(0)}
 
     def transactions(self) -> Json:
-        broker = self._broker
-        with self._engine.lock:
-            return {
-                "open": [
-                    {
-                        "id": transaction.id,
-                        "channel": transaction.channel.path,
-                        "client": transaction.owner.label,
-                        "age": broker.now() - transaction.began_at,
-                        "remaining": max(transaction.deadline - broker.now(), 0),
-                        "held": len(transaction.held),
-                        "pushed": len(transaction.drafts),
-                        "rollback_only": transaction.doom is not None,
-                    }
-                    for transaction in sorted(broker.transactions, key=lambda each: each.began_at)
-                ],
-                "in_doubt": [
-                    {**branch._asdict(), "age": broker.wall() - broker.decisions[branch[:3]].decided_at}
-                    for branch in decisions.unfinished(broker)
-                ],
-            }
+        sessions, now, wall = self._broker.sessions, self._broker.runtime.now(), self._broker.runtime.wall()
+        return {
+            "open": [
+                {
+                    "id": transaction.id,
+                    "channel": transaction.channel.path,
+                    "client": transaction.owner.label,
+                    "age": now - transaction.began_at,
+                    "remaining": max(transaction.deadline - now, 0),
+                    "held": len(transaction.held),
+                    "pushed": sum(map(len, transaction.events.values())),
+                    "rollback_only": transaction.state is not OPEN,
+                }
+                for transaction in self._broker.directory.transactions.all
+            ],
+            "in_doubt": [
+                {**branch._asdict(), "age": wall - sessions.decisions[branch[:3]].decided_at}
+                for branch in sessions.unfinished()
+            ],
+        }
 
     def roll_back(self, *, transaction_id: int) -> None:
-        with self._engine.exclusive() as broker:
-            found = [each for each in broker.transactions if each.id == transaction_id]
-            if not found:
-                raise CommandError(f"no transaction {transaction_id} is open; estran list shows them")
-            transactions.spoil(broker, found[0])
+        found = [each for each in self._broker.directory.transactions.all if each.id == transaction_id]
+        if not found:
+            raise CommandError(f"no transaction {transaction_id} is open; estran list shows them")
+        found[0].abort()
 
+    @exclusive
     def resolve(self, *, branch: list[str | int]) -> bool | None:
         """As ES::Service::resolve, for recovery while the service is down."""
-        with self._engine.exclusive() as broker:
-            return sessions.resolve(broker, decisions.Branch._make(branch))
+        return self._broker.sessions.resolve(Branch._make(branch))
 
+    @exclusive
     def finish(self, *, branches: list[list[str | int]]) -> None:
-        with self._engine.exclusive() as broker:
-            decisions.finish(broker, [decisions.Branch._make(branch) for branch in branches])
+        self._broker.sessions.finish_branches([Branch._make(branch) for branch in branches])

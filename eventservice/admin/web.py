@@ -19,8 +19,8 @@ from eventservice.admin.health import Health
 from eventservice.admin.metrics import Figures, Vitals
 from eventservice.core.settings import join_address, split_address
 from eventservice.errors import CommandError, Refused
+from eventservice.service.api import Service
 from eventservice.service.callers import Callers, Networks
-from eventservice.service.engine import Engine
 
 MOST_CONNECTIONS = 64
 TEXT = "text/plain; charset=utf-8"
@@ -54,11 +54,11 @@ class WebServer(socketserver.ThreadingTCPServer):
         self.vitals.problem = problem
         self._answer(allowed)
 
-    def lead(self, engine: Engine, admin: Admin) -> None:
-        self._callers = engine.callers
-        self.vitals.problem, self.vitals.leading = Health(engine).problem, True
+    def lead(self, service: Service, admin: Admin) -> None:
+        self._callers = service.callers
+        self.vitals.problem, self.vitals.leading = Health(service).problem, True
         self.registry.register(Figures(admin))
-        self._answer(lambda: engine.broker.allowed)
+        self._answer(lambda: service.broker.allowed)
 
     def _answer(self, allowed: Callable[[], Networks]) -> None:
         self._allowed = allowed

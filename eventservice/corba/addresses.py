@@ -15,12 +15,11 @@ import omniORB
 from eventservice.corba import sockets
 from eventservice.corba.ior import Address, tcp_addresses
 from eventservice.corba.objects import Objects
-from eventservice.core.catalog import SERVICE_OBJECT
-from eventservice.core.channels import Channel
-from eventservice.core.records import Role
+from eventservice.core.channel import Channel
+from eventservice.core.records import SERVICE_OBJECT, Role
 from eventservice.core.settings import join_address, networks
+from eventservice.service.api import Service
 from eventservice.service.callers import LOOPBACK, Networks, is_among, refusal
-from eventservice.service.engine import Engine
 
 MAX_ADDRESSES = 32  # in one reference; each may cost a name look-up
 INWARD = LOOPBACK + networks("0.0.0.0 ::")  # these mean the service's machine, whoever names them
@@ -34,10 +33,10 @@ class _CallingBack(threading.local):
 _calling_back = _CallingBack()
 
 
-def guard_callbacks(engine: Engine) -> None:
+def guard_callbacks(service: Service) -> None:
     """Call this once the ORB has started."""
     own = (address.partition("%")[0] for address in omniORB.myIPAddresses())
-    engine.callers.this_machine = LOOPBACK + networks(" ".join(own))
+    service.callers.this_machine = LOOPBACK + networks(" ".join(own))
     # By default the ORB retries for ever when a forwarded call fails.
     omniORB.installTransientExceptionHandler(None, lambda *_: False)
 
@@ -48,7 +47,7 @@ def check_callback(objects: Objects, channel: Channel, role: Role, callback: str
     `owner` is the address of the client that gave the reference; by default, the current caller. Outside a
     call and without one, the reference has been accepted before, and its own address stands in.
     """
-    callers, allowed = objects.engine.callers, objects.engine.broker.allowed
+    callers, allowed = objects.service.callers, objects.service.broker.allowed
     if not owner and omniORB.currentCallInfo():
         owner = callers.current()
     listed = channel.limits.supallow if role == "supplier" else channel.limits.conallow

@@ -2,14 +2,13 @@
 
 from typing import Any, ClassVar
 
+from eventservice.corba.endpoints import EndpointServant
 from eventservice.corba.kinds import CLIENT_TYPES
-from eventservice.corba.nodes import NodeServant
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import property_value
-from eventservice.corba.references import channel_reference, proxy_reference
-from eventservice.corba.updates import Updates
-from eventservice.core import admins, clients
-from eventservice.core.channels import Admin
+from eventservice.core.clients import Clients
+from eventservice.core.notification.endpoint import DEFAULT_ADMIN, Admin
+from eventservice.core.proxy import Proxy
 from eventservice.core.records import Form, Mode, Role
 from eventservice.errors import Cause, Refused
 
@@ -17,43 +16,32 @@ import CosNotifyChannelAdmin
 import CosNotifyChannelAdmin__POA
 
 
-class AdminServant(NodeServant):
+class AdminServant(EndpointServant[Admin]):
     role: ClassVar[Role]
 
-    def subject(self) -> Admin:
-        key = self.key()
-        channel = self.broker.owner_of(key)
-        number = key.partition(".")[2]
-        admin = channel.admins.get((self.role, int(number))) if number.isdecimal() else None
-        if admin is None:
-            raise Refused(Cause.NO_SUCH_OBJECT)
-        self.engine.callers.check(
-            channel.limits.supallow if self.role == "supplier" else channel.limits.conallow
-        )
-        return admin
+    def find(self) -> Admin:
+        return self.service.find_admin(self.role, self.key())
 
-    def _admin(self) -> Admin:
-        with self.engine.lock:
-            return self.subject()
+    def _clients(self, admin: Admin) -> Clients:
+        return self.service.broker.clients_of(admin.channel)
 
     def _get_MyID(self) -> int:
-        return self._admin().record.id
+        return self.target().record.id
 
     def _get_MyChannel(self) -> Reference:
-        return channel_reference(self.objects, self._admin().channel)
+        return self.objects.channel_reference(self.target().channel)
 
     def _get_MyOperator(self) -> Any:
-        return CosNotifyChannelAdmin.OR_OP if self._admin().record.either else CosNotifyChannelAdmin.AND_OP
+        return CosNotifyChannelAdmin.OR_OP if self.target().record.either else CosNotifyChannelAdmin.AND_OP
 
     def destroy(self) -> None:
-        with self.changing() as admin:
-            admins.destroy(self.broker, admin)
+        self.change(lambda admin: self._clients(admin).destroy_admin(admin))
 
     def obtain(self, mode: Mode, form: Form) -> tuple[Reference, int]:
-        with self.engine.exclusive() as broker:
-            admin = self.subject()
-            proxy = clients.obtain(broker, admin.channel, self.role, mode, form, admin=admin.record.id)
-        return proxy_reference(self.objects, proxy), proxy.record.id
+        proxy = self.change(
+            lambda admin: self._clients(admin).obtain(self.role, mode, form, admin=admin.record.id)
+        )
+        return self.objects.proxy_reference(proxy), proxy.record.id
 
     def obtain_numbered(self, mode: Mode, client_type: Any) -> tuple[Reference, int]:
         try:
@@ -62,23 +50,27 @@ class AdminServant(NodeServant):
             if refusal.cause is not Cause.TOO_MANY_CLIENTS:
                 raise
         name = "MaxSuppliers" if self.role == "supplier" else "MaxConsumers"
-        limit = self._admin().channel.record.qos.get(name)
+        limit = self.target().channel.record.qos.get(name)
         if not limit:  # it was not this property's doing
             raise Refused(Cause.TOO_MANY_CLIENTS)
         raise CosNotifyChannelAdmin.AdminLimitExceeded(
             CosNotifyChannelAdmin.AdminLimit(name, property_value(name, limit))
         )
 
+    def _numbered(self) -> dict[int, Proxy]:
+        """CosEvent's proxies and sessions have no id that Notification knows of."""
+        members = self.read(lambda admin: self._clients(admin).members(admin))
+        return {each.record.id: each for each in members if each.record.form not in ("event", "session")}
+
     def numbers(self, mode: Mode) -> list[int]:
-        with self.engine.lock:
-            return [n for n, proxy in admins.numbered(self.subject()).items() if proxy.record.mode == mode]
+        return [number for number, proxy in self._numbered().items() if proxy.record.mode == mode]
 
     def look_up(self, number: int) -> Reference:
-        with self.engine.lock:
-            proxy = admins.look_up(self.subject(), number)
-        if proxy is None:
+        """A proxy's reference is its owner's secret, which the admin that everyone shares must keep."""
+        proxy = self._numbered().get(number)
+        if proxy is None or proxy.record.admin == DEFAULT_ADMIN:
             raise CosNotifyChannelAdmin.ProxyNotFound()
-        return proxy_reference(self.objects, proxy)
+        return self.objects.proxy_reference(proxy)
 
 
 def _servant_class(role: Role, proxy_role: Role) -> type[AdminServant]:
@@ -96,6 +88,6 @@ def _servant_class(role: Role, proxy_role: Role) -> type[AdminServant]:
     return type(f"{role}-admin", (AdminServant, skeleton), members | operations("push") | operations("pull"))
 
 
-def serve_admins(objects: Objects, updates: Updates) -> None:
+def serve_admins(objects: Objects) -> None:
     for servant_class in (_servant_class("consumer", "supplier"), _servant_class("supplier", "consumer")):
-        objects.serve(servant_class.__name__, servant_class(objects, updates))
+        objects.serve(servant_class.__name__, servant_class(objects))

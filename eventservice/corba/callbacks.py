@@ -10,8 +10,9 @@ from eventservice import wire
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.kinds import kind_of
 from eventservice.corba.objects import Objects, Reference
-from eventservice.core import absence, clients
-from eventservice.core.channels import Proxy
+from eventservice.core.channel import Channel
+from eventservice.core.proxy import Proxy
+from eventservice.core.records import ProxyRecord
 from eventservice.errors import Refused
 
 COURTESY_SECONDS = 5  # for calls that carry no event
@@ -25,13 +26,14 @@ NO_CONNECTION = (
 )
 
 
-def client_of(objects: Objects, proxy: Proxy, callback: str, seconds: float) -> Reference:
+def client_of(objects: Objects, channel: Channel, record: ProxyRecord, seconds: float) -> Reference:
     """Call this on the thread that will use the reference. 0 seconds is no timeout."""
     objects.may_call.wait()
-    check_callback(objects, proxy.channel, proxy.record.role, callback, proxy.record.address)
-    callback = wire.prefer_utf8(callback)
+    check_callback(objects, channel, record.role, record.callback, record.address)
     # _narrow could block, and would lose the timeout.
-    client = objects.orb.string_to_object(callback)._unchecked_narrow(kind_of(proxy.record).client_interface)
+    client = objects.orb.string_to_object(wire.prefer_utf8(record.callback))._unchecked_narrow(
+        kind_of(record).client_interface
+    )
     omniORB.setClientCallTimeout(client, int(seconds * 1000))
     return client
 
@@ -51,10 +53,10 @@ def unreachable(error: Exception) -> bool:
     return connection_failed(error) or isinstance(error, CORBA.TIMEOUT)
 
 
-def why_absent(objects: Objects, proxy: Proxy, callback: str) -> str:
+def why_absent(objects: Objects, channel: Channel, record: ProxyRecord) -> str:
     """Ask whether the client is there. Empty if it is."""
     try:
-        gone = client_of(objects, proxy, callback, COURTESY_SECONDS)._non_existent()
+        gone = client_of(objects, channel, record, COURTESY_SECONDS)._non_existent()
     except Refused as refusal:
         return str(refusal)
     except CORBA.SystemException as error:
@@ -63,20 +65,10 @@ def why_absent(objects: Objects, proxy: Proxy, callback: str) -> str:
     return "OBJECT_NOT_EXIST" if gone else ""
 
 
-def probe(objects: Objects, proxy: Proxy) -> None:
-    """Note whether the proxy's client is still there, and reclaim it if it has been away too long."""
-    engine, record = objects.engine, proxy.record
-    asked_at = proxy.probed_at = engine.broker.now()
-    reason = why_absent(objects, proxy, record.callback)
-    with engine.lock:
-        if not absence.probed(engine.broker, proxy, asked_at, reason):
-            return
-    with contextlib.suppress(Refused), engine.exclusive() as broker:  # else at the next probe
-        if absence.probed(broker, proxy, asked_at, reason):
-            clients.close(broker, proxy, absence.RECLAIMED)
+def probe(objects: Objects, proxy: Proxy, asked_at: float) -> None:
+    objects.service.probed(proxy, asked_at, why_absent(objects, proxy.channel, proxy.record))
 
 
-def say_goodbye(objects: Objects, proxy: Proxy) -> None:
+def disconnect(objects: Objects, channel: Channel, record: ProxyRecord) -> None:
     with contextlib.suppress(CORBA.Exception, Refused):
-        client = client_of(objects, proxy, proxy.record.callback, COURTESY_SECONDS)
-        getattr(client, kind_of(proxy.record).client_disconnect)()
+        getattr(client_of(objects, channel, record, COURTESY_SECONDS), kind_of(record).client_disconnect)()

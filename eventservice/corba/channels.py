@@ -1,63 +1,76 @@
-"""A channel's own servant."""
+"""A channel's own servant, and its ES::ChannelUtil."""
 
 from typing import Any
 
-from eventservice.corba.filters import FILTER_FACTORY
-from eventservice.corba.objects import Objects, Reference
+from eventservice.corba import replies
+from eventservice.corba.kinds import PROXY_KINDS
+from eventservice.corba.objects import FILTER_FACTORY, Objects, Reference
 from eventservice.corba.properties import QoSServant
-from eventservice.corba.references import admin_reference, factory_reference
-from eventservice.core import admins, catalog, qos
-from eventservice.core.channels import Channel
-from eventservice.core.records import Role
+from eventservice.corba.servant import Servant
+from eventservice.core.clients import Clients
+from eventservice.core.ledger import QUEUED
+from eventservice.core.notification import qos
+from eventservice.core.notification.endpoint import DEFAULT_ADMIN
+from eventservice.core.records import ROLES, Role
 from eventservice.errors import Cause, Refused
-from eventservice.stubs import ES__POA
+from eventservice.stubs import ES, ES__POA
 
 import CosNotifyChannelAdmin
 
 # Not bases in ES.idl, so that a program can link its stubs together with omniEvents' own.
 OMNIEVENTS_BASES = ("IDL:omni/omniEvents/EventChannel:1.0", "IDL:omg.org/FT/PullMonitorable:1.0")
 
+_PROXY_KIND = {
+    ("supplier", "push"): ES.PROXY_PUSH_CONSUMER,
+    ("supplier", "pull"): ES.PROXY_PULL_CONSUMER,
+    ("consumer", "push"): ES.PROXY_PUSH_SUPPLIER,
+    ("consumer", "pull"): ES.PROXY_PULL_SUPPLIER,
+}
 
-class ChannelServant(QoSServant, ES__POA.EventChannel):
+
+class ChannelServant(QoSServant[Clients], ES__POA.EventChannel):
     def __init__(self, objects: Objects, name: str) -> None:
         super().__init__(objects)
         self._name = name
 
-    def subject(self) -> Channel:
-        channel = self.broker.channels.get(self._name)
-        if channel is None:
-            raise Refused(Cause.NO_SUCH_OBJECT)
-        return channel
+    def find(self) -> Clients:
+        return self.service.find_channel(self._name)
+
+    def _check_caller(self, *roles: Role) -> None:
+        limits = self.target().channel.limits
+        for role in roles:
+            self.service.callers.check(limits.allowed(role))
 
     def _is_a(self, repository_id: str) -> bool:
         return repository_id in OMNIEVENTS_BASES  # the ORB asks only about what the skeleton is not
 
     def is_alive(self) -> bool:
-        return not self.subject().record.stopped
+        return not self.target().channel.record.stopped
 
     def create_util(self, _util_type: object) -> Reference:
-        return self.objects.reference("util", self.subject().record.token)
+        return self.objects.reference("util", self.target().channel.record.token)
 
     def destroy(self) -> None:
-        with self.engine.exclusive() as broker:
-            channel = self.subject()
-            self.engine.callers.check_both(channel.limits)
-            if channel.static:
-                raise Refused(Cause.STATIC_CHANNEL)
-            catalog.remove_channels(broker, [channel])
+        self._check_caller(*ROLES)
+        if self.target().channel.static:
+            raise Refused(Cause.STATIC_CHANNEL)
+        self.change(lambda clients: self.service.broker.remove_channels([clients.channel]))
 
     def _get_MyFactory(self) -> Reference:
-        self.subject()
-        return factory_reference(self.objects)
+        self.target()
+        return self.objects.factory_reference()
 
     def _get_default_filter_factory(self) -> Reference:
-        return self.objects.reference(FILTER_FACTORY, self.subject().record.token)
+        return self.objects.reference(FILTER_FACTORY, self.target().channel.record.token)
 
     # ---- Properties ----
 
-    def write_properties(self, properties: list[Any], table: qos.Table) -> None:
-        self.engine.callers.check_both(self.subject().limits)
-        super().write_properties(properties, table)
+    def scope(self) -> qos.Scope:
+        return self.read(Clients.scope)
+
+    def set_properties(self, request: qos.Request, table: qos.Table) -> None:
+        self._check_caller(*ROLES)
+        self.change(Clients.set_qos, request, table)
 
     def get_admin(self) -> list[Any]:
         return self.read_properties(qos.ADMIN)
@@ -67,32 +80,25 @@ class ChannelServant(QoSServant, ES__POA.EventChannel):
 
     # ---- Admins ----
 
-    def _channel_for(self, role: Role) -> Channel:
-        channel = self.subject()
-        self.engine.callers.check(channel.limits.supallow if role == "supplier" else channel.limits.conallow)
-        return channel
-
     def _new_admin(self, role: Role, operator: Any) -> tuple[Reference, int]:
-        either = operator == CosNotifyChannelAdmin.OR_OP
-        with self.engine.exclusive() as broker:
-            admin = admins.create(broker, self._channel_for(role), role, either=either)
-        return admin_reference(self.objects, admin), admin.record.id
+        self._check_caller(role)
+        admin = self.change(Clients.new_admin, role, operator == CosNotifyChannelAdmin.OR_OP)
+        return self.objects.admin_reference(admin), admin.record.id
 
     def _admin(self, role: Role, number: int) -> Reference:
-        admin = self.subject().admins.get((role, number))
+        admin = self.target().admins.get((role, number))
         if admin is None:
             raise CosNotifyChannelAdmin.AdminNotFound()
-        return admin_reference(self.objects, admin)
+        return self.objects.admin_reference(admin)
 
     def _admin_numbers(self, role: Role) -> list[int]:
-        with self.engine.lock:
-            return [number for of_role, number in self.subject().admins if of_role == role]
+        return self.read(lambda clients: [number for of_role, number in clients.admins if of_role == role])
 
     def for_consumers(self) -> Reference:
-        return self._admin("consumer", admins.DEFAULT)
+        return self._admin("consumer", DEFAULT_ADMIN)
 
     def for_suppliers(self) -> Reference:
-        return self._admin("supplier", admins.DEFAULT)
+        return self._admin("supplier", DEFAULT_ADMIN)
 
     _get_default_consumer_admin = for_consumers
     _get_default_supplier_admin = for_suppliers
@@ -114,3 +120,43 @@ class ChannelServant(QoSServant, ES__POA.EventChannel):
 
     def get_all_supplieradmins(self) -> list[int]:
         return self._admin_numbers("supplier")
+
+
+class UtilServant(Servant[Clients], ES__POA.ChannelUtil):
+    def find(self) -> Clients:
+        return self.service.broker.owner_of(self.key())
+
+    def local_begin(self, proxy: Reference) -> None:
+        self.service.local_begin(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+
+    def local_commit(self, proxy: Reference) -> None:
+        key = self.objects.key_of(proxy, PROXY_KINDS)
+        replies.before_commit(key)
+        self.service.local_commit(self.key(), key)
+
+    def local_rollback(self, proxy: Reference) -> None:
+        self.service.local_rollback(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+
+    def pull_wait(self, proxy: Reference) -> None:
+        self.service.pull_wait(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+
+    def pull_cancel(self, proxy: Reference) -> None:
+        self.service.pull_cancel(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+
+    def get_queue_length(self) -> int:
+        self.service.run(self.service.flush)  # push consumers' acks may be waiting
+        return self.target().channel.ledger.counts[QUEUED]
+
+    def get_consumer_count(self) -> int:
+        return len(self.read(Clients.connected, "consumer"))
+
+    def get_supplier_count(self) -> int:
+        return len(self.read(Clients.connected, "supplier"))
+
+    def get_proxys(self, wanted: Any) -> list[Any]:
+        records = [proxy.record for role in ROLES for proxy in self.read(Clients.connected, role)]
+        return [
+            ES.ProxyData(kind, record.address, int(record.connected_at), None)
+            for record in sorted(records, key=lambda record: record.id)
+            if wanted in (kind := _PROXY_KIND[record.role, record.mode], ES.ALL_PROXYS)
+        ]

@@ -6,23 +6,16 @@ from typing import Any
 
 from eventservice import wire
 from eventservice.corba.addresses import check_callback
-from eventservice.corba.nodes import FILTER, MAPPING_FILTER
-from eventservice.corba.objects import Objects, Reference
+from eventservice.corba.objects import FILTER, FILTER_FACTORY, MAPPING_FILTER, Objects, Reference
 from eventservice.corba.servant import Servant
-from eventservice.corba.updates import Recipient, Updates
-from eventservice.core import event_types, filtering
-from eventservice.core.channels import Channel, Filter
-from eventservice.core.filtering import Constraint, Entry
-from eventservice.core.qos import number_of
-from eventservice.core.routing import best_first, rules_of
+from eventservice.core.notification.filter import Constraint, Entry, Filter, Filters, NotFound, check_size
+from eventservice.core.notification.qos import number_of
 from eventservice.errors import Cause, Refused
-from eventservice.filters import GRAMMARS, FilterInput, InvalidConstraint, compile_constraint
+from eventservice.filters import GRAMMARS, FilterInput, InvalidConstraint
 
 import CosNotification
 import CosNotifyFilter
 import CosNotifyFilter__POA
-
-FILTER_FACTORY = "filter-factory"
 
 
 def _entry(expression: Any) -> Entry:
@@ -45,11 +38,11 @@ def _value(entry: Entry) -> wire.OpaqueAny:
 
 def _compiled(entries: Sequence[Entry]) -> list[Constraint]:
     """No lock may be held: this can take long."""
-    filtering.check_size(entries)
+    check_size(entries)
     constraints = []
     for entry in entries:
         try:
-            constraints.append(Constraint(entry, compile_constraint(entry["types"], entry["expression"])))
+            constraints.append(Constraint.compile(entry))
         except InvalidConstraint:
             raise CosNotifyFilter.InvalidConstraint(_expression(entry)) from None
     return constraints
@@ -59,29 +52,20 @@ def _compiled(entries: Sequence[Entry]) -> list[Constraint]:
 def _finding_constraints() -> Iterator[None]:
     try:
         yield
-    except filtering.NotFound as error:
+    except NotFound as error:
         raise CosNotifyFilter.ConstraintNotFound(error.number) from None
 
 
-def _check_caller(servant: Servant, channel: Channel) -> None:
-    """Filters serve both sides of a channel, so either list will do."""
-    limits = channel.limits
-    if limits.supallow and limits.conallow:
-        servant.engine.callers.check(limits.supallow + limits.conallow)
-
-
-class FilterFactoryServant(Servant, CosNotifyFilter__POA.FilterFactory):
-    def subject(self) -> Channel:
-        channel = self.broker.owner_of(self.key())
-        _check_caller(self, channel)
-        return channel
+class FilterFactoryServant(Servant[Filters], CosNotifyFilter__POA.FilterFactory):
+    def find(self) -> Filters:
+        clients = self.service.broker.owner_of(self.key())
+        self.service.callers.check_either(clients.channel.limits)
+        return clients.filters
 
     def _create(self, kind: str, grammar: str, default: Entry | None) -> Reference:
         if grammar not in GRAMMARS:
             raise CosNotifyFilter.InvalidGrammar()
-        with self.engine.exclusive() as broker:
-            made = filtering.create(broker, self.subject(), grammar, default)
-        return self.objects.reference(kind, made.record.key)
+        return self.objects.reference(kind, self.change(Filters.create, grammar, default).record.key)
 
     def create_filter(self, grammar: str) -> Reference:
         return self._create(FILTER, grammar, None)
@@ -90,26 +74,16 @@ class FilterFactoryServant(Servant, CosNotifyFilter__POA.FilterFactory):
         return self._create(MAPPING_FILTER, grammar, _result(default))
 
 
-class ConstraintsServant(Servant):
+class ConstraintsServant(Servant[Filter]):
     """What both kinds of filter do. They differ in what a constraint holds and what a match returns."""
 
     maps = False
 
-    def __init__(self, objects: Objects, updates: Updates) -> None:
-        super().__init__(objects)
-        self._updates = updates
-
-    def subject(self) -> Filter:
-        source = self.broker.find_filter(self.key())
-        if source is None or (source.record.default is not None) != self.maps:
+    def find(self) -> Filter:
+        found = self.service.find_filter(self.key())
+        if found.is_mapping != self.maps:
             raise Refused(Cause.NO_SUCH_OBJECT)
-        _check_caller(self, source.channel)
-        source.last_seen = self.broker.now()
-        return source
-
-    def source(self) -> Filter:
-        with self.engine.lock:
-            return self.subject()
+        return found
 
     def info(self, number: int, entry: Entry) -> Any:
         raise NotImplementedError
@@ -117,59 +91,38 @@ class ConstraintsServant(Servant):
     def outcome(self, event: FilterInput) -> Any:
         raise NotImplementedError
 
-    @contextmanager
-    def _changing(self) -> Iterator[Filter]:
-        with _finding_constraints(), self.engine.exclusive() as broker:
-            source = self.subject()
-            before = event_types.of_filter(source)
-            yield source
-            record = source.record
-            after = event_types.of_filter(source) if broker.find_filter(record.key) else event_types.Types()
-            if after != before:
-                for node in filtering.users(broker, source):
-                    self._updates.review(node.channel)
-                for callback in record.callbacks.values():
-                    recipient = Recipient(source.channel, "consumer", callback, "consumer", record.key)
-                    self._updates.tell(recipient, before, after)
-
     def add(self, entries: list[Entry]) -> list[Any]:
-        constraints = _compiled(entries)
-        with self._changing() as source:
-            numbers = filtering.edit(self.broker, source, add=constraints)
-        return list(map(self.info, numbers, entries))
+        return list(map(self.info, self.change(Filter.edit, add=_compiled(entries)), entries))
 
     def modify(self, removed: list[int], infos: list[Any], entries: list[Entry]) -> None:
         changed = list(zip((info.constraint_id for info in infos), _compiled(entries), strict=True))
-        with self._changing() as source:
-            filtering.edit(self.broker, source, change=changed, remove=removed)
+        with _finding_constraints():
+            self.change(Filter.edit, change=changed, remove=removed)
 
     def get(self, numbers: list[int]) -> list[Any]:
-        with _finding_constraints(), self.engine.lock:
-            found = filtering.look_up(self.subject(), numbers)
-        return [self.info(*each) for each in found]
+        with _finding_constraints():
+            return [self.info(*each) for each in self.read(Filter.look_up, numbers)]
 
     def get_all(self) -> list[Any]:
-        return [self.info(int(number), entry) for number, entry in self.source().record.constraints.items()]
+        return [self.info(number, each.entry) for number, each in self.target().constraints.items()]
 
     def remove_all(self) -> None:
-        with self._changing() as source:
-            filtering.edit(self.broker, source, remove=list(map(int, source.record.constraints)))
+        self.change(Filter.clear)
 
     def _get_constraint_grammar(self) -> str:
-        return self.source().record.grammar
+        return self.target().record.grammar
 
     def destroy(self) -> None:
-        with self._changing() as source:
-            filtering.destroy(self.broker, source)
+        self.change(lambda found: self.service.broker.clients_of(found.channel).filters.destroy(found))
 
     def match(self, data: wire.OpaqueAny) -> Any:
         return self.outcome(FilterInput(wire.value_of(data), structured=False))
 
     def match_structured(self, event: Any) -> Any:
-        return self.outcome(self.broker.payload_reader.subject(wire.pack_structured(event)))
+        return self.outcome(self.service.reader.filter_input(wire.pack_structured(event)))
 
     def match_typed(self, _properties: list[Any]) -> Any:
-        self.source()
+        self.target()
         raise CosNotifyFilter.UnsupportedFilterableData()
 
 
@@ -182,9 +135,7 @@ class FilterServant(ConstraintsServant, CosNotifyFilter__POA.Filter):
         return CosNotifyFilter.ConstraintInfo(_expression(entry), number)
 
     def outcome(self, event: FilterInput) -> bool:
-        with self.engine.lock:
-            rules = rules_of(self.subject())
-        return any(test(event) for test, _ in rules)
+        return any(each.test(event) for each in self.target().constraints.values())
 
     def add_constraints(self, expressions: list[Any]) -> list[Any]:
         return self.add(list(map(_entry, expressions)))
@@ -196,19 +147,17 @@ class FilterServant(ConstraintsServant, CosNotifyFilter__POA.Filter):
         if client is None:
             raise Refused(Cause.BAD_ARGUMENT)
         callback = self.objects.orb.object_to_string(client)
-        check_callback(self.objects, self.source().channel, "consumer", callback)
-        with self.engine.exclusive() as broker:
-            return filtering.add_callback(broker, self.subject(), callback)
+        check_callback(self.objects, self.target().channel, "consumer", callback)
+        return self.change(Filter.add_callback, callback)
 
     def detach_callback(self, number: int) -> None:
         try:
-            with self.engine.exclusive() as broker:
-                filtering.remove_callback(broker, self.subject(), number)
-        except filtering.NotFound:
+            self.change(Filter.remove_callback, number)
+        except NotFound:
             raise CosNotifyFilter.CallbackNotFound() from None
 
     def get_callbacks(self) -> list[int]:
-        return list(map(int, self.source().record.callbacks))
+        return list(map(int, self.target().record.callbacks))
 
 
 class MappingFilterServant(ConstraintsServant, CosNotifyFilter__POA.MappingFilter):
@@ -221,16 +170,13 @@ class MappingFilterServant(ConstraintsServant, CosNotifyFilter__POA.MappingFilte
         return CosNotifyFilter.MappingConstraintInfo(_expression(entry), number, _value(entry))
 
     def outcome(self, event: FilterInput) -> tuple[bool, wire.OpaqueAny]:
-        with self.engine.lock:
-            source = self.subject()
-            entries, rules = list(source.record.constraints.values()), rules_of(source)
-        for index in best_first(rules):
-            if rules[index][0](event):
-                return True, _value(entries[index])
+        for entry, test in self.read(Filter.best_first):
+            if test(event):
+                return True, _value(entry)
         return False, self._default()
 
     def _default(self) -> wire.OpaqueAny:
-        return _value(self.source().record.default or {})
+        return _value(self.target().record.default or {})
 
     def _get_default_value(self) -> wire.OpaqueAny:
         return self._default()
@@ -252,10 +198,7 @@ class MappingFilterServant(ConstraintsServant, CosNotifyFilter__POA.MappingFilte
         self.modify(removed, infos, self._entries([(i.constraint_expression, i.value) for i in infos]))
 
 
-def serve_filters(objects: Objects, updates: Updates) -> None:
-    for channel in objects.engine.broker.channels.values():
-        for source in channel.filters.values():
-            rules_of(source)  # compiled now, while no caller waits for the lock
+def serve_filters(objects: Objects) -> None:
     objects.serve(FILTER_FACTORY, FilterFactoryServant(objects))
-    objects.serve(FILTER, FilterServant(objects, updates))
-    objects.serve(MAPPING_FILTER, MappingFilterServant(objects, updates))
+    objects.serve(FILTER, FilterServant(objects))
+    objects.serve(MAPPING_FILTER, MappingFilterServant(objects))

@@ -9,25 +9,24 @@ from omniORB import interceptors
 from eventservice.corba.objects import Objects
 from eventservice.corba.servant import system_exception
 from eventservice.errors import Refused
-from eventservice.service import traffic
-from eventservice.service.engine import Engine
+from eventservice.service.api import Service
 from eventservice.wire.descriptors import struct_of
 
 # ---- Refusing a request before its object is looked up. Call these before the ORB starts ----
 
 
-def guard_calls(engine: Engine) -> None:
+def guard_calls(service: Service) -> None:
     """Apply -allow. It costs every call a little, which a loopback port need not pay."""
 
     def admit(_operation: str, _contexts: object, peer: dict[str, str]) -> None:
-        engine.callers.admit(peer["address"].removeprefix("giop:tcp:"), engine.broker.allowed)
+        service.callers.admit(peer["address"].removeprefix("giop:tcp:"), service.broker.allowed)
 
     interceptors.addServerReceiveRequest(_refusing(admit), True)
 
 
-def guard_lease(engine: Engine) -> None:
+def guard_lease(service: Service) -> None:
     """A deposed leader would answer OBJECT_NOT_EXIST, which is final, for what its successor has made."""
-    interceptors.addServerReceiveRequest(_refusing(lambda *_: engine.check_lease()))
+    interceptors.addServerReceiveRequest(_refusing(lambda *_: service.check_lease()))
 
 
 def _refusing(check: Callable[..., None]) -> Callable[..., None]:
@@ -44,7 +43,7 @@ def _refusing(check: Callable[..., None]) -> Callable[..., None]:
 
 
 class _Decoding(threading.local):
-    push: tuple[Engine, str] | None = None  # the servant clears this once the push has succeeded
+    push: tuple[Service, str] | None = None  # the servant clears this once the push has succeeded
 
 
 decoding = _Decoding()
@@ -55,11 +54,11 @@ def pass_key_first(objects: Objects, servant_class: Any, operation: str) -> None
 
     So the push gets a first argument of no bytes, whose constructor runs first and notes the proxy.
     """
-    engine, object_id = objects.engine, objects.current.get_object_id
+    service, object_id = objects.service, objects.current.get_object_id
 
     def note_key() -> str:
         key: str = object_id().decode("latin-1")
-        decoding.push = engine, key
+        decoding.push = service, key
         return key
 
     arguments, *rest = servant_class._omni_op_d[operation]
@@ -74,4 +73,4 @@ def watch_exceptions() -> None:
 def _exception_sent(*_: object) -> None:
     push, decoding.push = decoding.push, None
     if push:
-        traffic.push_refused(*push)
+        Service.push_refused(*push)

@@ -24,7 +24,7 @@ class Kind:
         return f"{self.form}-{self.mode}-{self.role}"
 
     @property
-    def driven(self) -> bool:
+    def is_callback(self) -> bool:
         return (self.role == "consumer") == (self.mode == "push")
 
     @property
@@ -79,7 +79,7 @@ KINDS = {(role, mode, form): Kind(role, mode, form) for form in _FORMS for role 
 CLIENT_TYPES = {getattr(CosNotifyChannelAdmin, f"{form.upper()}_EVENT"): form for form in _FORMS[1:]}
 
 PROXY_KINDS = tuple(
-    kind.name for kind in sorted(KINDS.values(), key=lambda kind: kind.driven)
+    kind.name for kind in sorted(KINDS.values(), key=lambda kind: kind.is_callback)
 )  # likeliest first
 
 

@@ -99,7 +99,7 @@ class Naming(threading.Thread):
         return found
 
     def _all_names(self) -> list[str]:
-        channels = list(self._objects.engine.broker.channels.values())
+        channels = list(self._objects.service.broker.channels.values())
         return [*FACTORIES, *(channel.path for channel in channels if channel.static)]
 
     def _add(self, names: Iterable[str]) -> None:
@@ -200,7 +200,7 @@ class Naming(threading.Thread):
         components = _components(name)
         holder = _resolve(root, components)
         is_ours = holder is not None and ours._is_equivalent(holder)
-        if name not in FACTORIES and name not in self._objects.engine.broker.channels:
+        if name not in FACTORIES and name not in self._objects.service.broker.channels:
             self._bound.discard(name)
             self._conceded.discard(name)
             self._rivals.pop(name, None)
@@ -250,7 +250,7 @@ class Naming(threading.Thread):
 
     def _without_channel(self, root: Reference) -> Iterator[str]:
         """Bound paths that match no channel. Ours among them were removed while the service was down."""
-        channels = self._objects.engine.broker.channels
+        channels = self._objects.service.broker.channels
         for group in _names(root, CosNaming.ncontext):
             with suppress(CORBA.Exception):  # someone else's context may be anywhere, or gone
                 names = _names(_context(root.resolve([_component(group)])), CosNaming.nobject)

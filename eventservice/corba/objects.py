@@ -1,36 +1,43 @@
 """Making references, and recognising our own.
 
-Each interface has one POA with one default servant, which finds its subject by the object id at every
+Each interface has one POA with one default servant, which finds its target by the object id at every
 call. So nothing is activated per proxy, and references outlive the process. Only objects with readable
 keys (channels, factories) are activated one by one.
 """
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omniORB import CORBA, PortableServer
 
-from eventservice.service.engine import Engine
+from eventservice.corba.kinds import kind_of
+from eventservice.core.channel import Channel
+from eventservice.core.notification.endpoint import Admin
+from eventservice.core.proxy import Proxy
+from eventservice.core.records import NOTIFICATION
+from eventservice.service.api import Service
+from eventservice.stubs import ES
 
-if TYPE_CHECKING:
-    from eventservice.corba.servant import Servant
+import CosNotifyChannelAdmin
 
 Reference = Any  # omniORBpy's objects are untyped
 
+FILTER, MAPPING_FILTER, FILTER_FACTORY = "filter", "mapping-filter", "filter-factory"  # kinds of object
+
 
 class Objects:
-    def __init__(self, orb: Any, engine: Engine) -> None:
+    def __init__(self, orb: Any, service: Service) -> None:
         self.orb = orb
-        self.engine = engine
+        self.service = service
         self.current = orb.resolve_initial_references("POACurrent")
         self._root = orb.resolve_initial_references("RootPOA")
         self._named_poa = orb.resolve_initial_references("omniINSPOA")
         self._poas: dict[str, tuple[Any, str]] = {}
         self._named: set[str] = set()
         self.may_call = threading.Event()  # clear while this store is a copy of one that still runs
-        self.publishing = threading.Lock()  # orders publishing and withdrawing; never held with the engine's
+        self.publishing = threading.Lock()  # orders publishing and withdrawing; never held with the service's
 
-    def serve(self, kind: str, servant: "Servant") -> None:
+    def serve(self, kind: str, servant: Any) -> None:
         """`kind` is part of every reference, so it must never change."""
         root = self._root
         policies = [
@@ -57,7 +64,7 @@ class Objects:
                 continue
         return ""
 
-    def publish(self, key: str, servant: "Servant") -> None:
+    def publish(self, key: str, servant: Any) -> None:
         if key not in self._named:
             self._named_poa.activate_object_with_id(key.encode(), servant)
             self._named.add(key)
@@ -69,6 +76,18 @@ class Objects:
 
     def named_reference(self, key: str, repository_id: str) -> Reference:
         return self._named_poa.create_reference_with_id(key.encode(), repository_id)
+
+    def channel_reference(self, channel: Channel) -> Reference:
+        return self.named_reference(channel.key, ES.EventChannel._NP_RepositoryId)
+
+    def factory_reference(self) -> Reference:
+        return self.named_reference(NOTIFICATION, CosNotifyChannelAdmin.EventChannelFactory._NP_RepositoryId)
+
+    def admin_reference(self, admin: Admin) -> Reference:
+        return self.reference(f"{admin.record.role}-admin", f"{admin.channel.record.token}.{admin.record.id}")
+
+    def proxy_reference(self, proxy: Proxy) -> Reference:
+        return self.reference(kind_of(proxy.record).name, proxy.record.key)
 
     def open(self) -> None:
         """Take calls. Everything must be served by now, or a client could be told that it does not exist."""

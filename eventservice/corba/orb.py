@@ -15,12 +15,12 @@ from eventservice import giop, wire
 from eventservice.corba.connections import Connections
 from eventservice.corba.interceptors import watch_exceptions
 from eventservice.corba.text import survive_garbled_names
-from eventservice.core.settings import LARGEST_EVENT, is_wildcard, join_address, split_address
+from eventservice.core.settings import MAX_EVENT_BYTES, is_wildcard, join_address, split_address
 from eventservice.errors import CommandError
-from eventservice.service.engine import Engine
+from eventservice.service.api import Service
 
 # Above the largest -edsize, so that a large event gets IMP_LIMIT; a larger message closes the connection.
-MAX_MESSAGE = LARGEST_EVENT + (2 << 20)
+MAX_MESSAGE = MAX_EVENT_BYTES + (2 << 20)
 CONNECT_TIMEOUT_MS = 5000
 
 
@@ -92,8 +92,8 @@ def watch_calls_closely() -> None:
     ctypes.c_bool.in_dll(giop.library, "_ZN4omni13orbParameters24connectionWatchImmediateE").value = True
 
 
-def listen(orb: Any, engine: Engine, ready: threading.Event) -> None:
-    """Bind the port, and tell the engine of its connections. None is served until `ready` is set."""
+def listen(orb: Any, service: Service, ready: threading.Event) -> None:
+    """Bind the port, and tell the service of its connections. None is served until `ready` is set."""
 
     def current() -> str:
         request = giop.current_request()
@@ -101,10 +101,10 @@ def listen(orb: Any, engine: Engine, ready: threading.Event) -> None:
 
     def hold() -> None:
         ready.wait()  # even with every POA on hold, omniORB answers OBJECT_NOT_EXIST for one not yet made
-        engine.hold_if_deposed()
+        service.hold_if_deposed()
 
-    engine.callers.current = current
-    connections = Connections(engine.callers, lambda: engine.broker.allowed, hold)
+    service.callers.current = current
+    connections = Connections(service.callers, lambda: service.broker.allowed, hold)
     omniORB.registerConnectionInfoFn(connections.on_event)
     try:
         orb.resolve_initial_references("RootPOA")

@@ -7,10 +7,10 @@ from typing import Any
 from omniORB import CORBA
 
 from eventservice import wire
-from eventservice.corba.forms import NO_ANY
-from eventservice.corba.servant import Servant
-from eventservice.core import qos
-from eventservice.core.qos import Node, Place, Problem, Range, Request, Table
+from eventservice.corba.events import NO_ANY
+from eventservice.corba.servant import Servant, Target
+from eventservice.core.notification import qos
+from eventservice.core.notification.qos import Problem, Range, Request, Scope, Table
 
 import CosNotification
 
@@ -63,23 +63,20 @@ def refusing(table: Table) -> Iterator[None]:
         raise unsupported(error.problems, table) from None
 
 
-class QoSServant(Servant):
-    def subject(self) -> Node:
+class QoSServant(Servant[Target]):
+    def scope(self) -> Scope:
         raise NotImplementedError
 
-    def place(self) -> Place:
-        with self.engine.lock:
-            return Place.of(self.subject())
+    def set_properties(self, request: Request, table: Table) -> None:
+        raise NotImplementedError
 
     def read_properties(self, table: Table) -> list[Any]:
-        listing = self.place().listing(table)
+        listing = self.scope().listing(table)
         return [CosNotification.Property(name, property_value(name, n)) for name, n in listing.items()]
 
     def write_properties(self, properties: list[Any], table: Table) -> None:
-        request = request_of(properties)
-        with refusing(table), self.engine.exclusive() as broker:
-            qos.change(broker, self.subject(), request, table)
-            self.engine.writer.flush()  # a lowered bound discards now
+        with refusing(table):
+            self.set_properties(request_of(properties), table)
 
     def get_qos(self) -> list[Any]:
         return self.read_properties(qos.QOS)
@@ -88,7 +85,7 @@ class QoSServant(Servant):
         self.write_properties(properties, qos.QOS)
 
     def validate_qos(self, properties: list[Any]) -> list[Any]:
-        place, request = self.place(), request_of(properties)
+        scope, request = self.scope(), request_of(properties)
         with refusing(qos.QOS):
-            place.check(request, qos.QOS)
-        return other_ranges({name: place.available(name) for name in place.listing(qos.QOS)}, request)
+            scope.check(request, qos.QOS)
+        return other_ranges({name: scope.available(name) for name in scope.listing(qos.QOS)}, request)

@@ -1,99 +1,84 @@
 """The servants of all proxies. Each kind is this one class under its own operation names."""
 
+import time
 from typing import Any, ClassVar
 
 from eventservice.corba import callbacks
 from eventservice.corba.addresses import check_callback
-from eventservice.corba.forms import CODECS, Codec, check_headers
+from eventservice.corba.endpoints import EndpointServant
+from eventservice.corba.events import CODECS, Codec, check_headers
 from eventservice.corba.interceptors import decoding, pass_key_first
 from eventservice.corba.kinds import KINDS, PROXY_KINDS, Kind
-from eventservice.corba.nodes import NodeServant
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import other_ranges, refusing, request_of
-from eventservice.corba.references import admin_reference
 from eventservice.corba.replies import Reply, track_results
 from eventservice.corba.threads import require_callback_thread
-from eventservice.corba.updates import Updates, from_types
-from eventservice.core import clients, event_types, headers, qos
-from eventservice.core.calls import wake_all
-from eventservice.core.channels import Proxy
+from eventservice.corba.updates import from_types
+from eventservice.core.notification import qos
+from eventservice.core.proxy import CONNECTED, NEW, Proxy
 from eventservice.core.records import Role
-from eventservice.errors import Cause, Refused
-from eventservice.service import traffic
+from eventservice.errors import Cause, Disconnected, Refused
 
 import CosNotifyChannelAdmin
 from CosNotifyChannelAdmin import ALL_NOW_UPDATES_OFF, ALL_NOW_UPDATES_ON, NONE_NOW_UPDATES_ON
 
 
-class ProxyServant(NodeServant):
+class ProxyServant(EndpointServant[Proxy]):
     kind: ClassVar[Kind]
     codec: ClassVar[Codec]
 
-    def subject(self) -> Proxy:
-        return self.engine.proxy(self.key())
+    def find(self) -> Proxy:
+        return self.service.find_proxy(self.key())
 
     def connect(self, client: Reference) -> None:
-        engine = self.engine
-        with engine.lock:
-            proxy = self.subject()
-        if client is not None and proxy.driven and proxy.durable and proxy.counted and not proxy.trouble:
-            callbacks.probe(self.objects, proxy)  # its owner may have restarted with no event to show it
+        proxy = self.target()
+        again = proxy.is_callback and proxy.durable and proxy.state is CONNECTED
+        if client is not None and again and not proxy.link_state:
+            # Its owner may have restarted, with no event to show that the old address is dead.
+            callbacks.probe(self.objects, proxy, self.read(Proxy.start_probe))
         callback = "" if client is None else self.objects.orb.object_to_string(client)
         if callback:
             check_callback(self.objects, proxy.channel, proxy.record.role, callback)
-        if proxy.driven and not proxy.record.connected_at:
+        if proxy.is_callback and proxy.state is NEW:
             require_callback_thread()
-        link = self.objects.key_of(client, PROXY_KINDS)
-        with self.changing() as proxy:
-            clients.connect(
-                self.broker, proxy, address=engine.callers.current(), callback=callback, link=link
-            )
+        self.service.connect(self.key(), callback, self.objects.key_of(client, PROXY_KINDS))
 
     def disconnect(self) -> None:
-        with self.changing() as proxy:
-            clients.close(self.broker, proxy, "the client disconnected", tell_client=True)
+        self.change(self.service.disconnect, "the client disconnected", tell_client=True)
 
     def accept(self, key: str, argument: Any) -> None:
-        drafts = self.codec.drafts(argument)
+        events = self.codec.events(argument)
         if self.codec.has_headers:
-            check_headers(drafts, self.place)
-        traffic.push(self.engine, key, drafts)
+            check_headers(events, self.scope)
+        self.service.push(key, events)
         decoding.push = None
 
-    def hand_over(self, most: int = 1, *, wait: bool = True) -> Reply:
+    def hand_over(self, max_events: int = 1, *, wait: bool = True) -> Reply:
+        if max_events < 1:
+            raise Refused(Cause.BAD_ARGUMENT)
         reply = Reply(key := self.key())
-        if payloads := traffic.pull(self.engine, key, self._batch(most), wait=wait, reply=reply):
+        if payloads := self.service.pull(key, min(max_events, qos.MAX_PULL), wait=wait, reply=reply):
             return reply.send(self.codec.argument, payloads)
         return reply.send_nothing(self.codec.nothing)
 
-    def try_hand_over(self, most: int = 1) -> Reply:
-        return self.hand_over(most, wait=False)
-
-    def _batch(self, most: int) -> int:
-        if most < 1:
-            raise Refused(Cause.BAD_ARGUMENT)
-        return most if most == 1 else min(most, qos.LARGEST_PULL, self.place().in_force("MaximumBatchSize"))
+    def try_hand_over(self, max_events: int = 1) -> Reply:
+        return self.hand_over(max_events, wait=False)
 
     # ---- What only Notification's skeletons have ----
 
     def _get_MyType(self) -> Any:
-        self.place()
+        self.target()
         return self.kind.proxy_type
 
     def _get_MyAdmin(self) -> Reference:
-        with self.engine.lock:
-            admin = self.subject().admin
-        return admin_reference(self.objects, admin)
+        return self.objects.admin_reference(self.target().admin)
 
     def _suspend(self, suspended: bool, if_already: Any) -> None:
-        with self.engine.exclusive() as broker:
-            proxy = self.subject()
-            if not proxy.record.connected_at:
-                raise CosNotifyChannelAdmin.NotConnected()
-            if proxy.record.suspended == suspended:
+        try:
+            if not self.change(Proxy.suspend, suspended):
                 raise if_already()
-            broker.save(proxy, suspended=suspended)
-            wake_all([proxy])
+        except Disconnected:
+            raise CosNotifyChannelAdmin.NotConnected() from None
 
     def suspend_connection(self) -> None:
         self._suspend(True, CosNotifyChannelAdmin.ConnectionAlreadyInactive)
@@ -102,14 +87,12 @@ class ProxyServant(NodeServant):
         self._suspend(False, CosNotifyChannelAdmin.ConnectionAlreadyActive)
 
     def _obtain_types(self, role: Role, mode: Any) -> list[Any]:
-        wants_updates = mode in (ALL_NOW_UPDATES_ON, NONE_NOW_UPDATES_ON)
-        with self.engine.exclusive() as broker:
-            proxy = self.subject()
-            if proxy.record.wants_updates != wants_updates:
-                broker.save(proxy, wants_updates=wants_updates)
-            if mode not in (ALL_NOW_UPDATES_ON, ALL_NOW_UPDATES_OFF):
-                return []
-            return from_types(event_types.of_channel(broker, proxy.channel, role))
+        self.change(lambda proxy: proxy.save(wants_updates=mode in (ALL_NOW_UPDATES_ON, NONE_NOW_UPDATES_ON)))
+        if mode not in (ALL_NOW_UPDATES_ON, ALL_NOW_UPDATES_OFF):
+            return []
+        return from_types(
+            self.read(lambda proxy: self.service.broker.clients_of(proxy.channel).event_types(role))
+        )
 
     def obtain_offered_types(self, mode: Any) -> list[Any]:
         return self._obtain_types("supplier", mode)
@@ -118,10 +101,10 @@ class ProxyServant(NodeServant):
         return self._obtain_types("consumer", mode)
 
     def validate_event_qos(self, properties: list[Any]) -> list[Any]:
-        place, request = self.place(), request_of(properties)
+        scope, request = self.scope(), request_of(properties)
         with refusing(qos.QOS):
-            headers.HeadedDraft(b"", request, self.broker.wall()).check(place)
-        return other_ranges(headers.available(place), request)
+            qos.EventWithQos(b"", request, time.time()).check(scope)
+        return other_ranges(scope.available_per_event(), request)
 
 
 def _servant_class(kind: Kind) -> type[ProxyServant]:
@@ -131,20 +114,20 @@ def _servant_class(kind: Kind) -> type[ProxyServant]:
         kind.connect: ProxyServant.connect,
         kind.disconnect: ProxyServant.disconnect,
     }
-    if not kind.driven and kind.role == "supplier":
+    if not kind.is_callback and kind.role == "supplier":
         members[kind.transfer] = ProxyServant.accept
-    elif not kind.driven:
+    elif not kind.is_callback:
         members[kind.transfer] = ProxyServant.hand_over
         members[f"try_{kind.transfer}"] = ProxyServant.try_hand_over
     return type(kind.name, (ProxyServant, kind.skeleton), members)
 
 
-def serve_proxies(objects: Objects, updates: Updates) -> None:
+def serve_proxies(objects: Objects) -> None:
     for kind in KINDS.values():
         servant_class = _servant_class(kind)
-        if not kind.driven and kind.role == "supplier":
+        if not kind.is_callback and kind.role == "supplier":
             pass_key_first(objects, servant_class, kind.transfer)
-        elif not kind.driven:
+        elif not kind.is_callback:
             track_results(servant_class, kind.transfer)
             track_results(servant_class, f"try_{kind.transfer}")
-        objects.serve(kind.name, servant_class(objects, updates))
+        objects.serve(kind.name, servant_class(objects))

@@ -1,19 +1,24 @@
-"""What every servant shares: opaque anys, and errors as CORBA exceptions."""
+"""What every servant shares: opaque anys, errors as CORBA exceptions, and finding the call's target."""
 
 import traceback
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
 from omniORB import CORBA
 
 from eventservice import log, wire
 from eventservice.corba.objects import Objects
 from eventservice.corba.text import garbled, refuse_if_garbled
+from eventservice.core.broker import Broker
 from eventservice.errors import AlreadyConnected, Cause, Disconnected, Fenced, NoSuchChannel, Refused
 from eventservice.stubs import ES
 
 import CosEventChannelAdmin
 import CosEventComm
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Target = TypeVar("Target")
 
 
 def system_exception(cause: Cause) -> Any:
@@ -40,7 +45,7 @@ def _translated(error: Exception) -> Any:
 
 
 def _guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(self: "Servant", *arguments: Any) -> Any:
+    def guarded(self: object, *arguments: Any) -> Any:
         try:
             if garbled:
                 refuse_if_garbled()
@@ -51,13 +56,14 @@ def _guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-class Servant:
-    """Comes before the skeleton among a servant's bases. Mixins need not derive from it."""
+class Servant(Generic[Target]):
+    """Comes before the skeleton among a servant's bases. It stands for one kind of object in the core."""
 
     _NP_RepositoryId: ClassVar[str]
     _omni_op_d: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if hasattr(cls, "_omni_op_d"):
             wire.patch_skeleton(cls)
             for name in (*cls._omni_op_d, "_non_existent"):
@@ -66,24 +72,41 @@ class Servant:
 
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
-        self.engine = objects.engine
-        self.broker = objects.engine.broker
+        self.service = objects.service
         self._object_id = objects.current.get_object_id
 
     def key(self) -> str:
         """The object id of the current call."""
         return self._object_id().decode("latin-1")  # type: ignore[no-any-return]
 
-    def subject(self) -> object:
-        """What the current call is about. Called with the lock held; raises if that is gone."""
-        return self
+    def find(self) -> Target:
+        """The current call's target; raises if that is gone. Only `read` and `change` may call this."""
+        raise NotImplementedError
+
+    def read(self, verb: Callable[Concatenate[Target, P], T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self.service.run(lambda: verb(self.find(), *arguments, **keywords))
+
+    def change(
+        self, verb: Callable[Concatenate[Target, P], T], *arguments: P.args, **keywords: P.kwargs
+    ) -> T:
+        return self.service.run_exclusive(lambda: verb(self.find(), *arguments, **keywords))
+
+    def target(self) -> Target:
+        """For what never changes about it, or is replaced whole, such as its record."""
+        return self.service.run(self.find)
 
     def _non_existent(self) -> bool:
-        with self.engine.lock:
-            try:
-                self.subject()
-            except Refused as refusal:
-                if refusal.cause is not Cause.NO_SUCH_OBJECT:
-                    raise
-                return True
+        try:
+            self.target()
+        except Refused as refusal:
+            if refusal.cause is not Cause.NO_SUCH_OBJECT:
+                raise
+            return True
         return False
+
+
+class SingletonServant(Servant[Broker]):
+    """Stands for the service as a whole."""
+
+    def find(self) -> Broker:
+        return self.service.broker

@@ -5,17 +5,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 from eventservice import wire
-from eventservice.corba.forms import NO_ANY, any_draft, check_headers, structured_draft
+from eventservice.corba.events import NO_ANY, any_event, check_headers, structured_event
 from eventservice.corba.objects import Reference
-from eventservice.corba.references import channel_reference
-from eventservice.corba.servant import Servant
-from eventservice.core import decisions, sessions
-from eventservice.core.catalog import SERVICE_OBJECT
-from eventservice.core.decisions import Branch
-from eventservice.core.qos import Place
-from eventservice.core.sessions import Work
+from eventservice.corba.servant import Servant, SingletonServant
+from eventservice.core.backoff import Failure
+from eventservice.core.broker import Broker
+from eventservice.core.event import Delivery
+from eventservice.core.notification.qos import Scope
+from eventservice.core.records import SERVICE_OBJECT, Branch
+from eventservice.core.session import Session, Work, key_digest
 from eventservice.errors import Cause, Fenced, NoSuchChannel, Refused
-from eventservice.service.sessions import Holder, Outgoing, Received
+from eventservice.service.api import Handle, Outgoing
 from eventservice.stubs import ES, ES__POA
 
 T = TypeVar("T")
@@ -25,13 +25,14 @@ def _branch(branch: Any) -> Branch:
     return Branch(branch.session_name, branch.epoch, branch.number, branch.database)
 
 
-def _received(event: Received) -> Any:
-    if wire.is_structured(event.payload):
-        body = ES.Event(ES.STRUCTURED_FORM, wire.to_structured(event.payload))
+def _received(delivery: Delivery, payload: bytes, checkpoint: bytes) -> Any:
+    if wire.is_structured(payload):
+        body = ES.Event(ES.STRUCTURED_FORM, wire.to_structured(payload))
     else:
-        body = ES.Event(ES.ANY_FORM, wire.to_any(event.payload))
-    checkpoint = wire.to_any(event.checkpoint) if event.checkpoint else NO_ANY
-    return ES.Received(event.id, event.failures, body, checkpoint)
+        body = ES.Event(ES.ANY_FORM, wire.to_any(payload))
+    return ES.Received(
+        delivery.id, delivery.failures, body, wire.to_any(checkpoint) if checkpoint else NO_ANY
+    )
 
 
 def _work(changes: Any) -> Work:
@@ -46,110 +47,109 @@ def _work(changes: Any) -> Work:
     )
 
 
-class SessionServant(Servant, ES__POA.Session):
-    def _holder(self) -> Holder:
+class SessionServant(Servant[Session], ES__POA.Session):
+    def _handle(self) -> Handle:
         token, _, rest = self.key().partition(".")
         epoch, _, store_id = rest.partition(".")
-        if store_id != self.broker.record.store_id:  # a backup knows the session, but not its later commits
+        if (
+            store_id != self.service.broker.record.store_id
+        ):  # a backup knows the session, but not its later commits
             raise Refused(Cause.NO_SUCH_OBJECT)
-        return Holder(self.engine, token, int(epoch) if epoch.isdecimal() else 0)
+        return Handle(token, int(epoch) if epoch.isdecimal() else 0)
 
-    def subject(self) -> object:
-        if self.key().partition(".")[0] not in self.broker.sessions:
-            raise Refused(Cause.NO_SUCH_OBJECT)
-        return self
+    def find(self) -> Session:
+        return self.service.find_session(self._handle())
 
-    def receive(self, most: int, wait_ms: int) -> list[Any]:
-        return [_received(event) for event in self._holder().receive(most, wait_ms / 1000)]
+    def _non_existent(self) -> bool:
+        return self.key().partition(".")[0] not in self.service.broker.sessions.by_token
+
+    def receive(self, max_events: int, wait_ms: int) -> list[Any]:
+        return list(map(_received, *self.service.session_receive(self._handle(), max_events, wait_ms / 1000)))
 
     def send(self, events: Sequence[Any]) -> None:
-        holder = self._holder()
-        holder.send(self._read(holder, self._outgoing, events))
-
-    def commit(self, changes: Any) -> None:
-        self._commit(self._holder(), changes)
+        self.service.session_send(self._handle(), self._decode(self._outgoing, events))
 
     def commit_and_count(self, changes: Any) -> int:
-        holder = self._holder()
-        self._commit(holder, changes)
-        return holder.skipped()
+        work, outgoing = self._decode(_work, changes), self._decode(self._outgoing, changes.sent)
+        return self.service.session_commit(self._handle(), work, outgoing)
 
-    def postpone(self, event_id: int, after_ms: int) -> None:
-        self._holder().postpone(event_id, after_ms / 1000)
+    def commit(self, changes: Any) -> None:
+        self.commit_and_count(changes)
 
-    def commit_and_receive(self, changes: Any, most: int, wait_ms: int) -> list[Any]:
-        holder = self._holder()
-        self._commit(holder, changes)
+    def commit_and_receive(self, changes: Any, max_events: int, wait_ms: int) -> list[Any]:
+        self.commit_and_count(changes)
         try:
-            return [_received(event) for event in holder.receive(most, wait_ms / 1000)]
+            return list(
+                map(_received, *self.service.session_receive(self._handle(), max_events, wait_ms / 1000))
+            )
         except (Refused, Fenced, NoSuchChannel):
             return []  # an exception would say that the commit had failed
 
-    def _commit(self, holder: Holder, changes: Any) -> None:
-        holder.commit(self._read(holder, _work, changes), self._read(holder, self._outgoing, changes.sent))
-
-    def _read(self, holder: Holder, convert: Callable[[Any], T], argument: Any) -> T:
+    def _decode(self, convert: Callable[[Any], T], argument: Any) -> T:
         """A transaction must not commit without what was refused."""
         try:
             return convert(argument)
-        except NoSuchChannel:
-            holder.rollback(None, asked=False)
-            raise
         except Exception as error:
-            holder.rollback(f"an event that it sent was refused: {error}", asked=False)
+            failure = Failure(f"an event that it sent was refused: {error}", splits=True, certain=True)
+            blamed = not isinstance(error, NoSuchChannel)
+            self.service.session_rollback(self._handle(), failure if blamed else None, asked=False)
             raise
 
-    def _outgoing(self, events: Sequence[Any]) -> list[Outgoing]:
+    def _outgoing(self, events: Sequence[Any]) -> Outgoing:
         outgoing = []
-        for event in events:
-            body = event.body
-            if body._d is ES.ANY_FORM:
-                draft = any_draft(body._v)
+        for each in events:
+            if each.body._d is ES.ANY_FORM:
+                event = any_event(each.body._v)
             else:
-                draft = structured_draft(body._v)
-                check_headers([draft], partial(self._place, event.channel))
-            if event.key:
-                draft.key = sessions.key_digest(event.key)
-            outgoing.append((event.channel, draft))
+                event = structured_event(each.body._v)
+                check_headers([event], partial(self._scope, each.channel))
+            if each.key:
+                event.key = key_digest(each.key)
+            outgoing.append((each.channel, event))
         return outgoing
 
-    def _place(self, channel: str) -> Place:
-        return Place.of(self.broker.channel(channel))
+    def _scope(self, channel: str) -> Scope:
+        record = self.service.broker.channel(channel).record
+        return Scope(record, None, record.qos)
+
+    def postpone(self, event_id: int, after_ms: int) -> None:
+        self.read(lambda session: self.service.commit(session.postpone(event_id, after_ms / 1000)))
 
     def rollback(self, failed: bool, reason: str) -> bool:
-        return self._holder().rollback(reason if failed else None)
+        return self.service.session_rollback(self._handle(), Failure(reason, splits=True) if failed else None)
 
     def settle(self, number: int) -> bool:
-        return self._holder().settle(number)
+        return self.change(Session.settle, number)
 
     def keep_alive(self) -> None:
-        self._holder().keep_alive()
+        self.read(Session.keep_alive)
 
     def ping(self) -> None:
-        self._holder().ping()
+        self.target()
 
     def backlog(self) -> int:
-        return self._holder().backlog()
+        _, consumer = self.service.run(self.service.find_reader, self._handle())
+        return consumer.channel.backlog(consumer.queue)
 
     def close(self) -> None:
-        self._holder().close()
+        self.change(self.service.broker.sessions.close)
 
 
-class ServiceServant(Servant, ES__POA.Service):
+class ServiceServant(SingletonServant, ES__POA.Service):
     def full_reference(self) -> Reference:
         return self.objects.named_reference(SERVICE_OBJECT, self._NP_RepositoryId)
 
     def store_id(self) -> str:
-        return self.broker.record.store_id
+        return self.service.broker.record.store_id
 
     def code_set(self) -> str:
-        return self.broker.record.stored_codeset
+        return self.service.broker.record.stored_codeset
 
     def describe(self, name: str) -> Any:
-        channel = self.broker.channel(name)
+        channel = self.read(Broker.channel, name)
         record, limits = channel.record, channel.limits
         return ES.ChannelInfo(
-            channel_reference(self.objects, channel), f"{self.broker.record.store_id}.{record.token}",
+            self.objects.channel_reference(channel), f"{self.store_id()}.{record.token}",
             record.ptp, record.persistent, record.tran, limits.wtime, limits.ltrntime, limits.edsize,
         )  # fmt: skip
 
@@ -157,47 +157,27 @@ class ServiceServant(Servant, ES__POA.Service):
         return self.open_session_once(name, source, None)
 
     def open_session_once(self, name: str, source: str, request: int | None) -> Any:
-        callers = self.engine.callers
-        with self.engine.exclusive() as broker:
-            channel = broker.channel(source) if source else None
-            if channel:
-                callers.check(channel.limits.conallow)
-            self._check_access(name)
-            session = broker.named_sessions.get(name)
-            if not (session and (epoch := sessions.opened_by(session, request))):
-                session = sessions.open_session(broker, name, channel, callers.current(), request)
-                callers.watch(session)
-                epoch = session.record.epoch
-            record, store_id = session.record, broker.record.store_id
-        handle = self.objects.reference("session", f"{record.token}.{epoch}.{store_id}")
-        return ES.OpenedSession(handle, store_id, epoch, record.used)
+        (token, epoch), last_number = self.service.open_session(name, source, request)
+        handle = self.objects.reference("session", f"{token}.{epoch}.{self.store_id()}")
+        return ES.OpenedSession(handle, self.store_id(), epoch, last_number)
 
     def resolve(self, store_id: str, prepared: Any) -> Any:
-        self._check_store(store_id)
-        with self.engine.exclusive() as broker:
-            self._check_access(prepared.session_name)
-            verdict = sessions.resolve(broker, _branch(prepared))
-        return ES.UNDECIDED if verdict is None else ES.COMMITTED if verdict else ES.ROLLED_BACK
+        self._check(store_id, [prepared])
+        outcome = self.change(lambda broker: broker.sessions.resolve(_branch(prepared)))
+        return ES.UNDECIDED if outcome is None else ES.COMMITTED if outcome else ES.ROLLED_BACK
 
     def unfinished(self, store_id: str) -> list[Any]:
-        self._check_store(store_id)
-        with self.engine.lock:
-            return [ES.Branch(*branch) for branch in decisions.unfinished(self.broker)]
+        self._check(store_id, [])
+        return [ES.Branch(*branch) for branch in self.read(lambda broker: broker.sessions.unfinished())]
 
     def finish(self, store_id: str, finished: Sequence[Any]) -> None:
-        self._check_store(store_id)
-        with self.engine.exclusive() as broker:
-            for name in {branch.session_name for branch in finished}:
-                self._check_access(name)
-            decisions.finish(broker, [_branch(branch) for branch in finished])
+        self._check(store_id, finished)
+        self.change(lambda broker: broker.sessions.finish_branches([_branch(branch) for branch in finished]))
 
-    def _check_store(self, store_id: str) -> None:
-        """Another store on this port would call a committed branch rolled back."""
-        if store_id != self.broker.record.store_id:
+    def _check(self, store_id: str, branches: Sequence[Any]) -> None:
+        if (
+            store_id != self.store_id()
+        ):  # another store on this port would call a committed branch rolled back
             raise Refused(Cause.NO_SUCH_OBJECT)
-
-    def _check_access(self, name: str) -> None:
-        """Only a caller who may read a session's source may fence it, or touch its branches."""
-        session = self.broker.named_sessions.get(name)
-        if session and (source := self.broker.channels.get(session.record.source)):
-            self.engine.callers.check(source.limits.conallow)
+        for name in {branch.session_name for branch in branches}:
+            self.service.check_session_access(name)

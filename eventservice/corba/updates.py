@@ -15,10 +15,10 @@ from eventservice.corba.addresses import check_callback
 from eventservice.corba.callbacks import COURTESY_SECONDS, describe
 from eventservice.corba.objects import Objects
 from eventservice.corba.threads import CallbackPool
-from eventservice.core import event_types
-from eventservice.core.channels import ROLES, Channel
-from eventservice.core.event_types import Types
-from eventservice.core.records import Role
+from eventservice.core.channel import Channel
+from eventservice.core.clients import Clients
+from eventservice.core.notification.filter import Filter, Types
+from eventservice.core.records import ROLES, Role
 from eventservice.errors import Refused
 
 import CosNotification
@@ -44,15 +44,19 @@ class Recipient(NamedTuple):
     source: str = ""  # the filter's key, for a filter's callback
 
 
+def _types(clients: Clients) -> dict[Role, Types]:
+    return {role: clients.event_types(role) for role in ROLES}
+
+
 class Updates:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self._guard = threading.Condition()  # taken after the engine's lock, never before
+        self._guard = threading.Condition()
         self._pool = CallbackPool()
         self._changed: set[Channel] = set()
         self._unsent: dict[Recipient, Types] = {}  # the newest types, while a thread is telling it
         self._known: WeakKeyDictionary[Channel, dict[Role, Types]] = WeakKeyDictionary(
-            {channel: self._look(channel) for channel in objects.engine.broker.channels.values()}
+            {clients.channel: _types(clients) for clients in objects.service.broker.clients.values()}
         )
         threading.Thread(target=self._watch, name="updates", daemon=True).start()
 
@@ -62,15 +66,18 @@ class Updates:
             self._changed.add(channel)
             self._guard.notify()
 
-    def tell(self, recipient: Recipient, before: Types, after: Types) -> None:
+    def filter_changed(self, changed: Filter, before: Types) -> None:
+        with self._guard:  # notices can overtake each other, so the newest types are read here
+            for callback in changed.record.callbacks.values():
+                recipient = Recipient(changed.channel, "consumer", callback, "consumer", changed.record.key)
+                self._tell(recipient, before, changed.event_types)
+
+    def _tell(self, recipient: Recipient, before: Types, after: Types) -> None:
         """Returns at once. Changes that come while a recipient is busy are merged."""
         with self._guard:
             if recipient not in self._unsent:
                 self._pool.submit(object(), partial(self._deliver, recipient, before))
             self._unsent[recipient] = after
-
-    def _look(self, channel: Channel) -> dict[Role, Types]:
-        return {role: event_types.of_channel(self._objects.engine.broker, channel, role) for role in ROLES}
 
     def _watch(self) -> None:
         while True:
@@ -83,17 +90,14 @@ class Updates:
             time.sleep(max(GATHERING_SECONDS, (time.monotonic() - began) * REST_PER_LOOK))
 
     def _compare(self, channel: Channel) -> None:
+        service = self._objects.service
+        if not (clients := service.broker.clients.get(channel.record.token)):
+            return
         known = self._known.get(channel, dict.fromkeys(ROLES, Types()))
-        with self._objects.engine.lock:
-            now = self._known[channel] = self._look(channel)
-            recipients = {
-                Recipient(channel, proxy.record.role, proxy.record.callback, about)
-                for about in ROLES
-                if now[about] != known[about]
-                for proxy in event_types.listeners(channel, about)
-            }
-        for recipient in recipients:
-            self.tell(recipient, known[recipient.about], now[recipient.about])
+        now = self._known[channel] = service.run(_types, clients)
+        for about in ROLES:
+            for record in service.run(clients.listeners, about) if now[about] != known[about] else ():
+                self._tell(Recipient(channel, record.role, record.callback, about), known[about], now[about])
 
     def _deliver(self, recipient: Recipient, told: Types) -> None:
         while True:

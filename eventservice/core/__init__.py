@@ -1,10 +1,10 @@
 """The rules of the service, with no ORB, database or threads. The store and the clock are passed in.
 
-The caller runs one function at a time. State changes in one of two ways:
+Every method here expects the service's lock to be held, unless its docstring says otherwise. State
+changes only after the commit that records it has been written, so a failed write needs no undoing.
 
-- Events move only through a `Change` (changes.py). Changes queue in `broker.pending`; a `Batch` turns
-  them into rows, the caller writes those, and only then does the batch touch memory. Until it does, the
-  events concerned are held, and the room for new ones is reserved.
-- Everything else (channels, proxies, settings) is a record. Functions marked "exclusive" write their
-  record and then update memory. The caller runs them only while no change is pending or being written.
+- A method that moves events builds a `Commit`, and its caller waits for the group commit to write it.
+  Until then the events that it ends are in flight, and room is reserved for those that it adds.
+- A method that changes a record (a channel, proxy, filter or session) calls `Runtime.write`, which returns
+  once the record is stored. Its caller must have the writer's turn, and `write` asserts that.
 """

@@ -1,52 +1,38 @@
 """Counting events. Each accepted event is in exactly one state, so the ledger always balances."""
 
-import struct
-from typing import Self
+from dataclasses import dataclass, field
+
+from eventservice.core.schema import LEDGER_ROW
 
 STATES = ("queued", "dead", "consumed", "expired", "discarded", "removed")
 QUEUED, DEAD, CONSUMED, EXPIRED, DISCARDED, REMOVED = range(len(STATES))
 
-ROW_BYTES = 100  # what a delivery or a remembered key is charged against the quota
 
-
+@dataclass(slots=True)
 class Ledger:
-    __slots__ = ("accepted", "counts", "next_id", "size")
-    _ROW = struct.Struct(f">{3 + len(STATES)}Q")
+    next_id: int = 1  # of events, and of positions in queues
+    accepted: int = 0
+    size: int = 0  # bytes, as charged against the quota
+    counts: list[int] = field(default_factory=lambda: [0] * len(STATES))
 
-    def __init__(self, next_id: int = 1, accepted: int = 0, size: int = 0, *counts: int) -> None:
-        self.next_id = next_id  # of events, and of places in queues
-        self.accepted = accepted
-        self.size = size  # bytes, as charged against the quota
-        self.counts = list(counts) or [0] * len(STATES)
-
-    def copy(self) -> "Ledger":
-        return Ledger(self.next_id, self.accepted, self.size, *self.counts)
+    def load(self, row: bytes) -> None:
+        self.next_id, self.accepted, self.size, *self.counts = LEDGER_ROW.unpack(row)
 
     def summary(self) -> dict[str, int]:
         return {"accepted": self.accepted, **dict(zip(STATES, self.counts, strict=True))}
 
-    def encode(self) -> bytes:
-        return self._ROW.pack(self.next_id, self.accepted, self.size, *self.counts)
 
-    @classmethod
-    def decode(cls, row: bytes) -> Self:
-        return cls(*cls._ROW.unpack(row))
-
-
-class Copies:
+@dataclass(slots=True)
+class RefCount:
     """The deliveries of an event that has several subscribers.
 
     The event is queued while any of them is, then dead while any is. It ends as consumed only if all
     were, so one subscriber's loss always shows.
     """
 
-    __slots__ = ("dead", "ending", "queued")
-    _ROW = struct.Struct(">IIB")
-
-    def __init__(self, queued: int, dead: int = 0, ending: int = CONSUMED) -> None:
-        self.queued = queued
-        self.dead = dead
-        self.ending = ending
+    queued: int
+    dead: int = 0
+    outcome: int = CONSUMED
 
     def move(self, source: int, target: int) -> tuple[int, int]:
         """Move one delivery between states. Returns the event's state before and after."""
@@ -59,13 +45,6 @@ class Copies:
             self.queued += 1
         elif target == DEAD:
             self.dead += 1
-        elif self.ending == CONSUMED:
-            self.ending = target
-        return before, QUEUED if self.queued else DEAD if self.dead else self.ending
-
-    def encode(self) -> bytes:
-        return self._ROW.pack(self.queued, self.dead, self.ending)
-
-    @classmethod
-    def decode(cls, row: bytes) -> Self:
-        return cls(*cls._ROW.unpack(row))
+        elif self.outcome == CONSUMED:
+            self.outcome = target
+        return before, QUEUED if self.queued else DEAD if self.dead else self.outcome

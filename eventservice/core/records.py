@@ -1,8 +1,9 @@
 """What is stored about everything but events. Field names are part of the store's format."""
 
 import json
+import secrets
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from eventservice.core.settings import Values
 
@@ -10,12 +11,18 @@ Role = Literal["supplier", "consumer"]  # the client's, not the proxy's
 Mode = Literal["push", "pull"]
 Form = Literal["event", "any", "structured", "sequence", "session"]  # "event" is plain CosEvent
 Properties = dict[str, int]  # QoS and admin properties by their OMG names
+ROLES: tuple[Role, ...] = ("supplier", "consumer")
+PERSISTENT = 1  # CosNotification's value for both kinds of reliability
 EventTypes = list[list[str]]  # (domain, type) pairs
 
 # The groups under which commands show the channels that each factory made.
 OMNIEVENTS = "omniEvents"
 NOTIFICATION = "NotificationService"
 FACTORY_GROUPS = (OMNIEVENTS, NOTIFICATION)
+# Object keys that no channel can have.
+SERVICE_OBJECT = "EventService"
+NOTIFICATION_KEYS = (NOTIFICATION, "NotifyEventChannelFactory")
+RESERVED_KEYS = (SERVICE_OBJECT, OMNIEVENTS, *NOTIFICATION_KEYS)
 
 
 @dataclass(frozen=True)
@@ -61,8 +68,18 @@ class ChannelRecord(Record):
     last_node: int = 1  # the newest admin, proxy or queue id; queues 0 and 1 are the channel's own
 
 
+def new_key(channel: ChannelRecord) -> str:
+    """For a proxy or filter. It cannot be guessed, since a reference is all that a caller needs."""
+    return f"{channel.token}.{secrets.token_hex(12)}"
+
+
+def token_of(key: str) -> str:
+    """The channel's token, from the key of one of its admins, proxies or filters."""
+    return key.partition(".")[0]
+
+
 @dataclass(frozen=True, kw_only=True)
-class NodeRecord(Record):
+class EndpointRecord(Record):
     """What admins and proxies share."""
 
     id: int
@@ -76,12 +93,12 @@ class NodeRecord(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdminRecord(NodeRecord):
+class AdminRecord(EndpointRecord):
     either: bool = False  # OR_OP: this admin's filters or the proxy's are enough
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProxyRecord(NodeRecord):
+class ProxyRecord(EndpointRecord):
     key: str
     mode: Mode
     form: Form
@@ -95,6 +112,7 @@ class ProxyRecord(NodeRecord):
     wants_updates: bool = True  # of offers or subscriptions
     session: str = ""  # the session's name
     temporary: bool = False  # ends with its client's connection
+    dormant_since: float = 0  # wall time, in the row of a dormant client
 
 
 @dataclass(frozen=True)
@@ -117,6 +135,20 @@ class SessionRecord(Record):
     source: str = ""  # the channel's key
     used: int = 0  # the highest commit number that is committed or spent
     committed: int = 0
+    skipped: int = 0  # events of that commit whose keys were known
+    first_epoch: int = 1  # lower ones belonged to an earlier session of this name
+    # Its latest commits that named databases, as [epoch, first number, last number]. The list is complete
+    # above the number `decided_after`. Format 1 kept no list, which None stands for.
+    decided: list[list[int]] = field(default_factory=list)
+    decided_after: int | None = None
+
+
+@dataclass(frozen=True)
+class EpochRecord(Record):
+    """What is left of the named sessions that have been removed."""
+
+    highest: int = 0  # new sessions start above this, so that no name repeats an epoch
+    forgotten: int = 0  # the highest of those that had commits with databases
 
 
 @dataclass(frozen=True)
@@ -128,3 +160,12 @@ class Decision(Record):
     number: int
     databases: list[str]
     decided_at: float
+
+
+class Branch(NamedTuple):
+    """One database's part in a session's commit."""
+
+    name: str
+    epoch: int
+    number: int
+    database: str

@@ -8,37 +8,43 @@ from typing import Any
 
 from eventservice.errors import UsageError
 
-Values = dict[str, Any]  # setting name -> int or str, as parsed
+Values = dict[str, Any]  # setting name -> number or text, as parsed
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 UNSET = "default"
-MOST_QUEUED = 10_000_000
-LARGEST_QUOTA = 1 << 40
+MAX_QUEUED = 10_000_000
+MAX_QUOTA = 1 << 40
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueType:
     accepts: str
-    parse: Callable[[str], int | str]  # raises ValueError
+    parse: Callable[[str], Any]  # raises ValueError
 
-    def take(self, option: str, text: str) -> int | str:
+    def take(self, option: str, text: str) -> Any:
         try:
             return self.parse(text.strip())
         except ValueError:
             raise UsageError(f"{option} takes {self.accepts}, not {text!r}") from None
 
 
-def _number(low: int, high: int) -> Kind:
+def _number(low: int, high: int) -> ValueType:
     def parse(text: str) -> int:
         if not (text.isdecimal() and low <= int(text) <= high):
             raise ValueError
         return int(text)
 
-    return Kind(f"{low}-{high}", parse)
+    return ValueType(f"{low}-{high}", parse)
 
 
-def _choice(*choices: str) -> Kind:
+def _fraction(text: str) -> float:
+    if not (re.fullmatch(r"\d*\.?\d+", text) and 0.001 <= float(text) <= 1_000_000):
+        raise ValueError
+    return int(text) if text.isdecimal() else float(text)
+
+
+def _choice(*choices: str) -> ValueType:
     folded = [choice.lower() for choice in choices]
-    return Kind(", ".join(choices), lambda text: choices[folded.index(text.lower())])
+    return ValueType(", ".join(choices), lambda text: choices[folded.index(text.lower())])
 
 
 def _size(text: str) -> int:
@@ -46,7 +52,7 @@ def _size(text: str) -> int:
     if not match:
         raise ValueError
     size = int(match[1]) << 10 * " KMGT".index(match[2] or " ")
-    if not 1 <= size <= LARGEST_QUOTA:
+    if not 1 <= size <= MAX_QUOTA:
         raise ValueError
     return size
 
@@ -108,16 +114,17 @@ def _naming(text: str) -> str:
 
 _PORT = _number(1, 65535)
 _SECONDS = _number(1, 1_000_000)
+_WAIT = ValueType("0.001-1000000", _fraction)
 _YES_NO = _choice("yes", "no")
-_NETWORKS = Kind(
+_NETWORKS = ValueType(
     "addresses and networks, such as 192.0.2.7,198.51.100.0/24",
     lambda text: ",".join(map(str, networks(text))),
 )
-LARGEST_EVENT = 30_000_000
+MAX_EVENT_BYTES = 30_000_000
 
 # What esmkchnl's flags take, on the command line and in a file.
 PERSIST = _choice("all", "none")
-FLAG = Kind("true or false", lambda text: bool(("no", "false", "yes", "true").index(text.lower()) // 2))
+FLAG = ValueType("true or false", lambda text: bool(("no", "false", "yes", "true").index(text.lower()) // 2))
 MAX_CLIENTS = _number(0, 1_000_000)
 
 
@@ -127,12 +134,12 @@ class Setting:
     label: str
     unit: str
     default: int | str
-    kind: Kind
+    kind: ValueType
     help: str
     per_channel: bool = True
     needs_restart: bool = False
 
-    def parse(self, text: str) -> int | str:
+    def parse(self, text: str) -> Any:
         return self.kind.take(f"-{self.name}", text)
 
 
@@ -147,7 +154,7 @@ SETTINGS = {setting.name: setting for setting in (
             "How long pull and pull_wait wait for an event."),
     Setting("ltrntime", "local tran timeout", "sec", 300, _SECONDS,
             "How long a transaction may stay open."),
-    Setting("edmax", "maximum event data", "", 1_000_000, _number(1, MOST_QUEUED),
+    Setting("edmax", "maximum event data", "", 1_000_000, _number(1, MAX_QUEUED),
             "Most queued events in a channel."),
     Setting("ltime", "life time", "sec", 0, _number(0, 1_000_000),
             "Age at which queued events expire, those already queued too; 0 is never."),
@@ -155,16 +162,20 @@ SETTINGS = {setting.name: setting for setting in (
             "Refuse MultiCast events while there is no consumer; auto: persistent static channels do."),
     Setting("discon", "disconnect on removal", "", "yes", _YES_NO,
             "Call clients' disconnect operations when their channel is removed."),
-    Setting("edsize", "maximum event size", "bytes", 2_000_000, _number(1, LARGEST_EVENT),
+    Setting("edsize", "maximum event size", "bytes", 2_000_000, _number(1, MAX_EVENT_BYTES),
             "Largest event, with its TypeCode. The default fits a stock omniORB client."),
     Setting("redeliver", "deliveries before dead letter", "", 10, _number(0, 1_000_000),
             "Failed deliveries after which an event becomes a dead letter; 0 is never."),
+    Setting("backoff", "first retry wait", "sec", 1, _WAIT,
+            "How long a failed delivery waits for its retry. The wait doubles with each failure."),
+    Setting("backoffmax", "longest retry wait", "sec", 60, _WAIT,
+            "The longest wait between retries, also while every delivery fails."),
     Setting("contime", "absent client timeout", "sec", 600, _SECONDS,
             "How long a client may be silent and unreachable before it is reclaimed."),
     Setting("calltime", "callback timeout", "sec", 60, _SECONDS,
             "How long the service waits for a client's push or try_pull to return."),
     Setting("keytime", "key life time", "sec", 86_400, _number(1, 100_000_000),
-            "How long an event's key is remembered."),
+            "How long an event's key is remembered, and a silent session is kept."),
     Setting("supallow", "allowed suppliers", "", "", _NETWORKS,
             "Of the addresses that may call the service, those that may supply; empty is all of them."),
     Setting("conallow", "allowed consumers", "", "", _NETWORKS,
@@ -175,22 +186,26 @@ SETTINGS = {setting.name: setting for setting in (
              "Most channels made by factories."),
     _service("2pctime", "in-doubt warning time", "sec", 60, _SECONDS,
              "Warn of a database branch that is still unfinished after this long."),
-    _service("quota", "store quota", "bytes", 16 << 30, Kind("1-1T, such as 500M or 20G", _size),
+    _service("quota", "store quota", "bytes", 16 << 30, ValueType("1-1T, such as 500M or 20G", _size),
              "Most bytes of stored events, dead letters and keys."),
     _service("allow", "allowed addresses", "", "", _NETWORKS,
              "Who may call the service and be called back. Needed for a -host beyond loopback."),
-    _service("host", "host", "", "127.0.0.1", Kind("an IP address or host name", _host),
+    _service("host", "host", "", "127.0.0.1", ValueType("an IP address or host name", _host),
              "Address to listen on.", needs_restart=True),
     _service("port", "port", "", 11169, _PORT,
              "Port to listen on.", needs_restart=True),
-    _service("publish", "published addresses", "", "", Kind("HOST[:PORT],... with no wildcard", _published),
+    _service("publish", "published addresses", "", "",
+             ValueType("HOST[:PORT],... with no wildcard", _published),
              "Addresses to put in references, if not the listening one.", needs_restart=True),
-    _service("naming", "naming service", "", "", Kind("a corbaloc:, corbaname: or IOR: URI", _naming),
+    _service("naming", "naming service", "", "", ValueType("a corbaloc:, corbaname: or IOR: URI", _naming),
              "Naming Service in which to bind channels and factories.", needs_restart=True),
     _service("codeset", "code set", "", "UTF-8", _choice("UTF-8", "ISO-8859-1"),
              "Native code set of char and string. It changes at the first start with no stored events.",
              needs_restart=True),
-    _service("http", "metrics address", "", "", Kind("HOST:PORT", _listening),
+    _service("tuning", "process tuning", "", "yes", _YES_NO,
+             "Pin a busy service to one core, and tune Python's and the C library's use of memory.",
+             needs_restart=True),
+    _service("http", "metrics address", "", "", ValueType("HOST:PORT", _listening),
              "Where to serve /metrics and /healthz; empty is off.", needs_restart=True),
 )}
 # fmt: on
@@ -241,7 +256,8 @@ def check_exposure(values: Values) -> None:
 class Limits:
     """A channel's effective settings."""
 
-    def __init__(self, values: Values, *, durable: bool) -> None:
+    def __init__(self, values: Values, *, durable: bool, max_clients: int) -> None:
+        self.max_clients = max_clients  # of the whole group; 0 is no limit
         self.wtime: int = values["wtime"]
         self.ltrntime: int = values["ltrntime"]
         self.edmax: int = values["edmax"]
@@ -250,8 +266,16 @@ class Limits:
         self.discon: bool = values["discon"] == "yes"
         self.edsize: int = values["edsize"]
         self.redeliver: int = values["redeliver"]
+        self.backoff: float = values["backoff"]
+        self.backoffmax: float = values["backoffmax"]
         self.contime: int = values["contime"]
         self.calltime: int = values["calltime"]
         self.keytime: int = values["keytime"]
         self.supallow = networks(values["supallow"])
         self.conallow = networks(values["conallow"])
+
+    def retry_wait(self, failures: int) -> float:
+        return min(self.backoff * (1 << min(max(failures - 1, 0), 32)), self.backoffmax)
+
+    def allowed(self, role: str) -> tuple[Network, ...]:
+        return self.supallow if role == "supplier" else self.conallow

@@ -1,5 +1,5 @@
-"""The core made safe for many threads. Every lock and timer of the service lives here.
+"""The core made safe for many threads.
 
-One lock guards all of the core; under the GIL, finer ones would buy nothing. It is never held while a
-client is called or a call sleeps, and it is let go while a batch of changes is written.
+One lock guards all of the core; under the GIL, finer ones would gain nothing. Only `api.py` takes it. It is
+never held while the store is written, a client is called, a filter runs or a call sleeps.
 """

@@ -10,8 +10,8 @@ from typing import Protocol
 from weakref import WeakSet
 
 from eventservice import log
-from eventservice.core.channels import Proxy
-from eventservice.core.sessions import Session
+from eventservice.core.proxy import Proxy
+from eventservice.core.session import Session
 from eventservice.core.settings import Limits, Network, networks
 from eventservice.errors import Cause, Refused
 
@@ -65,6 +65,7 @@ class Callers:
         self.this_machine = LOOPBACK  # with its other addresses, once the ORB has found them
         self.failed: set[str] = set()  # connections that have broken while calls of theirs may still run
         self.failures: SimpleQueue[tuple[str, list[User]]] = SimpleQueue()  # for the monitor
+        self.on_failure: Callable[[], None] = lambda: None  # wakes the monitor
         self._users: dict[str, WeakSet[User]] = {}
 
     def is_allowed(self, peer: str, allowed: Networks) -> bool:
@@ -80,10 +81,10 @@ class Callers:
         if listed and not is_among(peer := self.current(), listed):
             raise refusal(peer)
 
-    def check_both(self, limits: Limits) -> None:
-        """For a call that changes or destroys a channel, and so touches its suppliers and consumers."""
-        self.check(limits.supallow)
-        self.check(limits.conallow)
+    def check_either(self, limits: Limits) -> None:
+        """For filters, which serve both sides of a channel."""
+        if limits.supallow and limits.conallow:
+            self.check(limits.supallow + limits.conallow)
 
     def check_again(self, allowed: Networks, limits: Limits) -> None:
         """For a consumer whose call was blocked while the settings changed."""
@@ -99,6 +100,7 @@ class Callers:
                 self._users.setdefault(peer, WeakSet()).add(user)
         if peer in self.failed:
             self.failures.put((peer, [user]))
+            self.on_failure()
         return peer
 
     # The ORB calls these on its own threads, so they take no lock.
@@ -107,6 +109,7 @@ class Callers:
         self.failed.add(peer)
         if users := self._users.pop(peer, None):
             self.failures.put((peer, list(users)))
+            self.on_failure()
 
     def connection_closed(self, peer: str) -> None:
         self.failed.discard(peer)

@@ -1,145 +1,195 @@
-"""Group commit. Whoever needs a write and finds none under way writes all that is pending."""
+"""Group commit. One thread at a time has the *turn*, and writes all pending commits with one sync.
+
+A caller that needs a write and finds the turn free takes it, so a lone caller hands nothing to another
+thread. A caller that changes records keeps the turn from its first check to its last change of memory.
+No other batch can then come between the two, while calls that need no write go on.
+"""
 
 import threading
+import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from eventservice import log
-from eventservice.core import changes, housekeeping
-from eventservice.core.broker import Broker
-from eventservice.core.changes import Batch, Change
-from eventservice.core.events import Delivery
+from eventservice.core.batch import Committer
+from eventservice.core.commit import Commit
+from eventservice.core.schema import Rows, Store
 from eventservice.errors import Cause, Refused
 
 # Callers that push in a loop would settle into two groups that take turns. So a leader gives the others of
 # the last round this long each to come back, and one sync then serves them all.
 GATHER_SECONDS = 0.0001
-SMALLEST_CROWD, LARGEST_CROWD = 3, 20
+MIN_CROWD, MAX_CROWD = 3, 20
+
+Signal = SimpleQueue[None]
+
+
+@dataclass(frozen=True)
+class Platform:
+    """The clocks and the ways to block. The simulation passes its own."""
+
+    now: Callable[[], float] = time.monotonic
+    wall: Callable[[], float] = time.time
+    sleep: Callable[[float], None] = time.sleep
+    lock: Callable[[], threading.Lock] = threading.Lock
+    signal: Callable[[], Signal] = SimpleQueue
+    thread_id: Callable[[], int] = threading.get_ident
 
 
 class Writer:
-    """Every method is called with the lock held, and may let it go for a while."""
+    """Every method is called with the lock held, and may let it go for a while through `unlocked`."""
 
-    def __init__(self, broker: Broker, lock: threading.Lock, on_broken: Callable[[], None]) -> None:
-        self._broker = broker
-        self._lock = lock
+    committer: Committer
+
+    def __init__(
+        self, store: Store, platform: Platform, unlocked: Callable[..., Any], on_broken: Callable[[], None]
+    ) -> None:
+        self._store = store
+        self._platform = platform
+        self._unlocked = unlocked
         self._on_broken = on_broken
-        self._writing: Sequence[Change] = ()
-        self._sleepers: list[tuple[Change, threading.Lock]] = []
-        self._crowd = 0  # callers that waited for the last write
-        self._gathering: SimpleQueue[None] | None = None  # wakes a leader that waits for them
-        self._drainers = 0
         self._broken = False
+        self._busy = False  # some thread has the turn
+        self._keeper: int | None = None  # that thread, if it is changing records
+        self._claimants: deque[Signal] = deque()  # wait to change records
+        self._writing: Sequence[Commit] = ()
+        self._sleepers: list[tuple[Commit, Signal]] = []
+        self._crowd = 0  # callers that waited for the last write
+        self._gathering: Signal | None = None  # wakes a leader that waits for them
 
-    def commit(self, change: Change) -> None:
-        """Wait for a submitted change, and raise if it failed."""
-        if not change.done:
-            self.wait(change, gather=True)
-        if self._broker.crowded:
-            self.flush()
-        if change.error:
-            raise change.error
-
-    def wait(self, change: Change, *, gather: bool = False) -> None:
-        while not change.done:
-            if self._writing or self._gathering:
-                gate = threading.Lock()
-                gate.acquire()
-                self._sleepers.append((change, gate))
+    def commit(self, commit: Commit, *, submit: bool = True) -> None:
+        """Wait until the commit is applied, and raise if it failed. Without `submit`, only wait."""
+        if submit:
+            self.committer.submit(commit)
+        while not commit.done:
+            if not self._busy:
+                self._busy = True
+                try:
+                    if submit and self._crowd >= MIN_CROWD and len(self._sleepers) + 1 < self._crowd:
+                        self._gather()
+                    self._write()
+                finally:
+                    self._busy = False
+                    if self._sleepers or self._claimants:
+                        self._pass_turn()
+            elif self.keeps_turn:
+                self._write()
+            else:
+                self._sleepers.append((commit, signal := self._platform.signal()))
                 if self._gathering and len(self._sleepers) + 1 >= self._crowd:
                     self._gathering.put(None)
-                self._lock.release()
-                gate.acquire()
-                self._lock.acquire()
-            else:
-                missing = self._crowd >= SMALLEST_CROWD and len(self._sleepers) + 1 < self._crowd
-                if gather and missing and not self._drainers:
-                    self._gather()
-                self._lead(keep_lock=self._drainers > 0)
-
-    def _gather(self) -> None:
-        complete = self._gathering = SimpleQueue()
-        self._lock.release()
-        with suppress(Empty):
-            complete.get(timeout=GATHER_SECONDS * self._crowd)
-        self._lock.acquire()
-        self._gathering = None
+                self._unlocked(signal.get)
+        if submit and self.committer.crowded:  # its caller must not outrun a bound that discards
+            self.flush()
+        if submit and commit.error:
+            raise commit.error
 
     def flush(self) -> None:
         """Wait for all that has been submitted so far."""
-        housekeeping.discard_excess(self._broker)
-        for change in [*self._writing, *self._broker.pending]:
-            self.wait(change)
+        self.committer.discard_excess()
+        for commit in [*self._writing, *self.committer.pending]:
+            self.commit(commit, submit=False)
 
-    def drain(self) -> None:
-        """Return with nothing pending or being written, as exclusive functions need."""
-        self._drainers += 1  # from here on leaders keep the lock, so this cannot starve
-        try:
-            while self._writing or self._broker.pending:
-                self.flush()
-        finally:
-            self._drainers -= 1
+    # ---- Changing records ----
+
+    @property
+    def keeps_turn(self) -> bool:
+        return self._keeper == self._platform.thread_id()
+
+    @property
+    def changing_records(self) -> bool:
+        return self._keeper is not None
+
+    def take_turn(self, *, confirm: bool) -> None:
+        """Then write what is pending. `confirm` writes even nothing, to see that the store is ours."""
+        assert not self.keeps_turn
+        if self._busy:
+            self._claimants.append(signal := self._platform.signal())
+            self._unlocked(signal.get)
+        self._busy, self._keeper = True, self._platform.thread_id()
+        if confirm:
+            self.committer.pending.append(Commit({}))
+        self._write()
         if self._broken:
             raise Refused(Cause.STORE_UNAVAILABLE)
 
-    def is_removing(self, delivery: Delivery) -> bool:
-        return any(delivery in change.leaving for change in self._writing)
+    def write_now(self, commit: Commit) -> None:
+        """`Runtime.write`. What has come since `take_turn` is left for later, since it may depend on this."""
+        assert self.keeps_turn, "a record can be changed only with the writer's turn"
+        if commit.records or commit.source:
+            self._write([commit])
+        if commit.error:
+            raise commit.error
 
-    def _lead(self, *, keep_lock: bool) -> None:
-        broker = self._broker
-        batch = self._writing = broker.pending
-        broker.pending = []
+    def end_turn(self) -> None:
+        self._busy, self._keeper = False, None
+        self._pass_turn()
+
+    # ---- With the turn ----
+
+    def _gather(self) -> None:
+        complete = self._gathering = self._platform.signal()
+        with suppress(Empty):
+            self._unlocked(complete.get, timeout=GATHER_SECONDS * self._crowd)
+        self._gathering = None
+
+    def _write(self, commits: Sequence[Commit] | None = None) -> None:
+        """Write these commits, or else all that are pending, as one batch."""
+        committer, outer = self.committer, self._writing
+        if commits is None:
+            commits, committer.pending = committer.pending, []
+        self._writing = outer or commits
         try:
             if self._broken:
                 raise Refused(Cause.STORE_UNAVAILABLE)
-            self._write(batch, keep_lock)
-        except Exception as error:
-            # Memory can no longer be trusted, but the store can: load it anew.
-            if not isinstance(error, Refused):
-                log.error("internal_error", trace=traceback.format_exc())
-            self._broken = True
-            for change in batch:
-                if not change.done:
-                    change.error = error if isinstance(error, Refused) else Refused(Cause.OUTCOME_UNKNOWN)
-                    change.done = True
-            self._on_broken()
-        finally:
-            self._writing = ()
-            self._crowd = min(len(self._sleepers) + 1, LARGEST_CROWD)
-            if self._sleepers:
-                self._wake_sleepers()
-
-    def _write(self, submitted: Sequence[Change], keep_lock: bool) -> None:
-        batch = Batch(self._broker, submitted)
-        if not batch.changes:  # with the lock let go, `drain` would spin with nothing to wait for
-            return
-        try:
-            if not keep_lock:
-                self._lock.release()
+            rows: Rows = {}
+            staged, deltas = committer.stage(commits, rows)
             try:
-                self._broker.store.write(batch.rows, grows=batch.grows)
-            finally:
-                if not keep_lock:
-                    self._lock.acquire()
-        except Refused as refusal:
-            if refusal.cause not in (Cause.DISK_FULL, Cause.WRITE_FAILED):
-                raise
-            if len(batch.changes) == 1:
-                changes.fail(self._broker, batch.changes[0], refusal)
-            else:  # each alone, so that those which free room still get through
-                for change in batch.changes:
-                    self._write([change], keep_lock)
-        else:
-            batch.apply()
+                if staged:
+                    grows = False
+                    for commit in staged:
+                        grows = grows or commit.grows or bool(commit.publishes)
+                    self._unlocked(self._store.write, rows, grows=grows)
+            except Refused as refusal:
+                if refusal.cause in (Cause.STORE_UNAVAILABLE, Cause.OUTCOME_UNKNOWN):
+                    raise
+                for commit in staged:
+                    if refusal.cause is Cause.DISK_FULL and len(staged) > 1:
+                        self._write([commit])  # alone, so that those which free room still get through
+                    else:
+                        committer.fail(commit, refusal)
+            else:
+                committer.apply(staged, deltas)
+        except Exception as error:
+            self._break(commits, error)
+        self._writing = outer
+        self._crowd = min(len(self._sleepers) + 1, MAX_CROWD)
+        if self._sleepers:
+            for commit, signal in self._sleepers:
+                if commit.done:
+                    signal.put(None)
+            self._sleepers = [sleeper for sleeper in self._sleepers if not sleeper[0].done]
 
-    def _wake_sleepers(self) -> None:
-        """Wake those whose change is done, and one of the others to lead the next batch."""
-        waiting = [sleeper for sleeper in self._sleepers if not sleeper[0].done]
-        for _, gate in waiting[:1]:
-            gate.release()
-        for change, gate in self._sleepers:
-            if change.done:
-                gate.release()
-        self._sleepers = waiting[1:]
+    def _break(self, commits: Sequence[Commit], error: Exception) -> None:
+        """Memory may no longer match the store, so refuse every write until the store is loaded again."""
+        if not isinstance(error, Refused):
+            log.error("internal_error", trace=traceback.format_exc())
+            error = Refused(Cause.OUTCOME_UNKNOWN)
+        for commit in commits:
+            if not commit.done:
+                commit.error, commit.done = error, True
+        if not self._broken:
+            self._broken = True
+            self._on_broken()
+
+    def _pass_turn(self) -> None:
+        if self._claimants:
+            self._busy = True
+            self._claimants.popleft().put(None)
+        elif self._sleepers:
+            self._sleepers.pop(0)[1].put(None)

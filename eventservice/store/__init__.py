@@ -1,9 +1,9 @@
-"""The engines behind `core.storage.Store`."""
+"""The engines behind `core.schema.Store`."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from eventservice.core.storage import Store
+from eventservice.core.schema import Store
 from eventservice.errors import CommandError
 from eventservice.home import Home
 

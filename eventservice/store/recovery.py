@@ -9,7 +9,7 @@ import lmdb
 import lmdb.verify
 
 from eventservice import log
-from eventservice.core.storage import RECORDS
+from eventservice.core.schema import RECORDS
 from eventservice.errors import CommandError
 from eventservice.store import datafile, journal, pages, rewriting
 from eventservice.store.datafile import NO_ROOM, DamageError, DataFile

@@ -14,8 +14,8 @@ import pytest
 from eventservice.admin.access import open_admin
 from eventservice.admin.copying import Copy
 from eventservice.client import Keyed, connect
-from eventservice.core.ledger import QUEUED, Copies, Ledger
-from eventservice.core.storage import BULK, CHANNELS, u32, u64
+from eventservice.core.ledger import CONSUMED, QUEUED, Ledger
+from eventservice.core.schema import BULK, CHANNELS, LEDGER_ROW, REFCOUNT_ROW, u32, u64
 from eventservice.home import Home
 from eventservice.store import open_store
 from eventservice.store.format import FORMAT_KEY
@@ -157,9 +157,9 @@ def test_a_copy_that_was_cut_off_is_refused(filled, tmp_path):
 
 
 def one_more_queued(row):
-    ledger = Ledger.decode(row)
+    (ledger := Ledger()).load(row)
     ledger.counts[QUEUED] += 1
-    return ledger.encode()
+    return LEDGER_ROW.pack(ledger.next_id, ledger.accepted, ledger.size, *ledger.counts)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,11 @@ def one_more_queued(row):
         (BULK + PTP + b"e", lambda row: row[:2] + b"\xff" * (len(row) - 2), "1 payloads cannot be read"),
         (BULK + PTP + b"s", lambda row: None, "checkpoints are missing"),
         (BULK + PTP + b"t", lambda row: None, "remembered keys"),
-        (BULK + MULTICAST + b"c", lambda row: Copies(5).encode(), "g/multi: the counts of shared events"),
+        (
+            BULK + MULTICAST + b"c",
+            lambda row: REFCOUNT_ROW.pack(5, 0, CONSUMED),
+            "g/multi: the counts of shared events",
+        ),
         (BULK + MULTICAST + b"e", lambda row: row + b"x", "g/multi: the counts of shared events"),
         (CHANNELS + PTP + b"l", one_more_queued, "503 accepted and accounts for 504"),
         (CHANNELS + PTP + b"q" + u32(1), lambda row: u64(7), "queue 1 has length 7 and 502 rows"),

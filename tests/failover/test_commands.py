@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from eventservice.core.storage import SERVICE_KEY
+from eventservice.core.schema import SERVICE_KEY
 from eventservice.store.format import FORMAT_KEY
 from tests.harness import BIN, wait_until
 from tests.postgres import PASSWORD, query

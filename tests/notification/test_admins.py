@@ -14,7 +14,7 @@ import CosEventComm
 import CosNotifyChannelAdmin as NCA
 
 LIST_MISSING_OPERATIONS = """
-from eventservice.corba import front, proxies, admins
+from eventservice.corba import server, proxies, admins
 from eventservice.corba.servant import Servant
 
 kept = [*map(proxies._servant_class, proxies.KINDS.values())]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from eventservice.core import event_types
+from eventservice.core.notification import endpoint
 from eventservice.errors import Cause
 from tests import notify
 from tests.harness import refused
@@ -112,7 +112,7 @@ def test_a_proxy_can_be_a_filters_callback(channel):
 def test_event_types_are_bounded(channel):
     inlet = supplier(channel)
     with pytest.raises(CosNotifyComm.InvalidEventType):
-        inlet.offer_change(types(A, ("d", "x" * event_types.LONGEST_TYPE)), [])
+        inlet.offer_change(types(A, ("d", "x" * endpoint.MAX_TYPE_LENGTH)), [])
     with refused(Cause.TOO_MANY_CLIENTS):
-        inlet.offer_change(types(*(("d", str(n)) for n in range(event_types.MOST_TYPES + 1))), [])
+        inlet.offer_change(types(*(("d", str(n)) for n in range(endpoint.MAX_TYPES + 1))), [])
     assert consumer(channel).obtain_offered_types(NCA.ALL_NOW_UPDATES_OFF) == []

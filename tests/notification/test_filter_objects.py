@@ -6,8 +6,8 @@ from itertools import count
 import pytest
 from omniORB import CORBA
 
-from eventservice.core import filtering
-from eventservice.core.queues import WINDOW
+from eventservice.core.notification import filter as filters
+from eventservice.core.queue import WINDOW
 from eventservice.errors import Cause
 from tests import notify
 from tests.harness import refused, to_any, wait_until
@@ -87,7 +87,7 @@ def test_a_refused_change_changes_nothing(channel):
         with pytest.raises(NF.ConstraintNotFound) as caught:
             call()
         assert caught.value.id == 99
-    for too_much in ([constraint("")] * filtering.MOST_CONSTRAINTS, [constraint(" " * 60_000)] * 20):
+    for too_much in ([constraint("")] * filters.MAX_CONSTRAINTS, [constraint(" " * 60_000)] * 20):
         with refused(Cause.TOO_MANY_CLIENTS):
             made.add_constraints(too_much)
     assert texts(made.get_all_constraints()) == before

@@ -5,7 +5,7 @@ import time
 import pytest
 from omniORB import CORBA
 
-from eventservice.core.headers import UTC_EPOCH_TICKS
+from eventservice.core.notification.qos import UTC_EPOCH_TICKS
 from eventservice.errors import Cause
 from tests import notify
 from tests.harness import refused, wait_until

@@ -1,70 +1,158 @@
-"""What takes a week or thousands of objects to see, on the core with a clock of its own."""
+"""Filters, admins, suppliers and sessions that go by themselves, after weeks or at a limit."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
-from eventservice.core import admins, catalog, clients, filtering
-from eventservice.core.broker import Surroundings
-from eventservice.core.loading import load
-from eventservice.core.records import ChannelRecord
-from eventservice.errors import Refused
-from eventservice.service.engine import WirePayloads
-from eventservice.store.memory import MemoryStore
+from eventservice.core import clients, session
+from eventservice.core.event import PendingEvent
+from eventservice.core.notification import filter as filters
+from eventservice.core.records import Branch
+from eventservice.core.schema import rows_under
+from eventservice.core.session import Work
+from eventservice.errors import Cause, Refused
+from tests.in_process import InProcess
+
+DAY = 86_400
 
 
 @pytest.fixture
 def world():
-    world = SimpleNamespace(time=0)
-    surroundings = Surroundings(
-        MemoryStore(), MemoryStore, lambda: world.time, lambda: world.time, WirePayloads()
-    )
-    world.broker = load(surroundings)
-    (world.channel,) = catalog.configure(world.broker, channels=[ChannelRecord("g", "c")])
-    world.stored = lambda: load(surroundings).channels["g/c"]
-    return world
+    return InProcess(ptp=True)
+
+
+def stored(world):
+    world.restart()
+    return world.clients
 
 
 def test_a_filter_goes_a_week_after_its_last_use(world):
-    broker, channel = world.broker, world.channel
-    attached, _forgotten = (filtering.create(broker, channel, "TCL").record.key for _ in range(2))
-    admin = channel.admins["consumer", 0]
-    filtering.attach(broker, admin, attached)
+    attached, _forgotten = (world.change(world.clients.filters.create, "TCL").record.key for _ in range(2))
+    admin = world.clients.admins["consumer", 0]
+    world.change(admin.attach_filter, attached)
 
-    def left_after(seconds):
-        world.time += seconds
-        filtering.reclaim(broker)
-        assert world.stored().filters.keys() == channel.filters.keys()
-        return list(channel.filters)
+    def left_after(days):
+        world.advance(days * DAY)
+        return list(world.clients.filters.by_key)
 
-    assert len(left_after(filtering.UNUSED_SECONDS - 1)) == 2
-    assert left_after(1) == [attached]
-    filtering.detach_all(broker, admin)
-    assert left_after(filtering.UNUSED_SECONDS - 1) == [attached]
-    assert left_after(1) == []
+    assert len(left_after(6.9)) == 2
+    assert left_after(1.2) == [attached]
+    world.change(admin.detach_filter, None)
+    assert left_after(6.9) == [attached]
+    assert left_after(1.2) == []
+    assert not stored(world).filters.by_key
 
 
 def test_at_the_limit_no_filter_makes_way(world, monkeypatch):
-    monkeypatch.setattr(clients, "MOST_NODES", 1)
-    made = filtering.create(world.broker, world.channel, "TCL")
-    world.time += world.channel.limits.contime
+    monkeypatch.setattr(filters, "MAX_FILTERS", 1)
+    made = world.change(world.clients.filters.create, "TCL")
+    world.advance(world.channel.limits.contime)
     with pytest.raises(Refused):
-        filtering.create(world.broker, world.channel, "TCL")
-    assert list(world.stored().filters) == [made.record.key]
+        world.change(world.clients.filters.create, "TCL")
+    assert list(stored(world).filters.by_key) == [made.record.key]
 
 
-def test_at_the_limit_only_an_operator_removes_admins(world, monkeypatch):
-    monkeypatch.setattr(admins, "MOST_ADMINS", 4)
-    broker, channel = world.broker, world.channel
+def new_admin(world, role="consumer"):
+    return world.change(world.clients.new_admin, role, False).record.id
 
-    def make():
-        return admins.create(broker, channel, "consumer", either=False).record.id
 
-    unused, busy = make(), make()
-    clients.obtain(broker, channel, "consumer", "pull", "event", admin=busy)
+def test_at_the_limit_an_admin_that_holds_nothing_makes_way(world, monkeypatch):
+    monkeypatch.setattr(clients, "MAX_ADMINS", 5)
+    busy, _unused, exited = new_admin(world), new_admin(world), new_admin(world, "supplier")
+    world.connect(mode="push", callback="IOR:", admin=busy)
+    world.supplier(admin=exited)
     with pytest.raises(Refused):
-        make()
-    assert [number for _, number in world.stored().admins] == [0, 0, unused, busy]
-    assert admins.reclaim(broker, channel) == 1
-    last = make()
-    assert [number for _, number in world.stored().admins] == [0, 0, busy, last]
+        new_admin(world)  # their owners may be about to use them
+    world.advance(world.channel.limits.contime + 1)
+    made = [new_admin(world), new_admin(world)]
+    assert sorted(number for _, number in stored(world).admins) == [0, 0, busy, *made]
+
+
+def test_suppliers_and_admins_that_hold_nothing_go_after_a_month(world):
+    world.supplier(admin=new_admin(world, "supplier"))
+    forgotten, returning = world.supplier(), world.supplier()
+    world.advance(29 * DAY)
+    world.push(returning, b"still known")
+    world.advance(2 * DAY)
+    world.supplier()
+    world.advance(DAY)
+    assert len(stored(world).admins) == 2 and not world.clients.proxies
+    assert len(list(rows_under(world.store, world.channel.keys.dormant("")))) == 2
+    world.push(returning, b"and again")
+    with pytest.raises(Refused) as caught:
+        world.push(forgotten, b"lost")
+    assert caught.value.cause is Cause.NO_SUCH_OBJECT
+
+
+def send(world, handle, number, **work):
+    return world.service.session_commit(handle, Work(number, **work), [("g/c", PendingEvent(b"event"))])
+
+
+def test_at_the_limit_a_session_that_holds_nothing_makes_way_and_stays_fenced(world, monkeypatch):
+    monkeypatch.setattr(session, "MAX_SESSIONS", 3)
+    world.make("news")
+    subscriber, _ = world.service.open_session("subscriber", "g/news", None)
+    in_doubt, _ = world.service.open_session("in doubt", "", None)
+    send(world, in_doubt, 1, databases=["db"])
+    for _ in range(3):
+        old, _ = world.service.open_session("pod-1", "", None)
+    for number in range(2, 10):
+        world.time += 1
+        world.service.open_session(f"pod-{number}", "", None)
+    world.restart()
+    new, _ = world.service.open_session("pod-1", "", None)
+    assert new.epoch > old.epoch
+    assert set(world.broker.sessions.by_name) == {"subscriber", "in doubt", "pod-1"}
+    with pytest.raises(Refused) as caught:
+        send(world, old, 1)
+    assert caught.value.cause is Cause.NO_SUCH_OBJECT
+    send(world, subscriber, 1)
+
+
+def test_idle_sessions_go_by_themselves(world):
+    sessions = world.broker.sessions
+    world.service.open_session("", "", None)
+    world.service.open_session("silent", "g/c", None)
+    world.service.open_session("closed", "g/c", None)
+    world.change(sessions.close, sessions.by_name["closed"])
+    world.advance(0.9 * DAY)
+    assert len(sessions.by_token) == 3
+    world.advance(0.3 * DAY)
+    assert [each.record.name for each in sessions.by_token.values()] == ["silent"]
+    world.advance(30 * DAY)
+    world.restart()
+    assert not world.broker.sessions.by_token and not world.clients.proxies
+
+
+def test_a_commit_that_is_forgotten_is_never_called_rolled_back(world, monkeypatch):
+    monkeypatch.setattr(session, "DECIDED_RANGES_KEPT", 2)
+    handle, _ = world.service.open_session("w", "", None)
+
+    def outcomes(*numbers):
+        return [world.change(world.broker.sessions.resolve, Branch("w", 1, n, "db")) for n in numbers]
+
+    def commit(*numbers):
+        for number in numbers:
+            send(world, handle, number, databases=["db"])
+            world.change(world.broker.sessions.finish_branches, [Branch("w", 1, number, "db")])
+
+    commit(1, 2, 4)
+    world.restart()
+    assert outcomes(1, 2, 3, 4, 5) == [True, True, False, True, False]
+    commit(6)
+    assert outcomes(1, 2, 3, 4, 5, 6) == [None, None, False, True, False, True]
+    world.advance(32 * DAY)
+    assert not world.broker.sessions.by_token
+    assert outcomes(6) == [None]
+
+
+def test_a_session_of_format_1_does_not_know_its_earlier_commits(world):
+    handle, _ = world.service.open_session("w", "", None)
+    send(world, handle, 1)
+    found = world.broker.sessions.by_name["w"]
+    world.store.write({found.row_key: replace(found.record, decided_after=None).encode()}, grows=False)
+    world.restart()
+    assert [world.change(world.broker.sessions.resolve, Branch("w", 1, n, "db")) for n in (1, 2)] == [
+        None,
+        False,
+    ]

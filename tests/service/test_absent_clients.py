@@ -2,17 +2,13 @@
 
 from pathlib import Path
 
-import pytest
-
-from eventservice.core import absence, catalog, clients
-from eventservice.core.records import ChannelRecord
+from eventservice.core.clients import RECLAIMED
+from eventservice.core.proxy import CLOSED, UNREACHABLE
 from eventservice.errors import Cause
-from eventservice.home import Home
-from eventservice.service.engine import Engine
-from eventservice.store import open_store
 from tests import factory
 from tests.callbacks import PullConsumer, PushConsumer
 from tests.harness import refused, wait_until
+from tests.in_process import InProcess
 from tests.stock_clients import states
 
 
@@ -31,7 +27,7 @@ def test_only_absent_consumers_that_are_not_durable_are_reclaimed(service, progr
     service.set(contime=1)
     wait_until(lambda: states(made) == states(volatile) == ["connected"] * 3)
     wait_until(lambda: states(durable) == ["connected"] * 4 + ["unreachable"])
-    assert service.log.count(absence.RECLAIMED) == 7
+    assert service.log.count(RECLAIMED) == 7
     with refused(Cause.NO_SUCH_OBJECT):
         never_connected.connect_pull_consumer(None)
 
@@ -118,47 +114,32 @@ def test_autodiscon_reclaims_a_consumer_that_a_push_cannot_reach(service, progra
 # ---- With a clock that the test moves ----
 
 
-@pytest.fixture
-def broker(tmp_path):
-    store = open_store(Home(tmp_path), pytest.fail)
-    broker = Engine(store, pytest.fail).broker
-    broker.now = lambda: 0
-    catalog.configure(broker, channels=[ChannelRecord("g", "c", persistent=False)])
-    yield broker
-    store.close()
+def test_a_pull_consumer_without_a_callback_has_a_week():
+    world = InProcess(persistent=False)
+    proxy = world.connect()
+    world.advance(7 * 86_400 - 1)
+    assert world.clients.proxies
+    world.advance(2)
+    assert proxy.state is CLOSED
 
 
-def connect(broker, mode, callback=""):
-    proxy = clients.obtain(broker, broker.channel("g/c"), "consumer", mode, "event")
-    clients.connect(broker, proxy, address="", callback=callback)
-    return proxy
+def test_contime_counts_from_the_first_failure_and_ends_with_a_probe():
+    world = InProcess(persistent=False)
+    proxy = world.connect(mode="push", callback="IOR:")
+    times = []
+    while proxy.state is not CLOSED:
+        world.advance(1)
+        if world.probes:
+            times.append(world.probes.pop()[1])
+            world.service.probed(proxy, times[-1], "" if world.time < 500 else "TRANSIENT")
+    assert times == [200, 400, 600, 800, 1000, 1200]
 
 
-def test_a_pull_consumer_without_a_callback_has_a_week(broker):
-    proxy = connect(broker, "pull")
-    broker.now = lambda: 7 * 86_400 - 1
-    assert absence.review(broker).to_reclaim == []
-    broker.now = lambda: 7 * 86_400
-    assert absence.review(broker).to_reclaim == [proxy]
-
-
-def test_contime_counts_from_the_first_failure_and_ends_with_a_probe(broker):
-    proxy = connect(broker, "push", "IOR:")
-    probes = []
-    for second in range(2000):
-        broker.now = lambda second=second: second
-        if absence.review(broker).to_probe:
-            proxy.probed_at = second
-            probes.append(second)
-            if absence.probed(broker, proxy, second, "" if second < 500 else "TRANSIENT"):
-                break
-    assert probes == [200, 400, 600, 800, 1000, 1200]
-
-
-def test_a_probe_that_fails_after_a_sign_of_life_counts_for_nothing(broker):
-    proxy = connect(broker, "push", "IOR:")
-    absence.missed(proxy, absence.UNREACHABLE, "TRANSIENT", since=0)
-    broker.now = lambda: 1001
-    absence.heard_from(broker, proxy)
-    assert not absence.probed(broker, proxy, 1000, "TIMEOUT")
-    assert not proxy.trouble
+def test_a_probe_that_fails_after_a_sign_of_life_counts_for_nothing():
+    world = InProcess(persistent=False)
+    proxy = world.connect(mode="push", callback="IOR:")
+    proxy.missed(UNREACHABLE, "TRANSIENT", since=0)
+    world.time = 1001
+    proxy.answered()
+    world.service.probed(proxy, 1000, "TIMEOUT")
+    assert proxy.state is not CLOSED and not proxy.link_state

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from omniORB import CORBA
 
-from eventservice.core.storage import SERVED_KEY
+from eventservice.core.schema import SERVED_KEY
 from eventservice.store import open_store
 from eventservice.stubs import ES
 from tests import name_server, notify

@@ -59,7 +59,7 @@ def test_the_channel_goes_on_when_a_supplier_raises_or_dies_inside_pull(service,
     stuck.kill()
     assert consumer.pull() == 2
     wait_until(lambda: [c["state"] for c in channel.clients() if c["role"] == "supplier"] == ["unreachable"])
-    assert "action=pulled_event_refused" in service.log
+    assert channel.ledger()["dead"] == 1
     channel.supplier().push(3)
     assert consumer.pull() == 3
 

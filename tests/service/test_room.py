@@ -1,10 +1,19 @@
 """Limits on what a channel holds."""
 
+import tracemalloc
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
 from omniORB import CORBA
 
-from eventservice.errors import Cause
+from eventservice.core import transaction
+from eventservice.core.event import PendingEvent
+from eventservice.core.session import Work, key_digest
+from eventservice.errors import Cause, Refused
 from tests.callbacks import PullSupplier
-from tests.harness import refused, to_any, wait_until
+from tests.harness import freeze, refused, to_any, wait_until
+from tests.in_process import InProcess
 
 import CosNotification
 import CosNotifyChannelAdmin
@@ -44,3 +53,121 @@ def test_a_dead_consumer_that_fills_max_queue_length_is_named_and_reclaimed(serv
     wait_until(lambda: service.admin("channels")[0]["removed"] == 10)
     assert "10 of MaxQueueLength 10" in service.log
     proxy.push(to_any("room again"))
+
+
+def test_what_a_pull_supplier_hands_over_beyond_edsize_is_a_dead_letter(service):
+    channel = service.make()
+    consumers = channel.consumer(), channel.consumer()
+    supplier = PullSupplier("x" * 2_050_000, 1)
+    channel.object.for_suppliers().obtain_pull_consumer().connect_pull_supplier(supplier._this())
+    assert [consumer.pull() for consumer in consumers] == [1, 1]
+    service.restart()
+    assert (channel.ledger()["dead"], channel.ledger()["dead_letters"]) == (1, 2)
+    assert "-edsize" in service.admin("events", path="g/c", dead=True)[0]["reason"]
+    service.run("esevent", "redo", "g/c", "--dead", "--all")
+    assert [len(consumer.pull()) for consumer in consumers] == [2_050_000] * 2
+
+
+def test_a_link_into_a_volatile_channel_is_held_to_the_quota(service):
+    service.set(quota=100_000)
+    source, target = service.make(ptp=True), service.make("g/v", ptp=True, persistent=False)
+    into = target.object.for_suppliers().obtain_push_consumer()
+    into.connect_push_supplier(None)
+    source.subscribe(into)
+    supplier = source.supplier()
+    for _ in range(15):
+        supplier.push("x" * 10_000)
+    wait_until(lambda: "action=pushed_back" in service.log)
+    assert 80_000 < target.ledger()["bytes"] <= 100_000
+
+
+def at_quota(size):
+    world = InProcess(ptp=True)
+    world.change(world.broker.configure, service=replace(world.broker.record, settings={"quota": size}))
+    return world
+
+
+def refusal_of(call, *arguments):
+    with pytest.raises(Refused) as caught:
+        call(*arguments)
+    return caught.value.cause
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("ending", ["checkpoint", "rejected", "released"])
+def test_only_what_a_commit_consumes_makes_room_for_what_it_sends(ending, ahead):
+    world = at_quota(25_000)
+    world.make("out", ptp=True)
+    world.push(world.supplier(), bytes(10_000), bytes(10_000))
+    service, (handle, _) = world.service, world.service.open_session("w", "g/c", None)
+
+    def forward(number, ending):
+        (held,), _, _ = service.session_receive(handle, 1, 0)
+        ends = {"checkpoint": (held.id, b"state"), "rejected": {held.id: "bad"}, "confirmed": [held.id]}
+        sent = [("g/out", PendingEvent(bytes(10_000)))]
+        if ahead:
+            service.session_send(handle, sent)
+        work = Work(number, sent_ahead=int(ahead), **{name: ends[name] for name in ends if name == ending})
+        service.session_commit(handle, work, [] if ahead else sent)
+
+    assert refusal_of(forward, 1, ending) is Cause.OVER_QUOTA
+    forward(2, "confirmed")
+    assert (world.broker.disk.used, world.broker.disk.reserved) == (20_200, 0)
+
+
+@pytest.mark.parametrize("subscribers", [1, 4])
+@pytest.mark.parametrize("kind", [{}, {"priority": 5}, {"key": True}], ids=["plain", "urgent", "keyed"])
+def test_volatile_events_are_charged_what_they_cost(kind, subscribers):
+    world = InProcess(persistent=False)
+    supplier = world.supplier()
+    for _ in range(subscribers):
+        world.connect()
+    tracemalloc.start()
+    for number in range(3000):
+        key = key_digest(str(number)) if "key" in kind else b""
+        world.service.push(
+            supplier.record.key, [PendingEvent(b"%20d" % number, kind.get("priority"), 0, key)]
+        )
+    heap, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 0.6 < heap / world.broker.memory.used <= 1
+
+
+def test_suppliers_that_died_inside_transactions_hold_nobody_up(service, programs):
+    channel = service.make(ptp=True, edmax=1000)
+    doomed = programs.client("supply", channel, 0, 10_000_000, 10_000_000)
+    wait_until(lambda: any(each["pushed"] for each in service.admin("transactions")["open"]))
+    freeze(doomed.process.pid)
+    supplier = channel.supplier()
+    service.set("g/c", edmax=1)
+    with refused(Cause.CHANNEL_FULL):
+        supplier.push("its owner is there, so the room stays reserved")
+    doomed.kill()
+
+    def is_taken():
+        with suppress(CORBA.IMP_LIMIT):
+            supplier.push("now")
+            return True
+
+    wait_until(is_taken)
+    assert "action=transaction_aborted" in service.log
+
+
+def test_large_open_transactions_leave_room_for_small_ones_and_for_commits(monkeypatch):
+    monkeypatch.setattr(transaction, "MAX_UNCOMMITTED_BYTES", 40_000)
+    monkeypatch.setattr(transaction, "SMALL_TRANSACTION_BYTES", 5000)
+    world = InProcess(ptp=True, tran=True)
+
+    def begin_and_push(size):
+        world.call("local_begin", supplier := world.supplier())
+        world.push(supplier, bytes(size))
+
+    begin_and_push(39_000)
+    world.peer = "127.0.0.1:2"
+    assert refusal_of(begin_and_push, 20_000) is Cause.TOO_MUCH_UNCOMMITTED
+    begin_and_push(4000)
+    world.push(world.supplier(), bytes(20_000))
+    handle, _ = world.service.open_session("", "", None)
+    world.service.session_commit(handle, Work(1), [("g/c", PendingEvent(bytes(20_000)))])
+    world.service.callers.connection_closed("127.0.0.1:1")
+    begin_and_push(20_000)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from eventservice.core.records import ServiceRecord
-from eventservice.core.storage import SERVICE_KEY
+from eventservice.core.schema import SERVICE_KEY
 from eventservice.errors import CommandError, Damaged
 from eventservice.store.format import FORMAT_KEY, check_format, unseal
 from eventservice.store.postgres.database import (

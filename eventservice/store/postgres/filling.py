@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 
-from eventservice.core.storage import SERVICE_KEY
+from eventservice.core.schema import SERVICE_KEY
 from eventservice.errors import CommandError
 from eventservice.store.format import FORMAT_KEY, seal
 from eventservice.store.postgres.candidate import Candidate

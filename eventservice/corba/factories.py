@@ -1,0 +1,104 @@
+"""The channel factories of omniEvents and of CosNotification."""
+
+import secrets
+from typing import Any
+
+from omniORB import CORBA
+
+from eventservice import wire
+from eventservice.corba.objects import Reference
+from eventservice.corba.properties import request_of, unsupported
+from eventservice.corba.servant import SingletonServant
+from eventservice.core.channel import Channel
+from eventservice.core.notification import qos
+from eventservice.core.records import NOTIFICATION, OMNIEVENTS, ChannelRecord, Properties
+from eventservice.errors import Cause, Refused, UsageError
+from eventservice.stubs import omniEventsCompatible, omniEventsCompatible__POA
+
+import CosLifeCycle
+import CosNotifyChannelAdmin
+import CosNotifyChannelAdmin__POA
+
+KEY = [("EventChannel", "object interface")]
+TEXTS = ("InsName", "FilterId")
+NUMBERS = ("MaxQueueLength", "MaxNumProxies", "PullRetryPeriod_ms", "PullRetryPeriod", "CyclePeriod_ns")
+KINDS = dict.fromkeys(TEXTS, CORBA.tk_string._v) | dict.fromkeys(NUMBERS, CORBA.tk_ulong._v)
+
+
+class OmniEventsFactoryServant(SingletonServant, omniEventsCompatible__POA.ChannelFactory):
+    def is_alive(self) -> bool:
+        return True
+
+    def supports(self, key: list[Any]) -> bool:
+        return [(part.id, part.kind) for part in key] == KEY
+
+    def create_object(self, key: list[Any], criteria: list[Any]) -> Reference:
+        if not self.supports(key):
+            raise CosLifeCycle.NoFactory(key)
+        known = [each for each in criteria if each.name in KINDS]
+        if mistyped := [each for each in known if wire.kind_of(each.value) != KINDS[each.name]]:
+            raise CosLifeCycle.InvalidCriteria(mistyped)
+        values: dict[str, Any] = {each.name: wire.value_of(each.value) for each in known}
+        try:
+            return self._make(
+                values.get("InsName", ""), qos=_qos(values), only_type=values.get("FilterId", "")
+            )
+        except UsageError:
+            raise CosLifeCycle.InvalidCriteria([each for each in known if each.name == "InsName"]) from None
+
+    def create_channel(self, name: str) -> Reference:
+        try:
+            return self._make(name)
+        except UsageError:
+            if "/" not in name and self.service.broker.key_in_use(name):
+                raise omniEventsCompatible.NameAlreadyUsed from None
+            raise Refused(Cause.BAD_ARGUMENT) from None
+
+    def join_channel(self, name: str) -> Reference:
+        channel = self.service.broker.channels.get(name)
+        if channel is None:
+            raise omniEventsCompatible.EventChannelNotFound
+        return self.objects.channel_reference(channel)
+
+    def _make(self, name: str, **fields: Any) -> Reference:
+        record = ChannelRecord(OMNIEVENTS, name or secrets.token_hex(12), **fields)
+        return self.objects.channel_reference(self.service.make_channel(record))
+
+
+def _qos(values: dict[str, Any]) -> Properties:
+    """Zero leaves a criterion unset."""
+    values = {
+        "MaxQueueLength": values.get("MaxQueueLength"),
+        "MaxNumProxies": values.get("MaxNumProxies"),
+        "PullRetryPeriod_ms": values.get("PullRetryPeriod_ms") or values.get("PullRetryPeriod", 0) * 1000,
+    }
+    discards = {"RejectNewEvents": False} if values["MaxQueueLength"] else {}
+    return {name: value for name, value in values.items() if value} | discards
+
+
+class NotificationFactoryServant(SingletonServant, CosNotifyChannelAdmin__POA.EventChannelFactory):
+    def create_channel(self, initial_qos: list[Any], initial_admin: list[Any]) -> tuple[Reference, int]:
+        # Services differ on which list a property belongs in, so either will do.
+        asked_qos = request_of(initial_qos)
+        try:
+            name = f"notify-{secrets.token_hex(6)}"
+            record = qos.new_channel(NOTIFICATION, name, [*asked_qos, *request_of(initial_admin)])
+        except qos.Unsupported as error:
+            names = dict(asked_qos)
+            of_qos = [problem for problem in error.problems if problem.name in names]
+            raise unsupported(of_qos or error.problems, qos.QOS if of_qos else qos.ADMIN) from None
+        channel = self.service.make_channel(record)
+        return self.objects.channel_reference(channel), channel.record.id
+
+    def _channels(self) -> dict[int, Channel]:
+        channels = self.read(lambda broker: list(broker.channels.values()))
+        return {channel.id: channel for channel in channels if channel.record.group == NOTIFICATION}
+
+    def get_all_channels(self) -> list[int]:
+        return list(self._channels())
+
+    def get_event_channel(self, number: int) -> Reference:
+        channel = self._channels().get(number)
+        if channel is None:
+            raise CosNotifyChannelAdmin.ChannelNotFound()
+        return self.objects.channel_reference(channel)

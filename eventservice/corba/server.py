@@ -1,0 +1,124 @@
+"""Puts the service on the network, and keeps the ORB's objects and threads in step with it."""
+
+import threading
+import time
+from functools import partial
+from typing import Any
+
+from eventservice.corba import callbacks
+from eventservice.corba.admins import serve_admins
+from eventservice.corba.channels import ChannelServant, UtilServant
+from eventservice.corba.dispatch import CorbaDispatcher, Poller, dispatcher_for
+from eventservice.corba.factories import NotificationFactoryServant, OmniEventsFactoryServant
+from eventservice.corba.filters import serve_filters
+from eventservice.corba.naming import Naming
+from eventservice.corba.objects import Objects
+from eventservice.corba.orb import listen, watch_calls_closely
+from eventservice.corba.origin import OriginGuard
+from eventservice.corba.proxies import serve_proxies
+from eventservice.corba.sessions import ServiceServant, SessionServant
+from eventservice.corba.threads import CallbackPool, start_thread
+from eventservice.corba.updates import Updates
+from eventservice.core.channel import Channel
+from eventservice.core.notification.filter import Filter, Types
+from eventservice.core.proxy import CLOSED, Proxy
+from eventservice.core.records import NOTIFICATION_KEYS, OMNIEVENTS, SERVICE_OBJECT, ProxyRecord
+from eventservice.service.api import Service
+
+CLOSING_SECONDS = 2  # a client that does not read its reply must not hold up the stop
+EXCEPTION_SECONDS = 0.1  # omniORB counts a call as finished before it has sent the call's exception
+
+
+class CorbaServer:
+    def __init__(self, orb: Any, service: Service) -> None:
+        self._service = service
+        self._dispatchers: dict[Proxy, CorbaDispatcher] = {}
+        self._pool = CallbackPool()
+        self._naming: Naming | None = None
+        self._ready = threading.Event()
+        listen(orb, service, self._ready)
+        objects = self.objects = Objects(orb, service)
+        self._updates = Updates(objects)
+        serve_proxies(objects)
+        serve_admins(objects)
+        serve_filters(objects)
+        objects.serve("util", UtilServant(objects))
+        objects.serve("session", SessionServant(objects))
+        objects.publish(SERVICE_OBJECT, ServiceServant(objects))
+        objects.publish(OMNIEVENTS, OmniEventsFactoryServant(objects))
+        for key in NOTIFICATION_KEYS:
+            objects.publish(key, NotificationFactoryServant(objects))
+        for channel in service.broker.channels.values():
+            self.channel_changed(channel)
+        service.listener = self
+        if any(proxy.pulls for proxy in service.broker.directory.proxies.values()):
+            self.puller_added()
+
+    def open(self, origin: OriginGuard) -> None:
+        connected = [
+            proxy for proxy in self._service.broker.directory.proxies.values() if proxy.record.connected_at
+        ]
+        self.objects.open()
+        self._ready.set()
+        for proxy in connected:
+            self.proxy_connected(proxy)
+        if uri := self._service.broker.settings["naming"]:
+            self._naming = Naming(self.objects, uri, origin)
+        origin.start(self._naming.bound if self._naming else list)
+        if self._naming:
+            self._naming.open()
+
+    def close(self) -> None:
+        deadline = time.monotonic() + CLOSING_SECONDS
+        closing = threading.Thread(target=self.objects.close, daemon=True)
+        closing.start()
+        closing.join(CLOSING_SECONDS)
+        time.sleep(EXCEPTION_SECONDS)
+        for dispatcher in list(self._dispatchers.values()):
+            if isinstance(dispatcher, Poller):
+                dispatcher.fetching.acquire(timeout=max(deadline - time.monotonic(), 0))
+
+    # ---- The service's Listener ----
+
+    def channel_changed(self, channel: Channel) -> None:
+        # Notices can overtake each other, so go by what is true now.
+        with self.objects.publishing:
+            if channel.key in self._service.broker.channels:
+                self.objects.publish(channel.key, ChannelServant(self.objects, channel.key))
+            else:
+                self.objects.withdraw(channel.key)
+        if self._naming and channel.static:
+            self._naming.update(channel.path)
+
+    def proxy_connected(self, proxy: Proxy) -> None:
+        if proxy.is_callback:
+            dispatcher = dispatcher_for(self.objects, proxy)
+            if self._dispatchers.setdefault(proxy, dispatcher) is dispatcher:
+                name = f"{proxy.channel.path} {proxy.record.id}"
+                start_thread(name, partial(self._dispatch, proxy), partial(setattr, proxy, "stalled", True))
+
+    def _dispatch(self, proxy: Proxy) -> None:
+        """One thread for all of a proxy's connections, so that a new one cannot overtake the old."""
+        proxy.stalled = False
+        while proxy.state is not CLOSED:
+            self._dispatchers[proxy].run()
+            self._dispatchers[proxy] = dispatcher_for(self.objects, proxy)
+        del self._dispatchers[proxy]
+
+    def proxy_closed(self, channel: Channel, record: ProxyRecord) -> None:
+        if record.callback:
+            self._pool.submit(
+                (record.key, "disconnect"), partial(callbacks.disconnect, self.objects, channel, record)
+            )
+
+    def probe(self, proxy: Proxy, asked_at: float) -> None:
+        self._pool.submit((proxy, "probe"), partial(callbacks.probe, self.objects, proxy, asked_at))
+
+    def puller_added(self) -> None:
+        watch_calls_closely()
+
+    def types_changed(self, channel: Channel) -> None:
+        self._updates.review(channel)
+
+    def filter_changed(self, changed: Filter, types_before: Types) -> None:
+        self._updates.filter_changed(changed, types_before)

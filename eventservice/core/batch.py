@@ -1,0 +1,398 @@
+"""Turning commits into rows, and once those are written, into memory."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import partial
+from itertools import repeat
+
+from eventservice import log
+from eventservice.core.channel import TIDY_SECONDS, Channel, due_time
+from eventservice.core.commit import Commit, Move
+from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent
+from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED, RefCount
+from eventservice.core.queue import Queue
+from eventservice.core.quota import NEARLY_FULL
+from eventservice.core.schema import DEAD_LETTERS, LEDGER_ROW, POSITION, REFCOUNT_ROW, SCHEDULED, Rows, u64
+from eventservice.core.session import Sessions
+from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
+from eventservice.errors import Cause, Refused
+
+FLUSH_SECONDS = 0.1  # the longest that a deferred commit waits to share another's write
+
+
+class ChannelDelta:
+    """What a batch does to one channel. It works on a copy of the ledger, and changes memory in `apply`."""
+
+    def __init__(self, channel: Channel, commits: Sequence[Commit], rows: Rows) -> None:
+        """Add the rows of the commits' parts on this channel to `rows`."""
+        self._channel = channel
+        self._rows = rows
+        self._wall = channel.runtime.wall()
+        ledger = channel.ledger
+        self._next_id, self._accepted, self._size = ledger.next_id, ledger.accepted, ledger.size
+        self._counts = ledger.counts.copy()
+        self._added: dict[Queue, list[Delivery]] = {}
+        self._gone: dict[Queue, list[Delivery]] = {}
+        self._refcounts: dict[int, RefCount] = {}  # the stored ones that it changes
+        self._checkpoints: list[tuple[Delivery, int]] = []
+        self._tidy_at = math.inf  # when the first new event or key expires
+
+        for commit in commits:
+            if commit.source == channel.id:
+                for queue, deliveries, outcome in commit.acks:
+                    self._withdraw(queue, deliveries, outcome)
+                if (
+                    commit.moves
+                    or commit.updates
+                    or commit.checkpoint
+                    or commit.restores
+                    or commit.expired_keys
+                ):
+                    self._edit(commit)
+            for event in commit.publishes.get(channel.id, ()):
+                if event.key and not self._remember(event.key):
+                    commit.skipped += 1
+                else:
+                    self._publish(event)
+        if not channel.persistent:
+            return
+        rows[channel.keys.ledger] = LEDGER_ROW.pack(self._next_id, self._accepted, self._size, *self._counts)
+        for event_id, refcount in self._refcounts.items():
+            row = REFCOUNT_ROW.pack(refcount.queued, refcount.dead, refcount.outcome)
+            rows[channel.keys.refcounts + u64(event_id)] = row if refcount.queued or refcount.dead else None
+        for queue in self._added | self._gone:
+            length = queue.length + len(self._added.get(queue, ())) - len(self._gone.get(queue, ()))
+            rows[queue.length_key] = u64(length) if length else None
+
+    def _edit(self, commit: Commit) -> None:
+        """The rarer parts of a commit."""
+        for move in commit.moves:
+            self._move(move)
+        if self._channel.persistent:
+            self._rows.update((delivery.key, delivery.encode()) for delivery in commit.updates)
+        if commit.checkpoint:
+            self._checkpoint(*commit.checkpoint[1:])
+        if commit.restores:
+            self._restore(*commit.restores)
+        for by_age, by_key in commit.expired_keys:
+            self._rows[by_age] = self._rows[by_key] = None
+            self._size -= self._channel.quota.row_bytes
+
+    def _publish(self, event: PendingEvent) -> None:
+        channel, rows = self._channel, self._rows
+        if event.router is not channel.router:
+            (channel.router or channel.make_router()).route([event], self._wall)
+        self._accepted += 1
+        targets = event.targets
+        if not targets:
+            self._counts[DISCARDED] += 1
+            return
+
+        event_id, size, shared = self._next_id, len(event.payload), len(targets) > 1
+        self._next_id += 1
+        self._counts[DEAD if event.rejection else QUEUED] += 1
+        self._size += size + channel.quota.event_bytes + channel.quota.row_bytes * len(targets)
+        payload: bytes | None = event.payload
+        refcount = None
+        if shared:
+            refcount = RefCount(0, len(targets)) if event.rejection else RefCount(len(targets))
+        if channel.persistent and (shared or size > SMALL_PAYLOAD):
+            rows[channel.keys.payloads + u64(event_id)] = payload
+            payload = payload if size <= SMALL_PAYLOAD else None
+            if refcount:
+                self._refcounts[event_id], refcount = refcount, None
+        for queue_id, rank, expires_at, discard_rank in targets:
+            if discard_rank == NEWEST_FIRST:
+                discard_rank -= event_id
+            queue = channel.queues[queue_id]
+            key = queue.prefix + POSITION.pack(rank, event_id)
+            delivery = Delivery(
+                key, event_id, size, self._wall, shared, queue_id, payload, expires_at, discard_rank
+            )
+            delivery.refcount = refcount
+            if event.rejection:
+                delivery.reason = event.rejection
+                self._append(channel.dead_letters, delivery, PLAIN_RANK)
+                continue
+            self._added.setdefault(queue, []).append(delivery)
+            if channel.persistent:
+                rows[key] = delivery.encode()
+            if rank != PLAIN_RANK or expires_at or discard_rank:
+                self._index(queue, delivery)
+
+    def _move(self, move: Move) -> None:
+        source, deliveries, target, due = move
+        self._withdraw(source, deliveries, DEAD if target.id == DEAD_LETTERS else QUEUED)
+        for old in deliveries:
+            new = copy(old)
+            if due:  # rounded up, so that it is never early
+                new.rank, rank = int.from_bytes(old.key[-16:-8]), math.ceil(due * 1000)
+            elif source.id & SCHEDULED and target.id != DEAD_LETTERS:
+                new.rank, rank = 0, old.rank
+            else:
+                new.rank, rank = 0, PLAIN_RANK
+                new.accepted_at, new.retry_alone = self._wall, False
+                if source.id == DEAD_LETTERS:
+                    new.failures, new.reason = 0, ""
+            self._append(target, new, rank)
+
+    def _append(self, queue: Queue, delivery: Delivery, rank: int) -> None:
+        """Give a delivery a new position, after all others of its rank."""
+        delivery.key = queue.prefix + POSITION.pack(rank, self._next_id)
+        self._next_id += 1
+        if queue.id == DEAD_LETTERS:
+            delivery.expires_at = delivery.discard_rank = 0
+        self._added.setdefault(queue, []).append(delivery)
+        if self._channel.persistent:
+            self._rows[delivery.key] = delivery.encode()
+        self._index(queue, delivery)
+
+    def _index(self, queue: Queue, delivery: Delivery) -> None:
+        keys = queue.index_keys(delivery)
+        queue.indexed |= bool(keys)
+        self._rows.update(dict.fromkeys(keys, delivery.key))
+        self._size += self._channel.quota.index_bytes * len(keys)
+        self._tidy_at = min(self._tidy_at, delivery.expires_at or math.inf)
+
+    def _withdraw(self, queue: Queue, deliveries: Sequence[Delivery], state: int) -> None:
+        """Take deliveries out of their queue, into this state of the ledger."""
+        channel, rows, counts = self._channel, self._rows, self._counts
+        quota = channel.quota
+        self._gone.setdefault(queue, []).extend(deliveries)
+        for delivery in deliveries:
+            if channel.persistent:
+                rows[delivery.key] = None
+            if queue.indexed:
+                keys = queue.index_keys(delivery)
+                rows.update(dict.fromkeys(keys))
+                self._size -= quota.index_bytes * len(keys)
+            if state > DEAD:
+                self._size -= quota.row_bytes + delivery.checkpoint_size
+                if delivery.checkpoint_size:
+                    rows[channel.keys.checkpoint(delivery.origin, delivery.id)] = None
+            before, after = DEAD if queue.id == DEAD_LETTERS else QUEUED, state
+            if delivery.shared:
+                if not delivery.refcount and delivery.id not in self._refcounts:
+                    unread = [d.id for d in deliveries if d.shared and d.id not in self._refcounts]
+                    self._refcounts |= channel.refcounts(unread)
+                before, after = (delivery.refcount or self._refcounts[delivery.id]).move(before, after)
+            counts[before] -= 1
+            counts[after] += 1
+            if after > DEAD:
+                self._size -= delivery.size + quota.event_bytes
+                if channel.persistent and (delivery.shared or delivery.size > SMALL_PAYLOAD):
+                    rows[channel.keys.payloads + u64(delivery.id)] = None
+
+    def _restore(self, queue: Queue, deliveries: Sequence[Delivery], payloads: Sequence[bytes]) -> None:
+        """Undo their acks. The queue already counts them, as in flight."""
+        channel, rows, counts = self._channel, self._rows, self._counts
+        self._gone.setdefault(queue, [])  # so that its length is written
+        for delivery, payload in zip(deliveries, payloads, strict=True):
+            before = CONSUMED
+            if delivery.shared:
+                if not delivery.refcount:
+                    (row,) = channel.store.get_many([channel.keys.refcounts + u64(delivery.id)])
+                    self._refcounts[delivery.id] = RefCount(*REFCOUNT_ROW.unpack(row)) if row else RefCount(0)
+                refcount = delivery.refcount or self._refcounts[delivery.id]
+                before = QUEUED if refcount.queued else DEAD if refcount.dead else refcount.outcome
+                refcount.queued += 1
+            if not counts[
+                before
+            ]:  # another subscriber's copy ended otherwise, and the row that said so is gone
+                before = max(range(CONSUMED, len(counts)), key=counts.__getitem__)
+            counts[before] -= 1
+            counts[QUEUED] += 1
+            self._size += channel.quota.row_bytes + (delivery.size + channel.quota.event_bytes) * (
+                before > DEAD
+            )
+            delivery.checkpoint_size = 0
+            if channel.persistent:
+                rows[delivery.key] = delivery.encode()
+                if delivery.shared or delivery.size > SMALL_PAYLOAD:
+                    rows[channel.keys.payloads + u64(delivery.id)] = payload
+            self._index(queue, delivery)
+            self._tidy_at = min(self._tidy_at, channel.expiry_of(delivery))
+
+    def _checkpoint(self, delivery: Delivery, state: bytes) -> None:
+        self._rows[self._channel.keys.checkpoint(delivery.origin, delivery.id)] = state
+        self._size += len(state) - delivery.checkpoint_size
+        self._checkpoints.append((delivery, len(state)))
+        if self._channel.persistent:
+            stored = copy(delivery)
+            stored.checkpoint_size = len(state)
+            self._rows[stored.key] = stored.encode()
+
+    def _remember(self, key: bytes) -> bool:
+        """False if the key is known already."""
+        channel = self._channel
+        by_key = channel.keys.remembered + key
+        if by_key in self._rows or channel.remembers(key):
+            return False
+        self._rows[by_key] = b""
+        self._rows[channel.keys.remembered_by_age + u64(int(self._wall * 1000)) + key] = by_key
+        self._size += channel.quota.row_bytes
+        self._tidy_at = min(self._tidy_at, self._wall + channel.limits.keytime)
+        return True
+
+    def apply(self, crowded: dict[Channel, None]) -> None:
+        channel = self._channel
+        ledger, quota = channel.ledger, channel.quota
+        quota.used += self._size - ledger.size
+        ledger.next_id, ledger.accepted, ledger.size = self._next_id, self._accepted, self._size
+        ledger.counts = self._counts
+        if self._rows and not channel.persistent:
+            channel.store.write(self._rows, grows=False)
+        for delivery, size in self._checkpoints:
+            delivery.checkpoint_size = size
+        for queue, deliveries in self._gone.items():
+            queue.remove(deliveries)
+        for queue, deliveries in self._added.items():
+            queue.put(deliveries)
+            if queue.id not in channel.queues:
+                self._added_aside(queue, deliveries)
+
+        if self._added and channel.limits.ltime:
+            self._tidy_at = min(self._tidy_at, *(channel.expiry_of(each[0]) for each in self._added.values()))
+        if self._tidy_at != math.inf:
+            channel.tidy_timer.start_at_wall(self._tidy_at)
+        if (
+            channel.filling
+            or ledger.counts[QUEUED] >= channel.max_queued * NEARLY_FULL
+            or quota.used >= quota.limit * NEARLY_FULL
+        ):
+            channel.runtime.pressure.start_in(TIDY_SECONDS)
+        if channel.discard_above or (channel.router or channel.make_router()).has_bounds:
+            crowded[channel] = None
+
+    def _added_aside(self, queue: Queue, deliveries: list[Delivery]) -> None:
+        channel = self._channel
+        if queue is channel.dead_letters:
+            for letter in deliveries:
+                log.warning(
+                    "dead_letter", channel=channel.path, event=letter.id, consumer=letter.origin,
+                    failures=letter.failures, reason=letter.reason,
+                )  # fmt: skip
+        elif channel.is_live(queue):
+            channel.schedule_timer.start_at_wall(min(map(due_time, deliveries)))
+        else:
+            channel.abandon(queue)  # its subscriber left while the commit waited
+
+
+class Committer:
+    """The commits that wait for a write. Only one batch may be between `stage` and `apply`."""
+
+    sessions: Sessions
+
+    def __init__(
+        self, channels: Mapping[int, Channel], timers: Timers, is_locked: Callable[[], bool]
+    ) -> None:
+        self._channels = channels
+        self._timers = timers
+        self._is_locked = is_locked
+        self.pending: list[Commit] = []
+        self.last_deferred: Commit | None = None
+        self.crowded: dict[Channel, None] = {}  # channels that may have to discard
+        self._flush = Timer(timers, lambda: None)  # whoever runs the timers then writes what is pending
+
+    def submit(self, commit: Commit) -> Commit:
+        """A commit that needs no write is applied at once."""
+        assert self._is_locked()
+        stored = bool(commit.records or commit.session)
+        for channel_id in (commit.source, *commit.publishes):
+            if (channel := self._channels.get(channel_id)) and channel.persistent:
+                stored = True
+        if stored:
+            self.pending.append(commit)
+        else:
+            self.apply(*self.stage([commit], {}))
+        return commit
+
+    def defer(self, commit: Commit) -> Commit:
+        commit.retried = True
+        self.submit(commit)
+        if not commit.done:
+            self.last_deferred = commit
+        if not commit.done or self.crowded:
+            self._flush.start_in(FLUSH_SECONDS)
+        return commit
+
+    def discard_excess(self) -> None:
+        while self.crowded:
+            channel = self.crowded.popitem()[0]
+            if not channel.removed:
+                channel.discard_excess()
+
+    def stage(self, commits: Sequence[Commit], rows: Rows) -> tuple[list[Commit], list[ChannelDelta]]:
+        """Add the commits' rows to `rows`. Returns those that were not refused, and what to apply."""
+        staged = []
+        parts: dict[Channel, list[Commit]] = {}
+        for commit in commits:
+            if (commit.publishes or commit.moves or commit.session) and (error := self._refusal(commit)):
+                self.fail(commit, error)
+                continue
+            staged.append(commit)
+            # It may have been staged before, in a batch that did not fit the disk.
+            commit.skipped = commit.session.unstored if commit.session else 0
+            for channel_id in {commit.source: None, **commit.publishes}:
+                if (channel := self._channels.get(channel_id)) and channel.persistent:
+                    parts.setdefault(channel, []).append(commit)
+        deltas = list(map(ChannelDelta, parts, parts.values(), repeat(rows)))
+        for commit in staged:
+            if commit.records:
+                rows.update(commit.records)
+            if commit.session:
+                self.sessions.stage(commit.session, commit.skipped, rows)
+        return staged, deltas
+
+    def _refusal(self, commit: Commit) -> Exception | None:
+        """Check what may have changed since the commit was submitted."""
+        for channel_id in commit.publishes:
+            channel = self._channels.get(channel_id)
+            if channel is None:
+                return Refused(Cause.ROLLED_BACK, "the channel was removed")
+            if not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
+                return Refused(Cause.NO_CONSUMER)
+        if commit.moves and (source := self._channels.get(commit.source)):
+            for move in commit.moves:
+                if move.source is source.dead_letters and not source.is_live(move.target):
+                    return Refused(Cause.ROLLED_BACK, "the dead letter's subscriber has left")
+        return self.sessions.refusal(commit.session) if commit.session else None
+
+    def apply(self, commits: Sequence[Commit], deltas: Sequence[ChannelDelta]) -> None:
+        """Bring memory up to date, and finish the commits. Failed ones only give back their room."""
+        for delta in deltas:
+            delta.apply(self.crowded)
+        for commit in commits:
+            for channel_id, events in {commit.source: (), **commit.publishes}.items():
+                if channel := self._channels.get(channel_id):
+                    # The volatile part cannot fail, so it has waited until the stored part was safe.
+                    if not (channel.persistent or commit.error):
+                        ChannelDelta(channel, [commit], {}).apply(self.crowded)
+                    if events:
+                        channel.release(events)
+            for move in commit.moves:
+                if move.source.id == DEAD_LETTERS and (channel := self._channels.get(commit.source)):
+                    channel.reserved -= len(move.deliveries)
+            commit.done = True
+            if commit.session:
+                self.sessions.finish(commit)
+
+    def fail(self, commit: Commit, error: Exception) -> None:
+        commit.error = error
+        if not commit.retried:
+            for queue, deliveries, _ in commit.acks:
+                queue.requeue(deliveries)
+            for move in commit.moves:
+                move.source.requeue(move.deliveries)
+            if commit.checkpoint:
+                commit.checkpoint[0].requeue([commit.checkpoint[1]])
+        elif commit.acks or commit.moves:
+            # Its deliveries stay in flight, or a consumer would get them again for as long as writes fail.
+            again = Commit({}, commit.source, commit.acks)
+            again.moves = commit.moves
+            Timer(self._timers, partial(self._retry, again)).start_in(RETRY_SECONDS)
+        self.apply([commit], ())
+
+    def _retry(self, commit: Commit) -> None:
+        self.defer(commit)

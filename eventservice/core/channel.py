@@ -1,0 +1,476 @@
+"""A channel's events: its queues, its ledger, what it admits, and what it removes by itself."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice, takewhile
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from eventservice import log
+from eventservice.core.backoff import Backoff
+from eventservice.core.commit import Commit, Move, Runtime
+from eventservice.core.event import Delivery, PendingEvent
+from eventservice.core.ledger import DISCARDED, EXPIRED, QUEUED, REMOVED, Ledger, RefCount
+from eventservice.core.queue import Queue
+from eventservice.core.quota import Quota
+from eventservice.core.records import FACTORY_GROUPS, ChannelRecord
+from eventservice.core.routing import (
+    ANY_ORDER,
+    DEADLINE_ORDER,
+    LIFO_ORDER,
+    PRIORITY_ORDER,
+    PayloadReader,
+    Route,
+    Router,
+    SupplierRules,
+)
+from eventservice.core.schema import (
+    BY_DISCARD,
+    BY_EXPIRY,
+    DEAD_LETTERS,
+    REFCOUNT_ROW,
+    SCHEDULED,
+    SHARED,
+    ChannelKeys,
+    Rows,
+    Store,
+    end_of,
+    u64,
+)
+from eventservice.core.settings import Limits
+from eventservice.core.timers import NEVER, Timer
+from eventservice.errors import Cause, Refused
+
+PER_TURN = 1000  # deliveries or keys that a timer deals with before other callers get the lock
+DISCARDS_PER_TURN = 20_000  # more than a large batch, or its supplier could outrun the bound
+TIDY_SECONDS = 0.5  # the least time between looks for expired events and keys
+
+
+class Credit(NamedTuple):
+    """What a commit ends. Its new events may use that room, so that workers can drain a full store."""
+
+    source: "Channel"
+    acked: Sequence[Delivery]
+    rejected: Sequence[Delivery] = ()
+    spent: int = 0  # bytes that the commit already adds to the source's quota
+
+
+class Channel:
+    limits: Limits
+
+    def __init__(
+        self, record: ChannelRecord, store: Store, quota: Quota, runtime: Runtime, reader: PayloadReader
+    ) -> None:
+        """`store` has the channel's bulk rows: the service's own if it is persistent, else one in memory."""
+        self.record = record
+        self.store = store
+        self.quota = quota
+        self.runtime = runtime
+        self.reader = reader
+        self.id = record.id
+        self.persistent = record.persistent
+        self.static = record.group not in FACTORY_GROUPS
+        self.path = f"{record.group}/{record.name}"
+        self.key = self.path if self.static else record.name
+        self.keys = ChannelKeys(record.id)
+        # A volatile channel starts from the time, so that no id repeats after a restart.
+        self.ledger = Ledger(1 if record.persistent else int(runtime.wall() * 1_000_000))
+        self.reserved = 0  # events that have been promised room and are not yet committed
+        self._reserved_bytes = 0
+        self.dead_letters = self._new_queue(DEAD_LETTERS)
+        self.queues: dict[int, Queue] = {}  # of the subscriptions, by id
+        self.scheduled: dict[int, Queue] = {}  # by the id of the subscription that their events wait for
+        self.abandoned: dict[int, Queue] = {}  # their subscribers have left, and they are being emptied
+        self.router: Router | None = None  # None after any change that it depends on
+        self.max_queued = 0  # where pushes are refused
+        self.discard_above = 0  # a MaxQueueLength that discards instead
+        self.checks_callers = False  # whether each call's address matters
+        self.filling = False  # as of the last review of the pressure
+        self.removing = self.removed = False
+        self.tidy_timer = Timer(runtime.timers, self._tidy)
+        self.schedule_timer = Timer(runtime.timers, self._release_due)
+        self._routes: dict[int, Route] = {}
+        self._supplier_rules: dict[str, SupplierRules] = {}
+        self.shared_backoff = (
+            Backoff(self.subscribe(SHARED), runtime.timers, in_order=False) if record.ptp else None
+        )
+
+    # ---- Records and settings ----
+
+    def save(self, rows: Rows | None = None, *, grows: bool = False, **changes: Any) -> None:
+        """Store the channel's record with these changes, and with it the rows of its parts."""
+        record = replace(self.record, **changes)
+        parts = rows if rows and self.persistent else {}
+        self.runtime.write(Commit.of_records({self.keys.record: record.encode(), **parts}, grows=grows))
+        self.record = record
+
+    def save_parts(self, rows: Rows, *, grows: bool = False) -> None:
+        """Store the rows of admins, proxies or filters. A volatile channel's do not outlive the process."""
+        self.runtime.write(Commit.of_records(rows if self.persistent else {}, grows=grows))
+
+    def configure(self, limits: Limits) -> None:
+        """Take up new settings or a new record."""
+        self.limits = limits
+        qos = self.record.qos
+        length, rejects = qos.get("MaxQueueLength", 0), qos.get("RejectNewEvents", True)
+        self.max_queued = min(limits.edmax, length) if length and rejects else limits.edmax
+        self.discard_above = 0 if rejects else length
+        self.checks_callers = bool(self.record.autodiscon or limits.supallow or limits.conallow)
+        if self.record.ptp:  # its consumers' filters run as they take events: see selector.py
+            self.set_route(Route(SHARED, qos))
+        if self.ledger.size:
+            self.tidy_timer.start_in(0)
+            self.runtime.pressure.start_in(0)
+        if self.scheduled:
+            self.schedule_timer.start_in(0)
+
+    def close(self) -> None:
+        self.removed = True
+        self.quota.used -= self.ledger.size
+        self.quota.reserved -= self._reserved_bytes
+        self.tidy_timer.stop()
+        self.schedule_timer.stop()
+
+    # ---- Subscriptions ----
+
+    def _new_queue(self, queue_id: int) -> Queue:
+        return Queue(queue_id, self.keys, self.store, self.ledger, persistent=self.persistent)
+
+    def subscribe(self, queue_id: int) -> Queue:
+        """The caller then sets the queue's route."""
+        queue = self.queues[queue_id] = self._new_queue(queue_id)
+        return queue
+
+    def unsubscribe(self, queue: Queue) -> None:
+        del self.queues[queue.id], self._routes[queue.id]
+        self.router = None
+        self.abandon(queue)
+        if scheduled := self.scheduled.pop(queue.id, None):
+            self.abandon(scheduled)
+
+    def abandon(self, queue: Queue) -> None:
+        self.abandoned[queue.id] = queue
+        self.tidy_timer.start_in(0)
+
+    def schedule_of(self, queue_id: int) -> Queue:
+        if queue_id not in self.scheduled:
+            self.scheduled[queue_id] = self._new_queue(queue_id | SCHEDULED)
+        return self.scheduled[queue_id]
+
+    def load_queue(self, queue_id: int, length: int) -> None:
+        """Call this after the subscriptions have been loaded."""
+        if queue_id & SCHEDULED and queue_id ^ SCHEDULED in self.queues:
+            queue: Queue | None = self.schedule_of(queue_id ^ SCHEDULED)
+        else:
+            queue = self.dead_letters if queue_id == DEAD_LETTERS else self.queues.get(queue_id)
+        if queue is None:
+            self.abandon(queue := self._new_queue(queue_id))
+        queue.load(length)
+
+    def all_queues(self) -> list[Queue]:
+        return [self.dead_letters, *self.queues.values(), *self.scheduled.values(), *self.abandoned.values()]
+
+    def is_live(self, queue: Queue) -> bool:
+        return queue is self.dead_letters or queue.id & ~SCHEDULED in self.queues
+
+    def backlog(self, queue: Queue) -> int:
+        scheduled = self.scheduled.get(queue.id)
+        return queue.length + (scheduled.length if scheduled else 0)
+
+    def set_route(self, route: Route) -> None:
+        self._routes[route.queue_id] = route
+        self.router = None
+
+    def set_supplier_rules(self, key: str, rules: SupplierRules | None) -> None:
+        # Open transactions filter their events again for each new router, so make none without need.
+        if self._supplier_rules.pop(key, None) or rules:
+            self.router = None
+        if rules:
+            self._supplier_rules[key] = rules
+
+    def make_router(self) -> Router:
+        self.router = Router(self._routes.values(), self._supplier_rules, self.record.only_type, self.reader)
+        return self.router
+
+    # ---- Admitting events ----
+
+    def check_open(self) -> None:
+        """For consumers. While the service stops, only volatile events are still worth handing out."""
+        if self.record.stopped:
+            raise Refused(Cause.CHANNEL_STOPPED)
+        if self.runtime.stopping and (self.persistent or not self.ledger.size):
+            raise Refused(Cause.SERVICE_STOPPING)
+
+    def admit(
+        self,
+        events: Sequence[PendingEvent],
+        *,
+        needs_consumer: bool = False,
+        credit: Credit | None = None,
+        forced: bool = False,
+    ) -> None:
+        """Reserve room for all the routed events, or refuse them all.
+
+        `forced` is for events that their supplier has already let go of: they may overdraw.
+        """
+        record, quota = self.record, self.quota
+        if self.removed:
+            raise Refused(Cause.ROLLED_BACK, f"{self.path} was removed")
+        if (record.stopped or record.blocked or self.removing) and not forced:
+            raise Refused(Cause.CHANNEL_STOPPED if record.stopped or self.removing else Cause.CHANNEL_BLOCKED)
+        size = 0
+        for event in events:
+            if len(event.payload) > self.limits.edsize:
+                if not forced:
+                    raise Refused(Cause.EVENT_TOO_LARGE)
+                event.rejection = Cause.EVENT_TOO_LARGE.meaning
+            rows = (len(event.targets) or 1) + bool(event.key)
+            event.charge = len(event.payload) + quota.event_bytes + quota.row_bytes * rows
+            size += event.charge
+        self.reserved += len(events)
+        self._reserved_bytes += size
+        quota.reserved += size
+        if forced:
+            return
+        try:
+            if (
+                self.ledger.counts[QUEUED] + self.reserved > self.max_queued
+                or quota.used + quota.reserved > quota.limit
+            ):
+                self.check_room(size, credit)
+            if not self.queues and (self.limits.chkcon or needs_consumer):
+                raise Refused(Cause.NO_CONSUMER)
+        except Exception:
+            self.release(events)
+            raise
+
+    def check_room(self, size: int, credit: Credit | None) -> None:
+        """Raise unless what is reserved fits, or the commit that adds `size` bytes frees as much."""
+        while cause := self._lack_of_room(size, credit):
+            if not self.runtime.make_room():
+                self.runtime.pressure.start_in(TIDY_SECONDS)
+                raise Refused(cause)
+
+    def _lack_of_room(self, size: int, credit: Credit | None) -> Cause | None:
+        quota = self.quota
+        excess = self.ledger.counts[QUEUED] + self.reserved - self.max_queued
+        if excess > 0 and not (
+            credit and credit.source is self and excess <= self.freed_by([*credit.acked, *credit.rejected])[0]
+        ):
+            return Cause.CHANNEL_FULL
+        if quota.used + quota.reserved > quota.limit and not (
+            credit
+            and credit.source.quota is quota
+            and size + credit.spent <= credit.source.freed_by(credit.acked)[1]
+        ):
+            return Cause.OVER_QUOTA
+        return None
+
+    def freed_by(self, deliveries: Sequence[Delivery]) -> tuple[int, int]:
+        """The queued events and the bytes that acking these would be sure to free."""
+        stored = self.refcounts([each.id for each in deliveries if each.shared and not each.refcount])
+        events = size = 0
+        for delivery in deliveries:
+            refcount = delivery.refcount or stored.get(delivery.id) or RefCount(1)
+            events += refcount.queued == 1
+            size += self.quota.row_bytes + delivery.checkpoint_size
+            if refcount.queued + refcount.dead == 1:
+                size += self.quota.event_bytes + delivery.size
+        return events, size
+
+    def release(self, events: Sequence[PendingEvent]) -> None:
+        """Give back the room that `admit` reserved."""
+        self.reserved -= len(events)
+        for event in () if self.removed else events:
+            self._reserved_bytes -= event.charge
+            self.quota.reserved -= event.charge
+
+    # ---- Reading ----
+
+    def payloads(self, deliveries: Sequence[Delivery]) -> list[bytes]:
+        """Needs no lock while the deliveries are in flight: nobody else can end them."""
+        payloads = list(map(attrgetter("payload"), deliveries))
+        if None not in payloads:
+            return payloads
+        stored = iter(self._read([self.keys.payloads + u64(d.id) for d in deliveries if d.payload is None]))
+        return [next(stored) if payload is None else payload for payload in payloads]
+
+    def checkpoints(self, deliveries: Sequence[Delivery]) -> list[bytes]:
+        """Empty for those that have none."""
+        found = []
+        for each in deliveries:
+            found += (
+                self._read([self.keys.checkpoint(each.origin, each.id)]) if each.checkpoint_size else [b""]
+            )
+        return found
+
+    def refcounts(self, event_ids: Sequence[int]) -> dict[int, RefCount]:
+        rows = self._read([self.keys.refcounts + u64(each) for each in event_ids]) if event_ids else ()
+        return {each: RefCount(*REFCOUNT_ROW.unpack(row)) for each, row in zip(event_ids, rows, strict=True)}
+
+    def remembers(self, key: bytes) -> bool:
+        return self.store.get_many([self.keys.remembered + key])[0] is not None
+
+    def _read(self, keys: list[bytes]) -> list[bytes]:
+        rows = [row for row in self.store.get_many(keys) if row is not None]
+        if len(rows) != len(keys):
+            raise LookupError(f"the store has lost a row of {self.path}; check it with esbackup --verify")
+        return rows
+
+    # ---- Ending and moving events that no consumer has ----
+
+    def dispose(self, found: Iterable[tuple[Queue, Sequence[Delivery]]], outcome: int) -> Commit:
+        """The commit that ends deliveries which are not in flight."""
+        acks = [
+            (queue, list({d.key: d for d in listed}.values()), outcome) for queue, listed in found if listed
+        ]
+        for queue, deliveries, _ in acks:
+            queue.take(deliveries)
+        return Commit({}, self.id, acks)
+
+    def moving(self, *moves: Move) -> Commit:
+        commit = Commit({}, self.id)
+        commit.moves = moves
+        return commit
+
+    @property
+    def room_for_redo(self) -> int:
+        return max(self.limits.edmax - self.ledger.counts[QUEUED] - self.reserved, 0)
+
+    def redo(self, letters: Sequence[Delivery]) -> Commit:
+        """The commit that returns dead letters to their subscriptions, which must still exist."""
+        assert len(letters) <= self.room_for_redo
+        self.dead_letters.take(letters)
+        self.reserved += len(letters)
+        return self.moving(*(Move(self.dead_letters, [each], self.queues[each.origin]) for each in letters))
+
+    def clear_abandoned(self, limit: int = PER_TURN) -> int:
+        """Remove some deliveries of subscribers that have left, and say how many."""
+        found = []
+        left = limit
+        for queue in list(self.abandoned.values()):
+            if not queue.length:
+                del self.abandoned[queue.id]
+            elif left and (page := [*queue.delayed.values(), *queue.ready_after(queue.prefix, left)][:left]):
+                found.append((queue, page))
+                left -= len(page)
+        if found:
+            self.runtime.defer(self.dispose(found, REMOVED))
+        return limit - left
+
+    def expiry_of(self, delivery: Delivery) -> float:
+        ltime = self.limits.ltime
+        return min(delivery.expires_at or NEVER, delivery.accepted_at + ltime if ltime else NEVER)
+
+    def _tidy(self) -> None:
+        wall = self.runtime.wall()
+        if self.clear_abandoned() == PER_TURN:
+            due = wall
+        else:
+            due = min(self._expire_events(wall), self._expire_keys(wall), NEVER)
+            due = min(due, wall + TIDY_SECONDS) if self.abandoned else due
+        self.tidy_timer.start_at_wall(due)
+
+    def _expire_events(self, wall: float) -> float:
+        """Returns when to look again."""
+        due, left = NEVER, PER_TURN
+        for queue in self.queues.values():
+            if not (queue.length and (queue.indexed or self.limits.ltime)):
+                continue
+            # Expired events may be among those in flight, and may come back.
+            soonest = [self.expiry_of(delivery) for delivery in queue.in_flight.values()]
+            expired: list[Delivery] = []
+            for listing in self._by_expiry(queue, wall, left):
+                found = list(takewhile(lambda delivery: self.expiry_of(delivery) <= wall, listing))
+                expired += found
+                soonest += map(self.expiry_of, listing[len(found) : len(found) + 1])
+            if expired:
+                self.runtime.defer(self.dispose([(queue, expired)], EXPIRED))
+                left -= len(expired)
+                if left <= 0:
+                    return wall
+            due = min([due, *soonest])
+        return max(due, wall + TIDY_SECONDS)
+
+    def _by_expiry(self, queue: Queue, wall: float, limit: int) -> Iterator[list[Delivery]]:
+        """The first to expire by their own timeouts, and then by -ltime. Only one, unless it has expired."""
+        listings = [lambda count: list(islice(queue.by_index(BY_EXPIRY, count), count))]
+        for listing in (*listings, queue.oldest) if self.limits.ltime else listings:
+            first = listing(1)
+            yield listing(limit) if first and self.expiry_of(first[0]) <= wall else first
+
+    def _expire_keys(self, wall: float) -> float:
+        """Returns when to look again."""
+        prefix, keytime = self.keys.remembered_by_age, self.limits.keytime
+        rows = self.store.scan(prefix, end_of(prefix), PER_TURN)
+        times = [int.from_bytes(key[len(prefix) :][:8]) / 1000 + keytime for key, _ in rows]
+        count = sum(time <= wall for time in times)
+        if not count:
+            return max(times[0], wall + TIDY_SECONDS) if times else NEVER
+        commit = Commit({}, self.id)
+        commit.expired_keys = rows[:count]
+        self.runtime.defer(commit)
+        return wall if count == PER_TURN else wall + TIDY_SECONDS
+
+    def _release_due(self) -> None:
+        """Move the scheduled events that are due into their queues. Their rank is their time, in ms."""
+        wall, moves, left = self.runtime.wall(), [], PER_TURN
+        for queue_id, schedule in self.scheduled.items():
+            due: list[Delivery] = []
+            for count in (1, left + 1):  # a whole page is read only if its first event is due
+                page = schedule.ready_after(schedule.prefix, count)
+                due = list(takewhile(lambda delivery: due_time(delivery) <= wall, page[:left]))
+                if not due:
+                    break
+            if len(due) < len(page):
+                self.schedule_timer.start_at_wall(due_time(page[len(due)]))
+            if due:
+                schedule.take(due)
+                moves.append(Move(schedule, due, self.queues[queue_id]))
+                left -= len(due)
+        if moves:
+            self.runtime.defer(self.moving(*moves))
+
+    def discard_excess(self) -> None:
+        """Enforce the bounds that clients have asked for. Events in flight neither count nor go."""
+        found = []
+        for route in (self.router or self.make_router()).routes:
+            queue = self.queues[route.queue_id]
+            bound = min(filter(None, (route.max_events, self.discard_above)), default=0)
+            if bound and queue.waiting > bound:
+                found.append((queue, _to_discard(queue, route.discard, queue.waiting - bound)))
+        if self.discard_above and not found:
+            found = self._excess_across_queues()
+        if count := sum(len(deliveries) for _, deliveries in found):
+            log.warning("discarded", channel=self.path, deliveries=count)
+            self.runtime.defer(self.dispose(found, DISCARDED))
+
+    def _excess_across_queues(self) -> list[tuple[Queue, list[Delivery]]]:
+        """With filters, queues that are each within the bound can exceed it together."""
+        queues = self.queues.values()
+        exempt = sum(len(q.in_flight) for q in queues) + sum(q.length for q in self.scheduled.values())
+        excess = self.ledger.counts[QUEUED] - exempt - self.discard_above
+        if any(queue.length for queue in self.abandoned.values()) or excess <= 0:
+            return []
+        policy = self.record.qos.get("DiscardPolicy", ANY_ORDER)
+
+        def order(delivery: Delivery) -> tuple[float, int]:
+            first = delivery.expires_at or NEVER if policy == DEADLINE_ORDER else delivery.discard_rank
+            return first, delivery.sequence
+
+        heads = {queue: _to_discard(queue, policy, excess) for queue in queues}
+        ids = (delivery.id for delivery in sorted(chain(*heads.values()), key=order))
+        chosen = set(islice(dict.fromkeys(ids), excess))
+        return [(queue, [each for each in head if each.id in chosen]) for queue, head in heads.items()]
+
+
+def due_time(scheduled: Delivery) -> float:
+    return int.from_bytes(scheduled.key[-16:-8]) / 1000
+
+
+def _to_discard(queue: Queue, policy: int, count: int) -> list[Delivery]:
+    count = min(count, DISCARDS_PER_TURN)
+    index = {DEADLINE_ORDER: BY_EXPIRY, PRIORITY_ORDER: BY_DISCARD, LIFO_ORDER: BY_DISCARD}.get(policy)
+    ranked = list(islice(queue.by_index(index, count), count)) if index else []
+    by_key = {d.key: d for d in chain(ranked, queue.oldest(count) if len(ranked) < count else ())}
+    return list(by_key.values())[:count]

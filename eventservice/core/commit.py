@@ -1,0 +1,86 @@
+"""Every write is a Commit: plain data that says what is to happen, whole or not at all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from eventservice.core.event import Delivery, PendingEvent
+from eventservice.core.queue import Queue
+from eventservice.core.records import Branch
+from eventservice.core.schema import Rows
+from eventservice.core.timers import Timer, Timers
+
+
+class Move(NamedTuple):
+    """Deliveries go to the tail of another queue: to or from the dead letters or the scheduled events."""
+
+    source: Queue
+    deliveries: Sequence[Delivery]
+    target: Queue
+    due: float = 0  # wall time, if they are being scheduled
+
+
+class SessionStep(NamedTuple):
+    """What a numbered commit changes in its session."""
+
+    token: str
+    epoch: int
+    number: int
+    unstored: int  # events that were left out before the commit, since their keys were known
+    databases: Sequence[str]
+    finished: Sequence[Branch]
+
+
+class Commit:
+    """Its published events have room reserved. What it acks, moves or checkpoints is in flight."""
+
+    # These belong to the `source` channel.
+    moves: Sequence[Move] = ()
+    updates: Sequence[Delivery] = ()  # to be stored again, with their failure counts
+    checkpoint: tuple[Queue, Delivery, bytes] | None = None
+    restores: tuple[Queue, Sequence[Delivery], Sequence[bytes]] | None = None  # consumed, but never sent
+    expired_keys: Sequence[tuple[bytes, bytes]] = ()  # remembered keys' rows by age
+
+    records: Rows | None = None
+    session: SessionStep | None = None
+    grows = False  # as `Store.write` takes it; publishing implies it
+    needs_consumer = False  # whatever -chkcon says
+    retried = False  # nobody waits for it, so its acks and moves are tried again if the write fails
+
+    # The outcome.
+    done = False
+    error: Exception | None = None
+    skipped = 0  # published events whose keys were known
+
+    def __init__(
+        self,
+        publishes: dict[int, Sequence[PendingEvent]],
+        source: int = 0,
+        acks: Sequence[tuple[Queue, Sequence[Delivery], int]] = (),
+    ) -> None:
+        """Channels go by id. Each ack names the ledger's state that its deliveries end in."""
+        self.publishes = publishes
+        self.source = source
+        self.acks = acks
+
+    @classmethod
+    def of_records(cls, records: Rows, *, grows: bool = False) -> "Commit":
+        commit = cls({})
+        commit.records, commit.grows = records, grows
+        return commit
+
+
+@dataclass(kw_only=True)
+class Runtime:
+    """What the core's objects get from outside themselves: the time, and ways to commit and to report."""
+
+    now: Callable[[], float]  # monotonic, for timeouts
+    wall: Callable[[], float]  # for lifetimes, which outlive a restart
+    timers: Timers
+    defer: Callable[[Commit], Commit]  # submits a commit that nobody waits for
+    write: Callable[[Commit], None]  # returns once a commit is applied, or raises; needs the writer's turn
+    make_room: Callable[[], bool]  # rolls back the transactions of vanished suppliers; True if there were any
+    pressure: Timer  # to be started when a channel or a quota may be nearly full
+    # Calls for the service's Listener, as its method's name and arguments. They run once the lock is free.
+    notices: list[tuple[Any, ...]] = field(default_factory=list)
+    stopping: bool = False

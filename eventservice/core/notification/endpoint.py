@@ -1,0 +1,186 @@
+"""What admins and proxies share: QoS, attached filters, and the event types that they offer or want."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from eventservice import log
+from eventservice.core.channel import Channel
+from eventservice.core.notification.filter import Filter, Types, types_of, without
+from eventservice.core.notification.qos import QOS, Request, Scope
+from eventservice.core.records import AdminRecord, Properties, ProxyRecord
+from eventservice.core.routing import Test
+from eventservice.errors import Cause, Refused
+
+DEFAULT_ADMIN = 0  # the id of the admins that all clients share
+MAX_ATTACHED = 10_000  # filters of one admin or proxy
+MAX_TYPES = 10_000  # event types of one admin or proxy
+MAX_TYPE_LENGTH = 1024  # characters of the domain and type together
+
+
+class InvalidType(Exception):
+    def __init__(self, event_type: tuple[str, str]) -> None:
+        self.event_type = event_type
+
+
+def any_of(tests: list[Test]) -> Test:
+    return tests[0] if len(tests) == 1 else lambda event: any(test(event) for test in tests)
+
+
+class Endpoint:
+    record: AdminRecord | ProxyRecord
+    row_key: bytes
+
+    def __init__(self, channel: Channel, filters: Mapping[str, Filter]) -> None:
+        self.channel = channel
+        self._all_filters = filters
+        self._used: list[Filter] = []
+
+    @property
+    def qos(self) -> Properties:
+        """With what it inherits."""
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Its QoS, or its channel's settings, have changed."""
+        raise NotImplementedError
+
+    def refilter(self) -> None:
+        """Its filters have changed."""
+        record = self.record
+        keys = (*record.filters.values(), record.priority_filter, record.lifetime_filter)
+        self.release_filters()
+        self._used = [self._all_filters[key] for key in keys if key in self._all_filters]
+        for used in self._used:
+            used.users[self] = None
+
+    def release_filters(self) -> None:
+        for used in self._used:
+            used.users.pop(self, None)
+            used.last_used = self.channel.runtime.now()
+        self.channel.runtime.notices.append(("types_changed", self.channel))
+
+    def save(self, *, grows: bool = False, **changes: Any) -> None:
+        record: Any = replace(self.record, **changes)
+        if record != self.record:
+            self.channel.save_parts({self.row_key: record.encode()}, grows=grows)
+            self.record = record
+
+    # ---- QoS ----
+
+    def scope(self) -> Scope:
+        return Scope(self.channel.record, self.record, self.qos)
+
+    def set_qos(self, request: Request) -> None:
+        """Set all of the request or none."""
+        if accepted := self.scope().check(request, QOS):
+            self.save(qos=self.record.qos | accepted)
+            self.refresh()
+            owner = f"{type(self).__name__.lower()} {self.record.id}"
+            log.info("qos_set", channel=self.channel.path, on=owner, **accepted)
+            self.channel.discard_excess()
+
+    # ---- Filters ----
+
+    @property
+    def shares_queue(self) -> bool:
+        return self.channel.record.ptp and self.record.role == "consumer"
+
+    def attached_filters(self) -> dict[str, str]:
+        """Filter keys by id.
+
+        A destroyed filter counts as detached, so that nobody loses an event by it. But on a shared queue its
+        consumer would then take other consumers' events, so there it stays and matches nothing.
+        """
+        filters = self.record.filters
+        return {n: key for n, key in filters.items() if self.shares_queue or key in self._all_filters}
+
+    def _existing_filters(self) -> list[Filter]:
+        return [self._all_filters[key] for key in self.record.filters.values() if key in self._all_filters]
+
+    def own_test(self) -> Test | None:
+        """None when it has no filter, and so passes everything."""
+        if not self.attached_filters():
+            return None
+        return any_of([each.test for used in self._existing_filters() for each in used.constraints.values()])
+
+    def mapping_filter(self, attribute: str) -> Filter | None:
+        """`attribute` is priority_filter or lifetime_filter."""
+        return self._all_filters.get(getattr(self.record, attribute))
+
+    def attach_filter(self, key: str) -> int:
+        if self._usable(key).is_mapping:
+            raise Refused(Cause.BAD_ARGUMENT)
+        filters, number = self.attached_filters(), self.record.last_filter + 1
+        if len(filters) >= MAX_ATTACHED:
+            raise Refused(Cause.TOO_MANY_CLIENTS)
+        self.save(filters=filters | {str(number): key}, last_filter=number, grows=True)
+        self.refilter()
+        return number
+
+    def detach_filter(self, number: int | None) -> None:
+        """None detaches all."""
+        self.save(filters={} if number is None else without(self.record.filters, number))
+        self.refilter()
+
+    def set_mapping_filter(self, attribute: str, key: str | None) -> None:
+        if key is not None:
+            if self.shares_queue:
+                raise Refused(Cause.WRONG_MODEL)
+            if (self._usable(key).record.default or {}).get("number") is None:
+                raise Refused(Cause.BAD_ARGUMENT)
+        changes: dict[str, Any] = {attribute: key or ""}
+        self.save(**changes)
+        self.refilter()
+
+    def _usable(self, key: str) -> Filter:
+        """One of this service's filters, which will outlive a restart if this does."""
+        found = self._all_filters.get(key)
+        if found is None or (self.channel.persistent and not found.channel.persistent):
+            raise Refused(Cause.BAD_ARGUMENT)
+        return found
+
+    # ---- Event types. They only inform the other side; it is filters that select. ----
+
+    def event_types(self) -> Types:
+        named = types_of(self.record.event_types)
+        if self.record.role == "supplier":
+            return named
+        return named.union(*(used.event_types for used in self._existing_filters()))
+
+    def declare_types(self, added: Types, removed: Types) -> None:
+        """offer_change and subscription_change."""
+        for event_type in added:
+            if sum(map(len, event_type)) > MAX_TYPE_LENGTH:
+                raise InvalidType(event_type)
+        types = (types_of(self.record.event_types) - removed) | added
+        if len(types) > MAX_TYPES:
+            raise Refused(Cause.TOO_MANY_CLIENTS, f"an admin or proxy may name {MAX_TYPES} event types")
+        self.save(event_types=sorted(map(list, types)), grows=bool(added))
+        self.channel.runtime.notices.append(("types_changed", self.channel))
+
+
+class Admin(Endpoint):
+    """A group of proxies, which inherit its QoS and filters."""
+
+    record: AdminRecord
+
+    def __init__(self, channel: Channel, filters: Mapping[str, Filter], record: AdminRecord) -> None:
+        super().__init__(channel, filters)
+        self.record = record
+        self.row_key = channel.keys.admin(record.role, record.id)
+        self.members: dict[str, Endpoint] = {}  # its proxies, by key
+        self.last_used = channel.runtime.now()
+
+    @property
+    def qos(self) -> Properties:
+        return self.channel.record.qos | self.record.qos
+
+    def refresh(self) -> None:
+        for member in self.members.values():
+            member.refresh()
+
+    def refilter(self) -> None:
+        super().refilter()
+        for member in self.members.values():
+            member.refilter()

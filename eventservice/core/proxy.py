@@ -1,0 +1,389 @@
+"""One supplier or consumer of a channel: its pushes, pulls and transactions, and whether it is there."""
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum, auto
+
+from eventservice import log
+from eventservice.core.backoff import Failure
+from eventservice.core.commit import Commit
+from eventservice.core.consumer import Consumer
+from eventservice.core.event import Delivery, PendingEvent
+from eventservice.core.ledger import QUEUED
+from eventservice.core.notification.endpoint import Admin, Endpoint, any_of
+from eventservice.core.notification.filter import Filter
+from eventservice.core.quota import NEARLY_FULL
+from eventservice.core.records import PERSISTENT, Properties, ProxyRecord
+from eventservice.core.routing import MAX_PRIORITY, MAX_TICKS, MappingRules, Route, SupplierRules, Test
+from eventservice.core.schema import SHARED
+from eventservice.core.timers import NEVER, Timer
+from eventservice.core.transaction import (
+    CONNECTION_FAILED,
+    IDLE,
+    ROLLED_BACK,
+    WAIT,
+    WORK,
+    OpenTransactions,
+    Transaction,
+)
+from eventservice.errors import Cause, Disconnected, Refused
+
+TIMED_OUT = Failure("the transaction timed out", prompt=True)
+PROBES_PER_CONTIME = 3
+SILENT_CONSUMER_SECONDS = 7 * 86_400
+
+UNREACHABLE, SUSPENDED = "unreachable", "suspended"  # link states; empty while the client answers
+
+
+class State(StrEnum):
+    NEW = auto()  # obtained, and not yet connected
+    CONNECTED = auto()
+    DORMANT = auto()  # silent for long, so it holds no place under -m; its next call wakes it
+    CLOSED = auto()
+
+
+NEW, CONNECTED, DORMANT, CLOSED = State
+TRANSITIONS = {
+    NEW: (CONNECTED, CLOSED),
+    CONNECTED: (CONNECTED, DORMANT, CLOSED),  # a durable client may connect again, from a new address
+    DORMANT: (CONNECTED, CLOSED),
+    CLOSED: (),
+}
+
+
+class Verdict(StrEnum):
+    """What is to be done about a silent client."""
+
+    PROBE = auto()
+    SLEEP = auto()
+    RECLAIM = auto()
+
+
+class Proxy(Endpoint):
+    record: ProxyRecord
+
+    def __init__(
+        self,
+        admin: Admin,
+        record: ProxyRecord,
+        filters: Mapping[str, Filter],
+        transactions: OpenTransactions,
+        on_silent: Callable[["Proxy"], None],
+    ) -> None:
+        """`on_silent` is called when `verdict` says to put it to sleep or to reclaim it."""
+        super().__init__(admin.channel, filters)
+        self.admin = admin
+        self.record = record
+        self.row_key = self.channel.keys.proxy(record.key)
+        self.state = NEW
+        # Whether the service calls this client: a push consumer or a pull supplier.
+        self.is_callback = (record.role == "consumer") == (record.mode == "push")
+        self.pulls = record.role == "consumer" and record.mode == "pull"
+        self._runtime = runtime = self.channel.runtime
+        self.consumer: Consumer | None = None
+        # A session's reader is given the session's.
+        self.transaction = Transaction(self, transactions, runtime.timers, TIMED_OUT)
+        self.on_change: Callable[[], None] = lambda: None  # wakes the thread that calls its client
+        self.peer = ""  # the connection that it was last used over, where that matters
+        self.last_seen = self.probed_at = runtime.now()
+        self.stalled = False  # the process has no thread to call its client on
+        self._link_state = ""
+        self._isolated = 0  # the last transaction in which `try_pull` kept an event alone
+        self._on_silent = on_silent
+        self._timer = Timer(runtime.timers, self._review)
+        admin.members[record.key] = self
+
+    @property
+    def label(self) -> str:
+        record = self.record
+        return f"{record.role} {record.id} ({record.session or record.address or 'not connected'})"
+
+    @property
+    def qos(self) -> Properties:
+        return self.admin.qos | self.record.qos
+
+    @property
+    def durable(self) -> bool:
+        if self.record.temporary or not self.channel.persistent:
+            return False
+        return (
+            self.channel.static
+            or bool(self.record.session)
+            or self.qos.get("ConnectionReliability") == PERSISTENT
+        )
+
+    @property
+    def own_backlog(self) -> int:
+        """A Point-To-Point consumer has none: it shares the channel's."""
+        return self.channel.backlog(self.consumer.queue) if self.consumer and not self.shares_queue else 0
+
+    # ---- Its life ----
+
+    def enter(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], (self.state, state)
+        self.state = state
+
+    def connected(self) -> None:
+        """Its record says that it is connected."""
+        self.enter(CONNECTED)
+        self._link_state, self.last_seen = "", self._runtime.now()
+        if self.record.role == "consumer" and not self.consumer:
+            channel = self.channel
+            queue = channel.queues[SHARED] if channel.record.ptp else channel.subscribe(self.record.id)
+            self.consumer = self.transaction.consumer = Consumer(channel, queue)
+        self.refilter()
+
+    def close(self) -> None:
+        self.enter(CLOSED)
+        self._timer.stop()
+        if self.consumer:  # first, so that the rollback makes no dead letters of a backlog that is going
+            self.consumer.close()
+        if self.transaction.owner is self:
+            self.transaction.close(ROLLED_BACK)
+        elif self.transaction.held:
+            self.transaction.abort()
+        self.channel.set_supplier_rules(self.record.key, None)
+        self.release_filters()
+        del self.admin.members[self.record.key]
+        self.admin.last_used = max(self.admin.last_used, self.last_seen)
+        self.on_change()
+
+    def refilter(self) -> None:
+        super().refilter()
+        if self.consumer and self.shares_queue:
+            self.consumer.select(self._test())
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self.record.role == "supplier":
+            defaults = self.admin.record.qos | self.record.qos
+            rules = SupplierRules(self._test(), defaults.get("Priority"), defaults.get("Timeout"))
+            self.channel.set_supplier_rules(self.record.key, None if rules == (None, None, None) else rules)
+        elif self.consumer and not self.shares_queue:
+            priorities = self._mapping("priority_filter", -MAX_PRIORITY, MAX_PRIORITY)
+            lifetimes = self._mapping("lifetime_filter", 0, MAX_TICKS)
+            self.channel.set_route(Route(self.record.id, self.qos, self._test(), priorities, lifetimes))
+        self._watch()
+        self.wake()
+
+    def wake(self) -> None:
+        """Have whatever waits on its behalf look again, because something other than an event has changed."""
+        self.on_change()
+        if self.consumer and self.is_callback:
+            self.consumer.interrupt(Refused(Cause.CANCELLED))
+        elif self.consumer and self.consumer.call:
+            self.consumer.call.wake()
+
+    def _test(self) -> Test | None:
+        """Its own filters together with its admin's."""
+        own, admins = self.own_test(), self.admin.own_test()
+        if self.admin.record.either:
+            return any_of([own, admins]) if own and admins else None
+        if own and admins:
+            return lambda event: admins(event) and own(event)
+        return own or admins
+
+    def _mapping(self, attribute: str, low: int, high: int) -> MappingRules | None:
+        found = self.admin.mapping_filter(attribute) or self.mapping_filter(attribute)
+        return found.mapping(low, high) if found else None
+
+    def suspend(self, suspended: bool) -> bool:
+        """Pause or resume the service's calls to its client. False if that was so already."""
+        if self.state is NEW:
+            raise Disconnected
+        changed = self.record.suspended != suspended
+        self.save(suspended=suspended)
+        self.wake()
+        return changed
+
+    # ---- Pushing and pulling ----
+
+    def push(self, events: Sequence[PendingEvent]) -> Commit | None:
+        """The commit that queues routed events together, or None if its transaction now holds them."""
+        if self.state is NEW or self.consumer:
+            raise Disconnected
+        transaction = self.transaction
+        if transaction.state is IDLE and not self.record.transacted:
+            if self._runtime.stopping:
+                raise Refused(Cause.SERVICE_STOPPING)
+            self.channel.admit(events)
+            return Commit({self.channel.id: events})
+        transaction.step(WORK)
+        try:
+            transaction.add(self.channel, events)
+        except Refused:
+            transaction.abort()
+            raise
+        return None
+
+    def pull(self, max_events: int, peek: bool = False) -> list[Delivery]:
+        """One look for events. Without a transaction, the caller must commit what it gets."""
+        transaction, consumer = self.transaction, self.consumer
+        if consumer is None:
+            raise Disconnected
+        if self.channel.record.stopped or self._runtime.stopping:
+            self.channel.check_open()
+        if transaction.state is IDLE and not self.channel.record.tran:
+            return consumer.take(max_events, peek)
+        transaction.step(WORK)
+        taken = consumer.take(max_events, peek, bool(transaction.held))
+        if not peek:
+            transaction.held += taken
+        return taken
+
+    def try_pull(self, max_events: int, peek: bool = False) -> list[Delivery]:
+        """As `pull`. Next to an event that is retried alone it finds nothing once, so the client commits."""
+        transaction, consumer = self.transaction, self.consumer
+        if consumer and transaction.held and self._isolated != transaction.id:
+            transaction.step(WORK)
+            following = consumer.queue.ready_after(consumer.queue.prefix, 1)
+            if any(each.retry_alone for each in (transaction.held[0], *following)):
+                self._isolated = transaction.id
+                consumer.behind = False
+                return []
+        return self.pull(max_events, peek)
+
+    def pull_wait(self, max_events: int, peek: bool) -> list[Delivery]:
+        """One look on behalf of pull_wait, which needs no transaction."""
+        assert self.consumer
+        if self.transaction.state is not IDLE:
+            self.transaction.step(WAIT)
+        return self.consumer.take(max_events, peek, bool(self.transaction.held))
+
+    def local_transaction(self) -> Transaction:
+        """For a begin, commit or rollback, each of which cancels a blocked pull."""
+        if not self.channel.record.tran:
+            raise Refused(Cause.NOT_TRANSACTIONAL)
+        if self.is_callback:
+            raise Refused(Cause.WRONG_MODEL)
+        if self.consumer and self.consumer.call:
+            self.consumer.interrupt(Refused(Cause.CANCELLED))
+        return self.transaction
+
+    def begin(self) -> bool:
+        """False if a supplier's record must first say that it uses transactions."""
+        transaction, supplies = self.local_transaction(), self.record.role == "supplier"
+        if self._runtime.stopping and supplies:  # consumers may still drain volatile events
+            raise Refused(Cause.SERVICE_STOPPING)
+        if self._runtime.stopping or self.channel.record.stopped:
+            self.channel.check_open()
+        if supplies and not self.record.transacted:
+            return False
+        transaction.begin(self.channel)
+        return True
+
+    def cancel_pull(self) -> None:
+        if not self.pulls:
+            raise Refused(Cause.WRONG_MODEL)
+        if self.consumer and self.consumer.call:
+            self.consumer.interrupt(Refused(Cause.CANCELLED))
+
+    # ---- Whether its client is there ----
+
+    @property
+    def link_state(self) -> str:
+        """UNREACHABLE or SUSPENDED while calls to its client fail, unless the client has called since."""
+        return self._link_state if self.is_callback or self.last_seen <= self.probed_at else ""
+
+    @property
+    def ends_with_connection(self) -> bool:
+        """What -autodiscon reclaims: all but a durable subscription. A link has no connection of its own."""
+        subscribed = self.durable and self.consumer and not self.shares_queue
+        return self.channel.record.autodiscon and not subscribed and not self.record.link
+
+    def answered(self) -> None:
+        self.last_seen = self._runtime.now()
+        if self._link_state:
+            self._link_state = ""
+            log.info("reachable", channel=self.channel.path, client=self.label)
+            if self.state is DORMANT:
+                self.connected()
+
+    def missed(self, link_state: str, reason: str, since: float) -> None:
+        """A call to its client has failed. -contime counts from the first such failure."""
+        if not self._link_state:
+            self.last_seen = since
+        if link_state != self._link_state:
+            self._link_state = link_state
+            log.warning(link_state, channel=self.channel.path, client=self.label, reason=reason)
+        self._watch()
+
+    def start_probe(self) -> float:
+        self._link_state = self.link_state
+        self.probed_at = self._runtime.now()
+        return self.probed_at
+
+    def probed(self, asked_at: float, why_absent: str) -> bool:
+        """Take in a probe's answer, and say whether the client is now to be reclaimed."""
+        if self.state is CLOSED or self.last_seen > asked_at:
+            return False
+        if not why_absent:
+            if self._link_state:
+                self.on_change()  # it need not wait for the end of its back-off
+            self.answered()
+            return False
+        self.missed(self._link_state or UNREACHABLE, why_absent, asked_at)
+        return not self.durable and asked_at - self.last_seen >= self.channel.limits.contime
+
+    def connection_failed(self, peer: str) -> bool:
+        """A connection that it had used has broken. Returns whether it is to be reclaimed."""
+        consumer = self.consumer
+        if consumer and consumer.call and consumer.call.peer == peer:
+            consumer.interrupt(Refused(Cause.CANCELLED))
+            consumer.unreserve()
+            if self.transaction.owner is self:
+                self.transaction.abort(CONNECTION_FAILED)
+        if self.peer != peer or self.state is CLOSED:
+            return False
+        self.peer = ""
+        if self.channel.record.autodiscon:
+            self.transaction.rollback(CONNECTION_FAILED)
+            if not self.ends_with_connection:
+                log.info("connection_failed", channel=self.channel.path, client=self.label)
+        return self.ends_with_connection
+
+    def verdict(self) -> tuple[float, Verdict]:
+        """What its client's silence will lead to, and when."""
+        record, contime = self.record, self.channel.limits.contime
+        if self.state in (DORMANT, CLOSED) or record.link:
+            return NEVER, Verdict.RECLAIM
+        if self.transaction.running or (self.consumer and self.consumer.call and not self.is_callback):
+            self.last_seen = self._runtime.now()
+        silent_at = self.last_seen + contime
+        if record.callback and not self.durable and (self.is_callback or record.role == "consumer"):
+            due = max(self.last_seen, self.probed_at) + contime / PROBES_PER_CONTIME
+            last_chance = self.link_state and self.probed_at < silent_at
+            return min(due, silent_at) if last_chance else due, Verdict.PROBE
+        if self.state is NEW or record.temporary:
+            return silent_at, Verdict.RECLAIM
+        if self.is_callback:
+            return silent_at if self._link_state and record.role == "supplier" else NEVER, Verdict.SLEEP
+        if record.role == "supplier" or (self.shares_queue and (self.durable or record.session)):
+            return silent_at, Verdict.SLEEP
+        if self.durable:
+            return NEVER, Verdict.RECLAIM
+        filling = self._share_of_room() >= NEARLY_FULL
+        return silent_at if filling else self.last_seen + SILENT_CONSUMER_SECONDS, Verdict.RECLAIM
+
+    def _share_of_room(self) -> float:
+        channel, backlog = self.channel, self.own_backlog
+        size = channel.ledger.size * backlog / max(channel.ledger.counts[QUEUED], 1)
+        return max(backlog / channel.max_queued, size / channel.quota.limit)
+
+    def _watch(self) -> None:
+        self._timer.start(self.verdict()[0])
+
+    def review_backlog(self) -> None:
+        """Its channel is filling, which shortens a silent consumer's time."""
+        if self.pulls:
+            self._watch()
+
+    def _review(self) -> None:
+        due, verdict = self.verdict()
+        if due > self._runtime.now():
+            self._timer.start(due)
+            return
+        if verdict is Verdict.PROBE:
+            self._runtime.notices.append(("probe", self, self.start_probe()))
+        else:
+            self._on_silent(self)
+        self._timer.start_in(self.channel.limits.contime / PROBES_PER_CONTIME)

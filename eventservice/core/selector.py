@@ -1,0 +1,106 @@
+"""A filtered consumer's search of a Point-To-Point queue.
+
+A filter can be slow, so it runs outside the lock, on events that other consumers may take meanwhile. Only
+its results are kept. Whether a match is still ready is checked when it is wanted.
+"""
+
+from collections.abc import Callable
+
+from sortedcontainers import SortedSet
+
+from eventservice.core.event import Delivery
+from eventservice.core.queue import Queue
+
+TESTS_PER_TURN = 128
+TURN_SECONDS = 0.05  # of testing; after that a consumer gets a smaller batch
+MAX_REMEMBERED = 1024
+
+
+class Selector:
+    def __init__(self, queue: Queue, accepts: Callable[[Delivery], bool], now: Callable[[], float]) -> None:
+        self._queue = queue
+        self._accepts = accepts
+        self._now = now
+        self._cursor = queue.prefix  # nothing ready up to here matches, but for these two sets
+        self._untested: SortedSet[bytes] = SortedSet()
+        self._matches: SortedSet[bytes] = SortedSet()
+        self._spent = 0.0  # seconds of testing since an event was taken
+
+    def on_ready(self, key: bytes) -> None:
+        if key <= self._cursor and key not in self._matches:
+            self._untested.add(key)
+            if len(self._untested) > MAX_REMEMBERED:
+                self._cursor = self._untested[0][:-1]  # just before it
+                self._untested.clear()
+                del self._matches[self._matches.bisect(self._cursor) :]
+
+    def keep(self, key: bytes) -> None:
+        """The reserved event is about to be requeued, and `must_test` has said no."""
+        self._cursor = max(self._cursor, key)
+        self._untested.discard(key)
+        self._matches.add(key)
+
+    def has(self, count: int) -> bool:
+        """Whether this many ready matches are known, with nothing untested before them."""
+        checked = 0
+        while checked < count <= self._in_front():
+            if self._ready(self._matches[checked]):
+                checked += 1
+            else:
+                del self._matches[checked]
+        return checked >= count
+
+    def unfinished(self) -> bool:
+        return bool(self._untested or self._queue.ready_after(self._cursor, 1))
+
+    def must_test(self, max_events: int, reserved: Delivery | None) -> bool:
+        """Whether more should be tested before up to `max_events` events are taken."""
+        if reserved and (reserved.key > self._cursor or self._untested.bisect_left(reserved.key)):
+            return self.unfinished()  # a more urgent event may match
+        enough = max_events if self._spent < TURN_SECONDS else 1
+        return not self.has(enough - bool(reserved)) and self.unfinished()
+
+    def take_first(self) -> Delivery | None:
+        while self._in_front():
+            if delivery := self._ready(self._matches.pop(0)):
+                self._queue.take([delivery])
+                self._spent = 0
+                return delivery
+        return None
+
+    # ---- One turn of testing is these three, in order ----
+
+    def next_page(self) -> list[Delivery]:
+        if self._untested:
+            found = {key: self._ready(key) for key in self._untested[:TESTS_PER_TURN]}
+            self._untested -= {key for key, delivery in found.items() if not delivery}
+            return list(filter(None, found.values()))
+        page = self._queue.ready_after(self._cursor, TESTS_PER_TURN)
+        if page:
+            self._untested.update(delivery.key for delivery in page)
+            self._cursor = page[-1].key
+        return page
+
+    def test(self, page: list[Delivery]) -> dict[bytes, bool]:
+        """Needs no lock."""
+        began, results = self._now(), {}
+        for delivery in page:
+            results[delivery.key] = self._accepts(delivery)
+            if self._now() - began >= TURN_SECONDS:
+                break
+        self._spent += self._now() - began
+        return results
+
+    def record(self, results: dict[bytes, bool]) -> None:
+        for key, matches in results.items():
+            if key in self._untested:  # otherwise the cursor has gone back
+                self._untested.remove(key)
+                if matches:
+                    self._matches.add(key)
+
+    def _in_front(self) -> int:
+        return self._matches.bisect(self._untested[0]) if self._untested else len(self._matches)
+
+    def _ready(self, key: bytes) -> Delivery | None:
+        queue = self._queue
+        return None if key in queue.in_flight or key in queue.delayed else queue.find(key)

@@ -1,0 +1,246 @@
+"""The service's side of a client that it calls: a push consumer, a pull supplier, or a link."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from queue import Empty
+
+from eventservice import log
+from eventservice.core.backoff import Failure
+from eventservice.core.channel import Credit
+from eventservice.core.commit import Commit
+from eventservice.core.consumer import Consumer
+from eventservice.core.event import Delivery, PendingEvent
+from eventservice.core.notification.qos import DEFAULT_BATCH
+from eventservice.core.proxy import CLOSED, Proxy
+from eventservice.core.routing import TICKS_PER_SECOND
+from eventservice.errors import Cause, Disconnected, Refused
+from eventservice.service.api import Service
+
+IDLE_SECONDS = 3600
+STOPPING_SECONDS = 0.1  # the longest rest while the service stops, when volatile events have to drain
+STREAMING_SECONDS = 0.001
+ROOMY = 1000  # events; a shorter channel could overflow while a run builds
+MAX_UNWRITTEN = 256  # acks share other callers' writes; this bounds the repeats after a crash
+HALTS = (Cause.CHANNEL_STOPPED, Cause.SERVICE_STOPPING)
+
+
+class Dispatcher:
+    """Used by one thread, for one connection of a proxy. A client that connects again gets a new one."""
+
+    def __init__(self, service: Service, proxy: Proxy) -> None:
+        self._service = service
+        self._runtime = proxy.channel.runtime
+        self.proxy = proxy
+        self.record = proxy.record
+        self.changed = service.platform.signal()  # not empty once anything about the proxy has changed
+        self._streaming = False
+        self._setbacks = 0
+        self._tried_again = False
+
+    def attach(self) -> None:
+        self.proxy.on_change = lambda: self.changed.put(None) if self.changed.empty() else None
+
+    @property
+    def current(self) -> bool:
+        return self.proxy.state is not CLOSED and self.proxy.record.connected_at == self.record.connected_at
+
+    @property
+    def batch_size(self) -> int:
+        return self.proxy.qos.get("MaximumBatchSize", DEFAULT_BATCH)
+
+    @property
+    def _consumer(self) -> Consumer:
+        assert self.proxy.consumer
+        return self.proxy.consumer
+
+    def _forget_changes(self) -> None:
+        """Call with the lock held, before looking at the proxy."""
+        while not self.changed.empty():
+            self.changed.get()
+
+    # ---- Events out ----
+
+    def next(
+        self, delivered: Sequence[Delivery], run_length: int, seconds: float = IDLE_SECONDS
+    ) -> list[Delivery]:
+        """Ack what was delivered, and take the next events. None come if the proxy changes meanwhile.
+
+        A `run_length` of 0 asks for a batch, as the proxy's QoS sets it.
+        """
+        streaming = self._service.run(self._ack, delivered, run_length) if delivered else False
+        if streaming:
+            self._service.platform.sleep(STREAMING_SECONDS)
+        taken = self._service.run(self._take, run_length, seconds)
+        if taken is None:
+            self.rest(seconds)
+        return taken or []
+
+    def _ack(self, delivered: Sequence[Delivery], run_length: int) -> bool:
+        """Returns whether to let a run build. Waking for each event of a stream costs more than its push."""
+        channel, queue = self.proxy.channel, self._consumer.queue
+        self._answered()
+        commit = self._consumer.ack(delivered)
+        if len(queue.in_flight) > MAX_UNWRITTEN:
+            commit.retried = True
+            self._service.commit(commit)
+        else:
+            self._runtime.defer(commit)
+        wanted = run_length or self.batch_size
+        discards = channel.discard_above or (channel.router or channel.make_router()).has_bounds
+        return self._streaming and queue.waiting < wanted and channel.max_queued >= ROOMY and not discards
+
+    def _take(self, run_length: int, seconds: float) -> list[Delivery] | None:
+        """None if it may not work. It must not then wait for events, and use up others' wake-ups."""
+        proxy, consumer = self.proxy, self._consumer
+        self._forget_changes()
+        self._streaming = consumer.queue.waiting > 1
+        if not self.current or proxy.record.suspended:
+            return None
+        wanted = run_length or self.batch_size
+        pacing = 0 if run_length or wanted == 1 else proxy.qos.get("PacingInterval", 0) / TICKS_PER_SECOND
+        try:
+            return self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
+        except Disconnected:
+            return []
+        except Refused as refusal:
+            if refusal.cause is Cause.CANCELLED:
+                return []
+            if refusal.cause in HALTS:
+                return None
+            raise
+
+    def settle(
+        self,
+        delivered: Sequence[Delivery],
+        untried: Sequence[Delivery],
+        failed: Sequence[Delivery] = (),
+        failure: Failure | None = None,
+    ) -> None:
+        def settle() -> None:
+            if delivered or failure:
+                self._answered()
+            if delivered:
+                self._runtime.defer(self._consumer.ack(delivered))
+            self._consumer.requeue(failed, failure)
+            self._consumer.requeue(untried)
+
+        self._service.run(settle)
+        if failure:
+            log.warning(
+                "delivery_failed",
+                channel=self.proxy.channel.path,
+                client=self.proxy.label,
+                reason=failure.reason,
+            )
+
+    # ---- Events in ----
+
+    def has_room(self) -> bool:
+        """Whether the channel would take an event now. A pull supplier is asked only then."""
+
+        def try_it() -> bool:
+            self._forget_changes()
+            if not self.current or self._runtime.stopping or self.proxy.record.suspended:
+                return False
+            self._service.check_lease()
+            self.proxy.channel.admit(probe := [PendingEvent(b"")])
+            self.proxy.channel.release(probe)
+            return True
+
+        try:
+            return self._service.run(try_it)
+        except Refused:
+            return False
+
+    def accept(self, events: Sequence[PendingEvent]) -> None:
+        """Store what a pull supplier has handed over, even if the room or the supplier has gone since."""
+
+        def store() -> None:
+            self._service.route(channel, events, self.record.key)
+            channel.admit(events, forced=True)
+            self._service.commit(Commit({channel.id: events}))
+
+        channel = self.proxy.channel
+        self._service.run(store)
+
+    # ---- Links ----
+
+    def far_end(self) -> Proxy:
+        """The other proxy of a link."""
+
+        def find() -> Proxy:
+            self._forget_changes()
+            return self._service.find_proxy(self.record.link, calling=False)
+
+        return self._service.run(find)
+
+    def forward(self, deliveries: Sequence[Delivery], target: Proxy, events: Sequence[PendingEvent]) -> None:
+        """Move deliveries over a link in one commit. They are no longer in flight, even if this raises."""
+
+        def move() -> None:
+            consumer, channel = self._consumer, target.channel
+            try:
+                if not target.record.connected_at:
+                    raise Refused(Cause.CHANNEL_BLOCKED, "the link's far end is not connected yet")
+                self._service.route(channel, events, target.record.key)
+                channel.admit(events, credit=Credit(consumer.channel, deliveries))
+            except Exception as error:
+                too_large = isinstance(error, Refused) and error.cause is Cause.EVENT_TOO_LARGE
+                failure = Failure(Cause.EVENT_TOO_LARGE.meaning, splits=True, certain=True)
+                consumer.requeue(deliveries, failure if too_large else None)
+                if too_large:
+                    return
+                raise
+            commit = consumer.ack(deliveries)
+            commit.publishes[channel.id] = events
+            self._service.commit(commit)
+
+        self._service.run(move)
+
+    # ---- How the client is doing ----
+
+    def answered(self) -> None:
+        self._service.run(self._answered)
+
+    def _answered(self) -> None:
+        self._setbacks, self._tried_again = 0, False
+        self.proxy.answered()
+
+    def second_chance(self) -> bool:
+        """True once after each answer: a connection that the client closed as idle fails the next call."""
+        first, self._tried_again = not self._tried_again, True
+        return first
+
+    def pushed_back(self, reason: str) -> None:
+        """The client is there, but it or the service cannot go on. Waits before the next try."""
+        proxy = self.proxy
+        if self.current:
+            if proxy.link_state or not self._setbacks:
+                log.warning("pushed_back", channel=proxy.channel.path, client=proxy.label, reason=reason)
+            self._tried_again = False
+            self._service.run(proxy.answered)
+            self._back_off()
+
+    def missed(self, link_state: str, reason: str) -> None:
+        """The client could not be reached. Waits before the next try."""
+        self._service.run(
+            lambda: self.proxy.missed(link_state, reason, self._runtime.now()) if self.current else None
+        )
+        self._back_off()
+
+    def client_left(self, reason: str) -> None:
+        self._service.run_exclusive(
+            lambda: self._service.disconnect(self.proxy, reason) if self.current else None
+        )
+
+    def _back_off(self) -> None:
+        self._setbacks += 1
+        self.rest(self.proxy.channel.limits.retry_wait(self._setbacks))
+
+    def rest(self, seconds: float) -> None:
+        """Sleep until the time is up or something about the proxy changes."""
+        if self.current:
+            with suppress(Empty):
+                self.changed.get(
+                    timeout=min(seconds, STOPPING_SECONDS) if self._runtime.stopping else seconds
+                )
