@@ -19,6 +19,7 @@ from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
 from eventservice.wire import descriptors as d
+from eventservice.wire.ior import IIOP_PROFILE, IOR, TAG_INTERNET_IOP
 
 DEFAULT_PORT = 11169
 CLOSE_SECONDS = 3  # how long closing waits for a peer that does not answer
@@ -33,10 +34,6 @@ ORB_OPTIONS = (
 )
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII)
-_TAGGED = d.sequence_of(d.struct_of(d.ULONG, d.OCTETS))
-_IOR = d.struct_of(d.STRING, _TAGGED)
-_IIOP_PROFILE = d.struct_of(d.OCTET, d.OCTET, d.STRING, d.USHORT, d.OCTETS, _TAGGED)
-_TAG_INTERNET_IOP = 0
 _TAG_ALTERNATE_IIOP_ADDRESS = 3
 
 _first_pid = cache(os.getpid)
@@ -75,11 +72,11 @@ def parse_addresses(text: str) -> list[Address]:
 
 def readdressed(ior: str, address: Address) -> str:
     """The same object, with its code sets, at this one address."""
-    type_id, profiles = cdrUnmarshal(_IOR, bytes.fromhex(ior.removeprefix("IOR:")))
-    major, minor, _, _, key, components = cdrUnmarshal(_IIOP_PROFILE, dict(profiles)[_TAG_INTERNET_IOP])
+    type_id, profiles = cdrUnmarshal(IOR, bytes.fromhex(ior.removeprefix("IOR:")))
+    major, minor, _, _, key, components = cdrUnmarshal(IIOP_PROFILE, dict(profiles)[TAG_INTERNET_IOP])
     components = [each for each in components if each[0] != _TAG_ALTERNATE_IIOP_ADDRESS]
-    profile = cdrMarshal(_IIOP_PROFILE, d.Record(major, minor, *address, key, components))
-    return f"IOR:{cdrMarshal(_IOR, d.Record(type_id, [d.Record(_TAG_INTERNET_IOP, profile)])).hex()}"
+    profile = cdrMarshal(IIOP_PROFILE, d.Record(major, minor, *address, key, components))
+    return f"IOR:{cdrMarshal(IOR, d.Record(type_id, [d.Record(TAG_INTERNET_IOP, profile)])).hex()}"
 
 
 class Link:

@@ -3,6 +3,7 @@
 import decimal
 import enum
 import operator
+import sys
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Final, TypeAlias
@@ -34,6 +35,7 @@ RELATIONS: dict[str, Relation] = {
     ">=": operator.ge,
 }
 
+_MAX_FLOAT = int(sys.float_info.max)
 _NUMBER: Final = (int, float, Decimal)
 _FIXED = decimal.Context(prec=31)  # the precision of IDL's `fixed`
 
@@ -85,7 +87,7 @@ def equality_keys(value: Result) -> tuple[str | float, ...]:
     if isinstance(value, str):
         return (value,)
     if isinstance(value, _NUMBER):
-        return (float(value),)
+        return (float(min(max(value, -_MAX_FLOAT), _MAX_FLOAT)),)  # a larger integer would overflow
     if isinstance(value, Enumerator):
         return (value.name, value.ordinal)
     if isinstance(value, Struct) and (ticks := _utc_ticks(value)) is not UNDEFINED:

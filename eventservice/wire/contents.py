@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import TypeAlias
 
 from eventservice.values import Enumerator, Opaque, Struct, Union, Value
-from eventservice.wire import java, python_types
+from eventservice.wire import java
 from eventservice.wire.descriptors import Choice, Raw, Record
 from eventservice.wire.opaque import OpaqueAny
 from eventservice.wire.scalars import long_double_to_float
@@ -16,6 +16,13 @@ from eventservice.wire.valuetypes import Contents, Instance, ValueClass
 # The values met so far that may be shown again, by identity.
 Seen: TypeAlias = dict[int, Value]
 Reader: TypeAlias = Callable[[Raw, Seen], Value]
+
+# The types for Python data that no basic CORBA type holds. python_data.py has their TypeCodes.
+DICTIONARY_ID = "IDL:ES/Dictionary:1.0"
+PAIR_ID = "IDL:ES/Pair:1.0"
+PAIRS_ID = "IDL:ES/Pairs:1.0"
+INTEGER_ID = "IDL:ES/BigInteger:1.0"
+TEXT_ID = "IDL:ES/Text:1.0"
 
 _AS_THEY_ARE = frozenset(
     {Kind.NULL, Kind.VOID, Kind.BOOLEAN, Kind.OCTET, Kind.DOUBLE, Kind.STRING, Kind.WSTRING, Kind.PRINCIPAL}
@@ -62,13 +69,13 @@ class _Readers:
         return reader
 
     def _python_type(self, declared: Type) -> Reader | None:
-        if not python_types.is_ours(declared):
+        if not _is_python_type(declared):
             return None
-        if declared.repository_id == python_types.DICTIONARY_ID:
+        if declared.repository_id == DICTIONARY_ID:
             return _dictionary
-        if declared.repository_id == python_types.INTEGER_ID:
+        if declared.repository_id == INTEGER_ID:
             return lambda raw, _: int.from_bytes(raw, signed=True)
-        if declared.repository_id == python_types.TEXT_ID:
+        if declared.repository_id == TEXT_ID:
             return lambda raw, _: bytes(raw).decode("utf-8", "surrogatepass")
         return None
 
@@ -162,6 +169,17 @@ class _Readers:
         return value
 
 
+def _is_python_type(declared: Type) -> bool:
+    """Whether this is a Dictionary, BigInteger or Text in shape as well as in name."""
+    if declared.kind is not Kind.ALIAS or declared.content.kind is not Kind.SEQUENCE:
+        return False
+    element = declared.content.content.unaliased()
+    if declared.repository_id == DICTIONARY_ID:
+        kinds = [member.unaliased().kind for member in element.members]
+        return element.kind is Kind.STRUCT and kinds == [Kind.STRING, Kind.ANY]
+    return declared.repository_id in (INTEGER_ID, TEXT_ID) and element.kind is Kind.OCTET
+
+
 def _is_flat(of: ValueClass) -> bool:
     return not any(map(_may_hold_values, of.members))
 
@@ -185,7 +203,7 @@ def _enumerator_reader(found: Type) -> Reader:
 
 def _dictionary(raw: list[Record], seen: Seen) -> Value:
     names = tuple([entry[0] for entry in raw])
-    return Struct("Dictionary", python_types.DICTIONARY_ID, names, tuple([read_any(e[1], seen) for e in raw]))
+    return Struct("Dictionary", DICTIONARY_ID, names, tuple([read_any(e[1], seen) for e in raw]))
 
 
 def _fixed(raw: bytes, scale: int) -> Value:

@@ -3,17 +3,49 @@
 from functools import cache
 from typing import Any
 
-from omniORB import CORBA
+from omniORB import CORBA, tcInternal
 
+import eventservice.stubs  # noqa: F401
 from eventservice.values import Enumerator, Opaque, Struct, Union, Value
-from eventservice.wire import python_types
-from eventservice.wire.contents import value_of
+from eventservice.wire.contents import DICTIONARY_ID, INTEGER_ID, PAIR_ID, PAIRS_ID, TEXT_ID, value_of
 from eventservice.wire.descriptors import Record
 from eventservice.wire.layout import MAX_DEPTH
 from eventservice.wire.opaque import OpaqueAny, head_of, make_any
+from eventservice.wire.typecode import Kind
+
+import CosNotification
 
 _LEVELS_PER_LIST = 2  # the sequence and the any
 _LEVELS_PER_DICT = 3  # and the struct between them
+
+
+def _alias(repository_id: str, content: CORBA.TypeCode) -> CORBA.TypeCode:
+    name = repository_id.removeprefix("IDL:ES/").removesuffix(":1.0")
+    return tcInternal.createAliasTC(repository_id, name, content)
+
+
+def _sequence(element: CORBA.TypeCode) -> CORBA.TypeCode:
+    return tcInternal.createSequenceTC(0, element)
+
+
+def _struct(repository_id: str, name: str, *members: object) -> CORBA.TypeCode:
+    return tcInternal.createTypeCode((Kind.STRUCT.value, tuple, repository_id, name, *members))
+
+
+# The manual's page on payloads gives these as IDL.
+OCTETS = _sequence(CORBA.TC_octet)
+LIST = _sequence(CORBA.TC_any)
+# Equivalent to CosNotification::PropertySeq, so a C++ client can extract it as one; shorter without aliases.
+_PROPERTY_ID = CosNotification.Property._NP_RepositoryId
+DICTIONARY = _alias(
+    DICTIONARY_ID,
+    _sequence(_struct(_PROPERTY_ID, "Property", "name", CORBA.TC_string._d, "value", CORBA.TC_any._d)),
+)
+PAIRS = _alias(
+    PAIRS_ID, _sequence(_struct(PAIR_ID, "Pair", "key", CORBA.TC_any._d, "value", CORBA.TC_any._d))
+)
+INTEGER = _alias(INTEGER_ID, OCTETS)
+TEXT = _alias(TEXT_ID, OCTETS)
 
 
 class _Heads:
@@ -28,12 +60,12 @@ class _Heads:
         self.double = head_of(CORBA.TC_double)
         self.string = head_of(CORBA.TC_string)
         self.wstring = head_of(CORBA.TC_wstring)
-        self.octets = head_of(python_types.OCTETS)
-        self.list = head_of(python_types.LIST)
-        self.dictionary = head_of(python_types.DICTIONARY)
-        self.pairs = head_of(python_types.PAIRS)
-        self.integer = head_of(python_types.INTEGER)
-        self.text = head_of(python_types.TEXT)
+        self.octets = head_of(OCTETS)
+        self.list = head_of(LIST)
+        self.dictionary = head_of(DICTIONARY)
+        self.pairs = head_of(PAIRS)
+        self.integer = head_of(INTEGER)
+        self.text = head_of(TEXT)
 
 
 _heads = cache(_Heads)
@@ -72,9 +104,7 @@ def _keys(value: Struct) -> tuple[str, ...] | range:
 
 def _list_or_pairs(items: list[Value]) -> Any:
     converted = [plain(item) for item in items]
-    if items and all(
-        isinstance(item, Struct) and item.repository_id == python_types.PAIR_ID for item in items
-    ):
+    if items and all(isinstance(item, Struct) and item.repository_id == PAIR_ID for item in items):
         try:
             return {pair["key"]: pair["value"] for pair in converted}
         except (KeyError, TypeError):

@@ -121,6 +121,7 @@ def test_agreement_with_the_reference_evaluator():
 
 def test_no_pair_of_values_makes_an_operator_raise():
     values = [None, True, 0, -(2**63), 1e308, float("nan"), float("inf"), Decimal(0), Decimal("1e30")]
+    values += [10**400, [10**400], Decimal("1e2000000000")]
     values += ["", "x", b"", b"x", [], [[]], [float("nan")], pairs({"a": 1}), Opaque("TypeCode")]
     values += [
         struct("Empty"),
