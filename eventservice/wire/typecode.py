@@ -320,11 +320,8 @@ class _Parser:
         # A big-endian label may be a zero octet and then garbage.
         self._write(code, label if self._order == "<" and not self._octet_labels else 0)
         found.labels.append(label)
-        name_at = self._position + -self._position % 4
-        if self._data[name_at : name_at + 4] == bytes(4) and not self._octet_labels:
-            # What was read as the label was the length of an empty name.
-            raise Unsupported("a union's default member has no name")
-        self._member(found)
+        found.names.append(self._string(terminate=True))
+        found.members.append(self.typecode())
 
     def _number(self, code: str) -> int:
         number = self._read(code)
@@ -341,11 +338,14 @@ class _Parser:
         packed = struct.pack("<" + code, number)
         self.canonical += bytes(-(len(self.canonical) - self._canonical_start) % len(packed)) + packed
 
-    def _string(self) -> str:
-        size = self._number("I")
+    def _string(self, terminate: bool = False) -> str:
+        """An octet label and an empty name can read as a longer label and no name. `terminate` mends it."""
+        size = self._read("I")
         position = self._claim(size)
         text = self._data[position : self._position]
-        self.canonical += text
+        written = text or b"\0" * terminate
+        self._write("I", len(written))
+        self.canonical += written
         # Some old ORBs write an empty string with no terminator at all.
         if text and text.find(0) != size - 1:
             raise Unsupported("a name in a TypeCode is not terminated where its length says")

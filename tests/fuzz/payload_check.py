@@ -34,4 +34,4 @@ def check(encapsulation):
 
 
 def may_hold_a_wstring(encapsulation):
-    return b"\x1b\0\0\0" in encapsulation or b"\0\0\0\x1b" in encapsulation
+    return any(sign in encapsulation for sign in (b"\x1b\0\0\0", b"\0\0\0\x1b", b"WStringValue"))

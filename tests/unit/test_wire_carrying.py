@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import omniORB
 import pytest
+from _omnipy import cdrUnmarshal
 from omniORB import CORBA
 
 from eventservice import wire
@@ -245,3 +246,41 @@ def test_a_budget_left_running_does_not_stop_a_stored_event(monkeypatch):
     monkeypatch.setattr(budget, "MAX_PARTS", 1)
     budget.start()
     assert wire.to_python(wire.to_any(payload)) == [1, 2, 3]
+
+
+def test_values_as_omniorbpy_chunks_them():
+    """Its own marshaller writes them and reads them back, as an independent check."""
+    inner = b.value_type("Inner", d=b.DOUBLE, text=b.STRING)
+    outer = b.value_type("Outer", o=b.OCTET, inners=b.sequence_type(inner), rest=b.sequence_type(b.DOUBLE))
+    inners = [b.ulong(1), b.VALUE_TAG, b.number("d", 2.5), b.string("four")]
+    value = received(
+        outer, b.VALUE_TAG, b.number("B", 1), *inners, b.ulong(3000), *[b.number("d", 0.5)] * 3000
+    )
+    theirs = omniORB.cdrUnmarshal(CORBA.TC_any, wire.pack_any(value)[1:])
+    theirs.value().inners *= 2
+    chunked = omniORB.cdrMarshal(CORBA.TC_any, theirs)
+    assert b"\xff\xff\x7f" in chunked and chunked.endswith(b"\xff" * 4)
+    back = stock(wire.to_any(b"\0" + chunked))
+    first, again = back.inners
+    assert again is first
+    assert (back.o, first.d, first.text, back.rest) == (1, 2.5, "four", [0.5] * 3000)
+
+
+def test_copies_of_what_anys_share_count_against_the_budget():
+    box = b.box_type("B", b.sequence_type(b.OCTET))
+
+    def sharing(count):
+        stream = b.Stream().write(
+            b.number("B", 1), b.sequence_type(b.ANY), b.ulong(1 + count), box, b.VALUE_TAG
+        )
+        tag = len(stream.data) - 4
+        stream.write(b.octets(bytes(1_000_000)))
+        for _ in range(count):
+            stream.write(box, b.ulong(0xFFFFFFFF))
+            stream.write(b.number("i", tag - len(stream.data)))
+        with wire.counting_parts():
+            return cdrUnmarshal(opaque.ANY, bytes(stream.data))
+
+    assert wire.to_python(stored(sharing(2))) == [bytes(1_000_000)] * 3
+    with refused(TOO_DEEP):
+        sharing(200)
