@@ -125,7 +125,7 @@ class _Readers:
         is_exception = found.kind is Kind.EXCEPT
 
         def read(raw: Raw, seen: Seen) -> Value:
-            values = list(raw.members if is_exception else raw)
+            values = list(raw.members[: len(names)] if is_exception else raw)
             for index, reader in to_convert:
                 values[index] = reader(values[index], seen)
             return Struct(name, repository_id, names, tuple(values))

@@ -14,6 +14,7 @@ from eventservice.wire.budget import spend
 from eventservice.wire.descriptors import Choice, Descriptor, Raw, Record
 from eventservice.wire.refusal import TooIntricate, Unsupported, refusal
 from eventservice.wire.scalars import long_double_layout, wchar_layout
+from eventservice.wire.stream import Stream, probe
 from eventservice.wire.typecode import REFERENCES, VALUETYPES, Kind, ParsedTypeCode, Type
 from eventservice.wire.valuetypes import Stepwise, ValueClass, ValueLayout
 
@@ -221,9 +222,17 @@ def _exception_layout(exception: Type, members: list[Descriptor], id_is_next: bo
         size = _SMALL_SIZES[first]
         whole = len(text).to_bytes(4, "little") + text
         start = int.from_bytes(whole[:size], "little", signed=first is Kind.SHORT)
+        members = [*members, d.struct_of(probe(), make=_refuse_big_endian)]
         # A boolean is read as an octet here, or every length would look like TRUE.
         return _after_number(d.OCTET if size == 1 else members[0], start, whole[size:], members)
     return _after_number(d.ULONG, len(text), text, members, id_is_required=True)
+
+
+def _refuse_big_endian(address: int | None) -> Record:
+    """The guess took the TypeCode's byte order for the message's, which it need not be."""
+    if address and Stream(address).is_big_endian:
+        raise refusal(Unsupported("an exception's TypeCode is not in the byte order of its message"))
+    return Record(None)
 
 
 def _after_string(repository_id: str, members: list[Descriptor]) -> Descriptor:

@@ -284,3 +284,11 @@ def test_copies_of_what_anys_share_count_against_the_budget():
     assert wire.to_python(stored(sharing(2))) == [bytes(1_000_000)] * 3
     with refused(TOO_DEEP):
         sharing(200)
+
+
+def test_an_exception_is_not_misread_when_its_typecode_has_the_other_byte_order():
+    little_endian = b.Stream().write(b.struct_type("E", Kind.EXCEPT, n=b.SHORT)).data[8:]
+    with refused(MALFORMED):
+        received(
+            b.ulong(Kind.EXCEPT), b.octets(little_endian), b.string("IDL:E:1.0"), b.number("h", 5), order=">"
+        )
