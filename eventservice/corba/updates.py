@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import omniORB
 from omniORB import CORBA
 
-from eventservice import log
+from eventservice import log, wire
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.callbacks import COURTESY_SECONDS, describe
 from eventservice.corba.objects import Objects
@@ -119,6 +119,8 @@ class Updates:
         check_callback(self._objects, recipient.channel, recipient.role, recipient.callback)
         offers = recipient.about == "supplier"
         interface = CosNotifyComm.NotifyPublish if offers else CosNotifyComm.NotifySubscribe
-        client = self._objects.orb.string_to_object(recipient.callback)._unchecked_narrow(interface)
+        client = self._objects.orb.string_to_object(wire.prefer_utf8(recipient.callback))._unchecked_narrow(
+            interface
+        )
         omniORB.setClientCallTimeout(client, COURTESY_SECONDS * 1000)
         (client.offer_change if offers else client.subscription_change)(added, removed)

@@ -14,6 +14,7 @@ from tests.examples.test_examples import Example
 from tests.harness import orb, wait_until
 
 import CosEventComm
+import CosNotification
 import CosNotifyChannelAdmin
 
 pytestmark = pytest.mark.xdist_group("java")  # or each test process would start its own
@@ -69,6 +70,19 @@ def test_every_sample_goes_from_a_pull_supplier_to_a_push_consumer(service, jvm,
     channel.object.for_suppliers().obtain_pull_consumer().connect_pull_supplier(supplier)
     for name in carried:
         assert (name, jvm("consumed", name)) == (name, "intact")
+
+
+def test_a_notification_consumer_hears_of_a_japanese_event_type_and_then_gets_japanese(service, jvm):
+    """The service's first call on a connection settles its code set, and here that is offer_change."""
+    channel = service.make()
+    admin = channel.object._get_default_consumer_admin()
+    proxy, _ = admin.obtain_notification_push_supplier(CosNotifyChannelAdmin.ANY_EVENT)
+    consumer = orb().string_to_object(jvm("consumer"))
+    proxy._narrow(CosNotifyChannelAdmin.ProxyPushSupplier).connect_any_push_consumer(consumer)
+    channel.object._get_default_supplier_admin().offer_change([CosNotification.EventType("", "東京")], [])
+    assert jvm("consumed", "string") == "intact"
+    channel.supplier().push("東京")
+    assert jvm("consumed", "string") == "intact"
 
 
 def test_the_client_notices_a_difference(service, jvm):

@@ -49,9 +49,14 @@ public final class Client {
         BooleanHolder hasEvent = new BooleanHolder();
         return compare(PullSupplierHelper.narrow(orb.string_to_object(words[1])).try_pull(hasEvent), words[2]);
       case "consumer":
-        return orb.object_to_string(poa.servant_to_reference(new PushConsumerPOA() {
+        return orb.object_to_string(poa.servant_to_reference(new org.omg.CosNotifyComm.PushConsumerPOA() {
           public void push(Any event) { pushedToUs.add(event); }
           public void disconnect_push_consumer() {}
+          public void offer_change(EventType[] added, EventType[] removed) {
+            Any name = orb.create_any();
+            name.insert_string(added[0].type_name);
+            pushedToUs.add(name);
+          }
         }));
       case "consumed": // NAME
         Any next = pushedToUs.poll(30, TimeUnit.SECONDS);
