@@ -1,14 +1,22 @@
+import compileall
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import Service, orb
+from tests.harness import ROOT, Service, orb
 from tests.postgres import Postgres
 from tests.stock_clients import programs  # noqa: F401  (a fixture)
 
 os.environ.pop("ES_STORE", None)  # a developer's own system must stay out of the tests
 orb()  # before any test can start the ORB with other options
+
+
+def pytest_sessionstart():
+    """Compile as pip does. Under PYTHONDONTWRITEBYTECODE, each process would compile all that it imports."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for package in ("eventservice", "commands"):
+            compileall.compile_dir(ROOT / package, quiet=2)
 
 
 @pytest.fixture(scope="session")
