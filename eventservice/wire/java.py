@@ -27,7 +27,7 @@ from eventservice.wire.typecode import Kind, Type
 
 STRING_ID = "IDL:omg.org/CORBA/WStringValue:1.0"
 _CLASS_ID = "RMI:javax.rmi.CORBA.ClassDesc:2BABDA04587ADCCC:CFBF02CF5294176B"
-_RMI_ID = re.compile(r"RMI:([^:]+):([0-9A-Fa-f]{16})(?::[0-9A-Fa-f]{16})?")
+_RMI_ID = re.compile(r"RMI:([^:]{1,1000}):([0-9A-Fa-f]{16})(?::[0-9A-Fa-f]{16})?")
 _SIGNATURES = {
     Kind.OCTET: "B",
     Kind.WCHAR: "C",
@@ -60,8 +60,8 @@ def _parse_id(repository_id: str) -> tuple[str, int] | None:
 
 
 def class_name(repository_id: str) -> str:
-    """The name of a Java class, or any other id as it is."""
-    return (_parse_id(repository_id) or (repository_id,))[0]
+    """The name of a Java class, or the start of any other id."""
+    return (_parse_id(repository_id) or (repository_id[:1000],))[0]
 
 
 def is_java(repository_id: str) -> bool:

@@ -251,15 +251,15 @@ class _Reader:
         declared_id = declared.type.repository_id if declared else ""
         if known := layout.find_known(repository_id or declared_id):
             return known
-        name = java.class_name(repository_id or declared_id)
         if not declared or repository_id not in ("", declared_id):
+            name = java.class_name(repository_id or declared_id)
             raise Unsupported(
                 f"the TypeCode does not describe {name or 'a value'}; "
                 "declare it as its own type, and use an array in place of a collection"
             )
         if declared.type.is_custom:
             raise Unsupported(
-                f"{name} marshals itself, so its TypeCode does not describe it; "
+                f"{java.class_name(declared_id)} marshals itself, so its TypeCode does not describe it; "
                 "send its data as plain fields, a struct or an array"
             )
         if budget.is_arriving():
@@ -274,6 +274,7 @@ class _Reader:
     def _shared(self, layout: ValueLayout, distance: int) -> Instance:
         instance: Instance = self._target(distance, Instance)
         actual, declared = instance.value_class.type, layout.declared
+        spend(len(actual.repository_id) // _BYTES_PER_PART)
         # A Java TypeCode does not list the interfaces that a class implements.
         if declared and not actual.is_a(declared.type) and not java.is_java(actual.repository_id):
             raise Unsupported("a shared value is not of the type that its TypeCode gives")
