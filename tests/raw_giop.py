@@ -187,11 +187,13 @@ class Connection(socket.socket):
 class Server:
     """A client that the service calls. `answer(operation, number, minor)` gives bytes, or None to close."""
 
-    def __init__(self, answer):
+    def __init__(self, answer, idle_seconds=None):
+        self._idle_seconds = idle_seconds
         self._answer = answer
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.calls = []
+        self.current = threading.local()  # `arguments` is a Reader, for `answer`
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -220,12 +222,11 @@ class Server:
                 body.at += 8 if got.minor == 2 else 1
                 body.octets()
                 operation = body.octets()[:-1].decode("latin-1")
+                body.tagged() if got.minor == 2 else body.octets()
+                body.at += -body.at % 8 if got.minor == 2 else 0
+                self.current.arguments = body
                 self.calls.append(operation)
                 if (data := self._answer(operation, number, got.minor)) is None:
                     return
                 connection.sendall(data)
-                if self.closes_after(data):
-                    return
-
-    def closes_after(self, data):
-        return False
+                connection.settimeout(self._idle_seconds)

@@ -14,6 +14,8 @@ from eventservice.corba import callbacks
 from eventservice.corba.events import CODECS, stored_event
 from eventservice.corba.kinds import kind_of
 from eventservice.corba.objects import Objects, Reference
+from eventservice.corba.replies import MIN_MESSAGE_LIMIT
+from eventservice.corba.supplier_calls import SupplierCall
 from eventservice.core.backoff import Failure
 from eventservice.core.clients import CONNECTION_FAILED
 from eventservice.core.event import Delivery, PendingEvent
@@ -27,7 +29,6 @@ import CosEventComm
 
 RUN_LENGTH = 64  # events taken at once for a consumer that has its queue to itself
 RUN_SECONDS = 0.05  # after which the rest of a run goes back, so that a slow consumer gets nothing stale
-MIN_MESSAGE_LIMIT = 8000  # bytes; omniORB cannot be set to refuse less
 # Without PullRetryPeriod_ms, the wait after an empty answer doubles from the first to the last.
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.01, 1.0
 ROOM_POLL_SECONDS = 0.1
@@ -179,9 +180,10 @@ class Poller(CorbaDispatcher):
 
     def __init__(self, objects: Objects, proxy: Proxy) -> None:
         super().__init__(objects, proxy)
-        self._descriptors = {
-            name: self.descriptor(name) for name in (self.kind.transfer, f"try_{self.kind.transfer}")
-        }
+        self._pull, self._try_pull = (
+            SupplierCall(self.kind.client_interface, name, batches=self.kind.form == "sequence")
+            for name in (self.kind.transfer, f"try_{self.kind.transfer}")
+        )
         self._only_blocks = False  # the supplier has no try_pull
         self._interval = FIRST_POLL_SECONDS
         self.fetching = threading.Lock()  # held while an event may be neither the supplier's nor stored
@@ -203,25 +205,17 @@ class Poller(CorbaDispatcher):
             self.rest(self.proxy.qos.get("PullRetryPeriod_ms", 0) / 1000 or self._interval)
 
     def _fetch(self) -> bool:
-        operation = self.kind.transfer
-        arguments = (self.batch_size,) if self.kind.form == "sequence" else ()
-        with wire.counting_parts():
-            if self._only_blocks:
-                client = callbacks.client_of(self.objects, self.proxy.channel, self.record, seconds=0)
-                events, has_event = (
-                    client._obj.invoke(operation, self._descriptors[operation], arguments),
-                    True,
-                )
-            else:
-                operation = f"try_{operation}"
-                events, has_event = self.client()._obj.invoke(
-                    operation, self._descriptors[operation], arguments
-                )
+        if self._only_blocks:
+            client = callbacks.client_of(self.objects, self.proxy.channel, self.record, seconds=0)
+            events, loss = self._pull.fetch(client, self.batch_size)
+        else:
+            events, loss = self._try_pull.fetch(self.client(), self.batch_size)
         self.answered()
-        if not has_event or events == []:
-            return False
-        self._keep(self._decoded(events))
-        return True
+        if loss:
+            self._report_loss(loss)
+        if events:
+            self._keep(self._decoded(events))
+        return bool(events)
 
     def _keep(self, events: list[PendingEvent]) -> None:
         """The supplier has let go of these, so they wait out a full disk or a lack of consumers."""
@@ -236,20 +230,19 @@ class Poller(CorbaDispatcher):
                     waiting.appendleft(events)
                     time.sleep(ROOM_POLL_SECONDS)
 
-    def _decoded(self, events: Any) -> list[PendingEvent]:
+    def _decoded(self, events: list[Any]) -> list[PendingEvent]:
         """One at a time, so that a bad event does not take the rest of its batch with it."""
         decoded = []
-        for argument in ([event] for event in events) if self.kind.form == "sequence" else [events]:
+        for event in events:
             try:
-                decoded += self.codec.events(argument)
+                decoded += self.codec.events([event] if self.kind.form == "sequence" else event)
             except CORBA.SystemException as error:
-                log.error(
-                    "pulled_event_refused",
-                    channel=self.proxy.channel.path,
-                    client=self.proxy.label,
-                    reason=error,
-                )
+                self._report_loss(error)
         return decoded
+
+    def _report_loss(self, error: Exception) -> None:
+        proxy = self.proxy
+        log.error("pulled_event_refused", channel=proxy.channel.path, client=proxy.label, reason=error)
 
 
 class Link(CorbaDispatcher):

@@ -11,7 +11,19 @@ from eventservice.errors import Cause
 from eventservice.stubs import ES
 from tests import cpp, notify
 from tests.harness import ENGINES, ROOT, orb, refused, wait_until
-from tests.raw_giop import CANCEL, CLOSE, LATIN_1, NO_EXCEPTION, Connection, key_of, message, request
+from tests.raw_giop import (
+    CANCEL,
+    CLOSE,
+    FRAGMENT,
+    LATIN_1,
+    NO_EXCEPTION,
+    Connection,
+    Server,
+    key_of,
+    message,
+    reply,
+    request,
+)
 
 WIDE = CORBA.Any(CORBA.TC_wstring, "wide")
 
@@ -205,3 +217,51 @@ def test_an_event_that_was_read_does_not_come_again_when_its_consumer_dies(servi
         assert connection.call(key_of(consumer.proxy), "pull").status == NO_EXCEPTION
     assert consumer.try_pull() is None
     assert counts(channel) == (0, 0, 1)
+
+
+# ---- The other way: a pull supplier's reply that the service cannot read ----
+
+BAD_EVENTS = {
+    "invalid UTF-8": lambda cdr: cdr.structured_event(b"caf\xe9"),
+    "a surrogate": lambda cdr: cdr.structured_event(b"\xed\xa0\x80"),
+    "an unknown type": lambda cdr: cdr.string("d").string("t").string("n").put("III", 0, 0, 99),
+    "over the size limit": lambda cdr: cdr.structured_event("x" * 33_000_000),
+}
+
+
+def in_fragments(whole, number):
+    """As ORBs send a long reply."""
+    first, rest = whole[:4096], whole[4096:]
+    if not rest:
+        return whole
+    first[6] |= 2
+    first[8:12] = (len(first) - 12).to_bytes(4, "little")
+    return first + message(FRAGMENT, lambda cdr: cdr.put("I", number).raw(rest)).data
+
+
+@pytest.mark.parametrize("bad", BAD_EVENTS)
+def test_a_pull_suppliers_events_before_an_unreadable_one_are_kept(service, bad):
+    waiting = ["a", "b", None, "c", None, "d"]
+
+    def hand_over(operation, number, _minor):
+        if operation != "try_pull_structured_events":
+            return reply(number, NO_EXCEPTION).data
+        count = min(server.current.arguments.number(), 3)
+        batch, waiting[:] = waiting[:count], waiting[count:]
+
+        def write(cdr):
+            cdr.put("I", len(batch))
+            for text in batch:
+                cdr.structured_event(text) if text else BAD_EVENTS[bad](cdr)
+            cdr.put("B", bool(batch))
+
+        return in_fragments(reply(number, NO_EXCEPTION, write).data, number)
+
+    channel = service.make()
+    consumer = notify.consumer(channel)
+    with Server(hand_over) as server:
+        proxy = notify.obtain(channel.object.for_suppliers(), "supplier", "pull", "sequence")
+        proxy.connect_sequence_pull_supplier(server.reference())
+        wait_until(lambda: channel.ledger()["queued"] == 4, 10)
+    assert notify.drain(consumer) == ["a", "b", "c", "d"]
+    assert service.log.count("action=pulled_event_refused") == 2
