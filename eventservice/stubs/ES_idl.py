@@ -191,6 +191,45 @@ _0_ES._tc_ProxyDataSeq = omniORB.tcInternal.createTypeCode(_0_ES._ad_ProxyDataSe
 omniORB.registerType(ProxyDataSeq._NP_RepositoryId, _0_ES._ad_ProxyDataSeq, _0_ES._tc_ProxyDataSeq)
 del ProxyDataSeq
 
+# typedef ... Xids
+class Xids:
+    _NP_RepositoryId = "IDL:ES/Xids:1.0"
+    def __init__(self, *args, **kw):
+        raise RuntimeError("Cannot construct objects of this type.")
+_0_ES.Xids = Xids
+_0_ES._d_Xids  = (omniORB.tcInternal.tv_sequence, (omniORB.tcInternal.tv_string,0), 0)
+_0_ES._ad_Xids = (omniORB.tcInternal.tv_alias, Xids._NP_RepositoryId, "Xids", (omniORB.tcInternal.tv_sequence, (omniORB.tcInternal.tv_string,0), 0))
+_0_ES._tc_Xids = omniORB.tcInternal.createTypeCode(_0_ES._ad_Xids)
+omniORB.registerType(Xids._NP_RepositoryId, _0_ES._ad_Xids, _0_ES._tc_Xids)
+del Xids
+
+# struct Detail
+_0_ES.Detail = omniORB.newEmptyClass()
+class Detail (omniORB.StructBase):
+    _NP_RepositoryId = "IDL:ES/Detail:1.0"
+
+    def __init__(self, order_key, replayed):
+        self.order_key = order_key
+        self.replayed = replayed
+
+_0_ES.Detail = Detail
+_0_ES._d_Detail  = (omniORB.tcInternal.tv_struct, Detail, Detail._NP_RepositoryId, "Detail", "order_key", (omniORB.tcInternal.tv_wstring,0), "replayed", omniORB.tcInternal.tv_boolean)
+_0_ES._tc_Detail = omniORB.tcInternal.createTypeCode(_0_ES._d_Detail)
+omniORB.registerType(Detail._NP_RepositoryId, _0_ES._d_Detail, _0_ES._tc_Detail)
+del Detail
+
+# typedef ... Details
+class Details:
+    _NP_RepositoryId = "IDL:ES/Details:1.0"
+    def __init__(self, *args, **kw):
+        raise RuntimeError("Cannot construct objects of this type.")
+_0_ES.Details = Details
+_0_ES._d_Details  = (omniORB.tcInternal.tv_sequence, omniORB.typeMapping["IDL:ES/Detail:1.0"], 0)
+_0_ES._ad_Details = (omniORB.tcInternal.tv_alias, Details._NP_RepositoryId, "Details", (omniORB.tcInternal.tv_sequence, omniORB.typeMapping["IDL:ES/Detail:1.0"], 0))
+_0_ES._tc_Details = omniORB.tcInternal.createTypeCode(_0_ES._ad_Details)
+omniORB.registerType(Details._NP_RepositoryId, _0_ES._ad_Details, _0_ES._tc_Details)
+del Details
+
 # interface ChannelUtil
 _0_ES._d_ChannelUtil = (omniORB.tcInternal.tv_objref, "IDL:ES/ChannelUtil:1.0", "ChannelUtil")
 omniORB.typeMapping["IDL:ES/ChannelUtil:1.0"] = _0_ES._d_ChannelUtil
@@ -212,6 +251,11 @@ omniORB.registerType(ChannelUtil._NP_RepositoryId, _0_ES._d_ChannelUtil, _0_ES._
 ChannelUtil._d_local_begin = ((omniORB.typeMapping["IDL:omg.org/CORBA/Object:1.0"], ), (), None)
 ChannelUtil._d_local_commit = ((omniORB.typeMapping["IDL:omg.org/CORBA/Object:1.0"], ), (), None)
 ChannelUtil._d_local_rollback = ((omniORB.typeMapping["IDL:omg.org/CORBA/Object:1.0"], ), (), None)
+ChannelUtil._d_local_prepare = ((omniORB.typeMapping["IDL:omg.org/CORBA/Object:1.0"], (omniORB.tcInternal.tv_string,0)), (), None)
+ChannelUtil._d_commit_prepared = (((omniORB.tcInternal.tv_string,0), ), (omniORB.tcInternal.tv_boolean, ), None)
+ChannelUtil._d_rollback_prepared = (((omniORB.tcInternal.tv_string,0), ), (omniORB.tcInternal.tv_boolean, ), None)
+ChannelUtil._d_prepared_ids = ((), (omniORB.typeMapping["IDL:ES/Xids:1.0"], ), None)
+ChannelUtil._d_last_details = ((omniORB.typeMapping["IDL:omg.org/CORBA/Object:1.0"], ), (omniORB.typeMapping["IDL:ES/Details:1.0"], ), None)
 ChannelUtil._d_pull_wait = ((omniORB.typeMapping["IDL:omg.org/CORBA/Object:1.0"], ), (), {_0_CosEventComm.Disconnected._NP_RepositoryId: _0_CosEventComm._d_Disconnected})
 ChannelUtil._d_pull_cancel = ((omniORB.typeMapping["IDL:omg.org/CORBA/Object:1.0"], ), (), None)
 ChannelUtil._d_get_queue_length = ((), (omniORB.tcInternal.tv_ulong, ), None)
@@ -234,6 +278,21 @@ class _objref_ChannelUtil (CORBA.Object):
 
     def local_rollback(self, *args):
         return self._obj.invoke("local_rollback", _0_ES.ChannelUtil._d_local_rollback, args)
+
+    def local_prepare(self, *args):
+        return self._obj.invoke("local_prepare", _0_ES.ChannelUtil._d_local_prepare, args)
+
+    def commit_prepared(self, *args):
+        return self._obj.invoke("commit_prepared", _0_ES.ChannelUtil._d_commit_prepared, args)
+
+    def rollback_prepared(self, *args):
+        return self._obj.invoke("rollback_prepared", _0_ES.ChannelUtil._d_rollback_prepared, args)
+
+    def prepared_ids(self, *args):
+        return self._obj.invoke("prepared_ids", _0_ES.ChannelUtil._d_prepared_ids, args)
+
+    def last_details(self, *args):
+        return self._obj.invoke("last_details", _0_ES.ChannelUtil._d_last_details, args)
 
     def pull_wait(self, *args):
         return self._obj.invoke("pull_wait", _0_ES.ChannelUtil._d_pull_wait, args)
@@ -263,7 +322,7 @@ class ChannelUtil (PortableServer.Servant):
     _NP_RepositoryId = _0_ES.ChannelUtil._NP_RepositoryId
 
 
-    _omni_op_d = {"local_begin": _0_ES.ChannelUtil._d_local_begin, "local_commit": _0_ES.ChannelUtil._d_local_commit, "local_rollback": _0_ES.ChannelUtil._d_local_rollback, "pull_wait": _0_ES.ChannelUtil._d_pull_wait, "pull_cancel": _0_ES.ChannelUtil._d_pull_cancel, "get_queue_length": _0_ES.ChannelUtil._d_get_queue_length, "get_consumer_count": _0_ES.ChannelUtil._d_get_consumer_count, "get_supplier_count": _0_ES.ChannelUtil._d_get_supplier_count, "get_proxys": _0_ES.ChannelUtil._d_get_proxys}
+    _omni_op_d = {"local_begin": _0_ES.ChannelUtil._d_local_begin, "local_commit": _0_ES.ChannelUtil._d_local_commit, "local_rollback": _0_ES.ChannelUtil._d_local_rollback, "local_prepare": _0_ES.ChannelUtil._d_local_prepare, "commit_prepared": _0_ES.ChannelUtil._d_commit_prepared, "rollback_prepared": _0_ES.ChannelUtil._d_rollback_prepared, "prepared_ids": _0_ES.ChannelUtil._d_prepared_ids, "last_details": _0_ES.ChannelUtil._d_last_details, "pull_wait": _0_ES.ChannelUtil._d_pull_wait, "pull_cancel": _0_ES.ChannelUtil._d_pull_cancel, "get_queue_length": _0_ES.ChannelUtil._d_get_queue_length, "get_consumer_count": _0_ES.ChannelUtil._d_get_consumer_count, "get_supplier_count": _0_ES.ChannelUtil._d_get_supplier_count, "get_proxys": _0_ES.ChannelUtil._d_get_proxys}
 
 ChannelUtil._omni_skeleton = ChannelUtil
 _0_ES__POA.ChannelUtil = ChannelUtil
@@ -378,6 +437,33 @@ _0_ES._ad_OutgoingSeq = (omniORB.tcInternal.tv_alias, OutgoingSeq._NP_Repository
 _0_ES._tc_OutgoingSeq = omniORB.tcInternal.createTypeCode(_0_ES._ad_OutgoingSeq)
 omniORB.registerType(OutgoingSeq._NP_RepositoryId, _0_ES._ad_OutgoingSeq, _0_ES._tc_OutgoingSeq)
 del OutgoingSeq
+
+# struct Placement
+_0_ES.Placement = omniORB.newEmptyClass()
+class Placement (omniORB.StructBase):
+    _NP_RepositoryId = "IDL:ES/Placement:1.0"
+
+    def __init__(self, order_key, delay_ms):
+        self.order_key = order_key
+        self.delay_ms = delay_ms
+
+_0_ES.Placement = Placement
+_0_ES._d_Placement  = (omniORB.tcInternal.tv_struct, Placement, Placement._NP_RepositoryId, "Placement", "order_key", (omniORB.tcInternal.tv_wstring,0), "delay_ms", omniORB.tcInternal.tv_ulonglong)
+_0_ES._tc_Placement = omniORB.tcInternal.createTypeCode(_0_ES._d_Placement)
+omniORB.registerType(Placement._NP_RepositoryId, _0_ES._d_Placement, _0_ES._tc_Placement)
+del Placement
+
+# typedef ... Placements
+class Placements:
+    _NP_RepositoryId = "IDL:ES/Placements:1.0"
+    def __init__(self, *args, **kw):
+        raise RuntimeError("Cannot construct objects of this type.")
+_0_ES.Placements = Placements
+_0_ES._d_Placements  = (omniORB.tcInternal.tv_sequence, omniORB.typeMapping["IDL:ES/Placement:1.0"], 0)
+_0_ES._ad_Placements = (omniORB.tcInternal.tv_alias, Placements._NP_RepositoryId, "Placements", (omniORB.tcInternal.tv_sequence, omniORB.typeMapping["IDL:ES/Placement:1.0"], 0))
+_0_ES._tc_Placements = omniORB.tcInternal.createTypeCode(_0_ES._ad_Placements)
+omniORB.registerType(Placements._NP_RepositoryId, _0_ES._ad_Placements, _0_ES._tc_Placements)
+del Placements
 
 # struct Rejection
 _0_ES.Rejection = omniORB.newEmptyClass()
@@ -547,6 +633,10 @@ Session._d_send = ((omniORB.typeMapping["IDL:ES/OutgoingSeq:1.0"], ), (), {_0_ES
 Session._d_commit = ((omniORB.typeMapping["IDL:ES/Work:1.0"], ), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_commit_and_count = ((omniORB.typeMapping["IDL:ES/Work:1.0"], ), (omniORB.tcInternal.tv_ulong, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_commit_and_receive = ((omniORB.typeMapping["IDL:ES/Work:1.0"], omniORB.tcInternal.tv_ulong, omniORB.tcInternal.tv_ulong), (omniORB.typeMapping["IDL:ES/ReceivedSeq:1.0"], ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Session._d_receive_detailed = ((omniORB.tcInternal.tv_ulong, omniORB.tcInternal.tv_ulong), (omniORB.typeMapping["IDL:ES/ReceivedSeq:1.0"], omniORB.typeMapping["IDL:ES/Details:1.0"]), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Session._d_send_placed = ((omniORB.typeMapping["IDL:ES/OutgoingSeq:1.0"], omniORB.typeMapping["IDL:ES/Placements:1.0"]), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Session._d_commit_placed = ((omniORB.typeMapping["IDL:ES/Work:1.0"], omniORB.typeMapping["IDL:ES/Placements:1.0"], omniORB.tcInternal.tv_ulong, omniORB.tcInternal.tv_ulong), (omniORB.typeMapping["IDL:ES/ReceivedSeq:1.0"], omniORB.typeMapping["IDL:ES/Details:1.0"], omniORB.tcInternal.tv_ulong), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Session._d_prepare = ((omniORB.typeMapping["IDL:ES/Work:1.0"], omniORB.typeMapping["IDL:ES/Placements:1.0"], (omniORB.tcInternal.tv_string,0)), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_rollback = ((omniORB.tcInternal.tv_boolean, (omniORB.tcInternal.tv_wstring,0)), (omniORB.tcInternal.tv_boolean, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_postpone = ((omniORB.typeMapping["IDL:ES/EventId:1.0"], omniORB.tcInternal.tv_ulonglong), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_settle = ((omniORB.tcInternal.tv_ulonglong, ), (omniORB.tcInternal.tv_boolean, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
@@ -576,6 +666,18 @@ class _objref_Session (CORBA.Object):
 
     def commit_and_receive(self, *args):
         return self._obj.invoke("commit_and_receive", _0_ES.Session._d_commit_and_receive, args)
+
+    def receive_detailed(self, *args):
+        return self._obj.invoke("receive_detailed", _0_ES.Session._d_receive_detailed, args)
+
+    def send_placed(self, *args):
+        return self._obj.invoke("send_placed", _0_ES.Session._d_send_placed, args)
+
+    def commit_placed(self, *args):
+        return self._obj.invoke("commit_placed", _0_ES.Session._d_commit_placed, args)
+
+    def prepare(self, *args):
+        return self._obj.invoke("prepare", _0_ES.Session._d_prepare, args)
 
     def rollback(self, *args):
         return self._obj.invoke("rollback", _0_ES.Session._d_rollback, args)
@@ -608,7 +710,7 @@ class Session (PortableServer.Servant):
     _NP_RepositoryId = _0_ES.Session._NP_RepositoryId
 
 
-    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_count": _0_ES.Session._d_commit_and_count, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "rollback": _0_ES.Session._d_rollback, "postpone": _0_ES.Session._d_postpone, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "close": _0_ES.Session._d_close}
+    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_count": _0_ES.Session._d_commit_and_count, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "receive_detailed": _0_ES.Session._d_receive_detailed, "send_placed": _0_ES.Session._d_send_placed, "commit_placed": _0_ES.Session._d_commit_placed, "prepare": _0_ES.Session._d_prepare, "rollback": _0_ES.Session._d_rollback, "postpone": _0_ES.Session._d_postpone, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "close": _0_ES.Session._d_close}
 
 Session._omni_skeleton = Session
 _0_ES__POA.Session = Session
@@ -654,6 +756,52 @@ _0_ES._tc_ChannelInfo = omniORB.tcInternal.createTypeCode(_0_ES._d_ChannelInfo)
 omniORB.registerType(ChannelInfo._NP_RepositoryId, _0_ES._d_ChannelInfo, _0_ES._tc_ChannelInfo)
 del ChannelInfo
 
+# struct SourceOptions
+_0_ES.SourceOptions = omniORB.newEmptyClass()
+class SourceOptions (omniORB.StructBase):
+    _NP_RepositoryId = "IDL:ES/SourceOptions:1.0"
+
+    def __init__(self, subscription, constraint, since_ms):
+        self.subscription = subscription
+        self.constraint = constraint
+        self.since_ms = since_ms
+
+_0_ES.SourceOptions = SourceOptions
+_0_ES._d_SourceOptions  = (omniORB.tcInternal.tv_struct, SourceOptions, SourceOptions._NP_RepositoryId, "SourceOptions", "subscription", (omniORB.tcInternal.tv_wstring,0), "constraint", (omniORB.tcInternal.tv_wstring,0), "since_ms", omniORB.tcInternal.tv_ulonglong)
+_0_ES._tc_SourceOptions = omniORB.tcInternal.createTypeCode(_0_ES._d_SourceOptions)
+omniORB.registerType(SourceOptions._NP_RepositoryId, _0_ES._d_SourceOptions, _0_ES._tc_SourceOptions)
+del SourceOptions
+
+# struct Prepared
+_0_ES.Prepared = omniORB.newEmptyClass()
+class Prepared (omniORB.StructBase):
+    _NP_RepositoryId = "IDL:ES/Prepared:1.0"
+
+    def __init__(self, xid, session_name, epoch, number, age_ms):
+        self.xid = xid
+        self.session_name = session_name
+        self.epoch = epoch
+        self.number = number
+        self.age_ms = age_ms
+
+_0_ES.Prepared = Prepared
+_0_ES._d_Prepared  = (omniORB.tcInternal.tv_struct, Prepared, Prepared._NP_RepositoryId, "Prepared", "xid", (omniORB.tcInternal.tv_string,0), "session_name", (omniORB.tcInternal.tv_wstring,0), "epoch", omniORB.tcInternal.tv_ulonglong, "number", omniORB.tcInternal.tv_ulonglong, "age_ms", omniORB.tcInternal.tv_ulonglong)
+_0_ES._tc_Prepared = omniORB.tcInternal.createTypeCode(_0_ES._d_Prepared)
+omniORB.registerType(Prepared._NP_RepositoryId, _0_ES._d_Prepared, _0_ES._tc_Prepared)
+del Prepared
+
+# typedef ... PreparedSeq
+class PreparedSeq:
+    _NP_RepositoryId = "IDL:ES/PreparedSeq:1.0"
+    def __init__(self, *args, **kw):
+        raise RuntimeError("Cannot construct objects of this type.")
+_0_ES.PreparedSeq = PreparedSeq
+_0_ES._d_PreparedSeq  = (omniORB.tcInternal.tv_sequence, omniORB.typeMapping["IDL:ES/Prepared:1.0"], 0)
+_0_ES._ad_PreparedSeq = (omniORB.tcInternal.tv_alias, PreparedSeq._NP_RepositoryId, "PreparedSeq", (omniORB.tcInternal.tv_sequence, omniORB.typeMapping["IDL:ES/Prepared:1.0"], 0))
+_0_ES._tc_PreparedSeq = omniORB.tcInternal.createTypeCode(_0_ES._ad_PreparedSeq)
+omniORB.registerType(PreparedSeq._NP_RepositoryId, _0_ES._ad_PreparedSeq, _0_ES._tc_PreparedSeq)
+del PreparedSeq
+
 # enum Outcome
 _0_ES.COMMITTED = omniORB.EnumItem("COMMITTED", 0)
 _0_ES.ROLLED_BACK = omniORB.EnumItem("ROLLED_BACK", 1)
@@ -688,6 +836,10 @@ Service._d_code_set = ((), ((omniORB.tcInternal.tv_string,0), ), None)
 Service._d_describe = (((omniORB.tcInternal.tv_wstring,0), ), (omniORB.typeMapping["IDL:ES/ChannelInfo:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Service._d_open_session = (((omniORB.tcInternal.tv_wstring,0), (omniORB.tcInternal.tv_wstring,0)), (omniORB.typeMapping["IDL:ES/OpenedSession:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Service._d_open_session_once = (((omniORB.tcInternal.tv_wstring,0), (omniORB.tcInternal.tv_wstring,0), omniORB.tcInternal.tv_ulonglong), (omniORB.typeMapping["IDL:ES/OpenedSession:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Service._d_open_session_with = (((omniORB.tcInternal.tv_wstring,0), (omniORB.tcInternal.tv_wstring,0), omniORB.tcInternal.tv_ulonglong, omniORB.typeMapping["IDL:ES/SourceOptions:1.0"]), (omniORB.typeMapping["IDL:ES/OpenedSession:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel, _0_CosNotifyFilter.InvalidConstraint._NP_RepositoryId: _0_CosNotifyFilter._d_InvalidConstraint})
+Service._d_list_prepared = (((omniORB.tcInternal.tv_string,0), ), (omniORB.typeMapping["IDL:ES/PreparedSeq:1.0"], ), None)
+Service._d_commit_prepared = (((omniORB.tcInternal.tv_string,0), (omniORB.tcInternal.tv_string,0)), (omniORB.tcInternal.tv_boolean, ), None)
+Service._d_rollback_prepared = (((omniORB.tcInternal.tv_string,0), (omniORB.tcInternal.tv_string,0), omniORB.tcInternal.tv_boolean, (omniORB.tcInternal.tv_wstring,0)), (omniORB.tcInternal.tv_boolean, ), None)
 Service._d_resolve = (((omniORB.tcInternal.tv_string,0), omniORB.typeMapping["IDL:ES/Branch:1.0"]), (omniORB.typeMapping["IDL:ES/Outcome:1.0"], ), None)
 Service._d_unfinished = (((omniORB.tcInternal.tv_string,0), ), (omniORB.typeMapping["IDL:ES/Branches:1.0"], ), None)
 Service._d_finish = (((omniORB.tcInternal.tv_string,0), omniORB.typeMapping["IDL:ES/Branches:1.0"]), (), None)
@@ -717,6 +869,18 @@ class _objref_Service (CORBA.Object):
     def open_session_once(self, *args):
         return self._obj.invoke("open_session_once", _0_ES.Service._d_open_session_once, args)
 
+    def open_session_with(self, *args):
+        return self._obj.invoke("open_session_with", _0_ES.Service._d_open_session_with, args)
+
+    def list_prepared(self, *args):
+        return self._obj.invoke("list_prepared", _0_ES.Service._d_list_prepared, args)
+
+    def commit_prepared(self, *args):
+        return self._obj.invoke("commit_prepared", _0_ES.Service._d_commit_prepared, args)
+
+    def rollback_prepared(self, *args):
+        return self._obj.invoke("rollback_prepared", _0_ES.Service._d_rollback_prepared, args)
+
     def resolve(self, *args):
         return self._obj.invoke("resolve", _0_ES.Service._d_resolve, args)
 
@@ -736,7 +900,7 @@ class Service (PortableServer.Servant):
     _NP_RepositoryId = _0_ES.Service._NP_RepositoryId
 
 
-    _omni_op_d = {"full_reference": _0_ES.Service._d_full_reference, "store_id": _0_ES.Service._d_store_id, "code_set": _0_ES.Service._d_code_set, "describe": _0_ES.Service._d_describe, "open_session": _0_ES.Service._d_open_session, "open_session_once": _0_ES.Service._d_open_session_once, "resolve": _0_ES.Service._d_resolve, "unfinished": _0_ES.Service._d_unfinished, "finish": _0_ES.Service._d_finish}
+    _omni_op_d = {"full_reference": _0_ES.Service._d_full_reference, "store_id": _0_ES.Service._d_store_id, "code_set": _0_ES.Service._d_code_set, "describe": _0_ES.Service._d_describe, "open_session": _0_ES.Service._d_open_session, "open_session_once": _0_ES.Service._d_open_session_once, "open_session_with": _0_ES.Service._d_open_session_with, "list_prepared": _0_ES.Service._d_list_prepared, "commit_prepared": _0_ES.Service._d_commit_prepared, "rollback_prepared": _0_ES.Service._d_rollback_prepared, "resolve": _0_ES.Service._d_resolve, "unfinished": _0_ES.Service._d_unfinished, "finish": _0_ES.Service._d_finish}
 
 Service._omni_skeleton = Service
 _0_ES__POA.Service = Service
