@@ -99,5 +99,12 @@ def test_the_manual_lists_every_action():
     )
     listed = set(re.findall(r"^\| `(\w+)` \|", table, re.M))
     # The code chooses these at run time.
-    chosen = {"repeats_left_out", "not_allowed", "callback_not_allowed", "disconnected"}
+    chosen = {
+        "repeats_left_out",
+        "not_allowed",
+        "callback_not_allowed",
+        "disconnected",
+        "unreachable",
+        "suspended",
+    }
     assert listed == set(actions_in_the_code()) | chosen
