@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.fork_server import NO_FORK
 from tests.harness import ROOT, Service, orb
 from tests.postgres import Postgres
 from tests.stock_clients import programs  # noqa: F401  (a fixture)
@@ -11,12 +12,26 @@ from tests.stock_clients import programs  # noqa: F401  (a fixture)
 os.environ.pop("ES_STORE", None)  # a developer's own system must stay out of the tests
 orb()  # before any test can start the ORB with other options
 
+# The start of a process, or what it inherits, is part of what these test.
+NEVER_FORKED = (
+    "tests/commands/test_lifecycle.py",
+    "tests/crash/",
+    "tests/operations/test_systemd.py",
+    "tests/service/test_orb_limits.py",
+)
+
 
 def pytest_sessionstart():
     """Compile as pip does. Under PYTHONDONTWRITEBYTECODE, each process would compile all that it imports."""
     if "PYTEST_XDIST_WORKER" not in os.environ:
         for package in ("eventservice", "commands"):
             compileall.compile_dir(ROOT / package, quiet=2)
+
+
+@pytest.fixture(autouse=True)
+def _ordinary_starts(request, monkeypatch):
+    if request.node.nodeid.startswith(NEVER_FORKED):
+        monkeypatch.setenv(NO_FORK, "1")
 
 
 @pytest.fixture(scope="session")

@@ -5,11 +5,11 @@ import random
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import count
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,6 +22,7 @@ from eventservice.admin.access import open_admin
 from eventservice.admin.transport import Connection
 from eventservice.home import Home
 from eventservice.stubs import ES
+from tests import fork_server
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -44,9 +45,11 @@ def require(*needs):
 
 def wait_until(condition, seconds=30, what=""):
     deadline = time.monotonic() + seconds
+    pause = 0.004
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting for {what or condition}"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.02)
     return result
 
 
@@ -115,6 +118,7 @@ class Service:
         if database:
             self.env["ES_STORE"] = database
         self.process = None
+        self._starts = count()
         self._log = Path(f"{folder}.stderr")
         self.set(port=self.port)
 
@@ -122,8 +126,9 @@ class Service:
 
     def start(self):
         with self._log.open("ab") as output:
-            self.process = subprocess.Popen(
-                [BIN / "esstart", "--foreground", *self.options], env=self.env, stdout=output, stderr=output
+            words = [BIN / "esstart", "--foreground", *self.options]
+            self.process = fork_server.popen(
+                words, self.env, next(self._starts), stdout=output, stderr=output
             )
         wait_until(self._answers, what="the service to start")
         return self
@@ -173,7 +178,7 @@ class Service:
     def run(self, command, *arguments, status=0, **options):
         """Run an installed command, and check its exit status unless that is None."""
         options = {"capture_output": True, "text": True, "timeout": 120, "env": self.env, **options}
-        result = subprocess.run([BIN / command, *map(str, arguments)], **options)
+        result = fork_server.run([BIN / command, *map(str, arguments)], **options)
         assert status in (None, result.returncode), f"{result.returncode}: {result.stdout}{result.stderr}"
         return result
 
