@@ -149,8 +149,9 @@ class Channel:
             self.abandon(scheduled)
 
     def abandon(self, queue: Queue) -> None:
-        self.abandoned[queue.id] = queue
-        self.tidy_timer.start_in(0)
+        if not self.removed:  # else its rows are purged with the channel's
+            self.abandoned[queue.id] = queue
+            self.tidy_timer.start_in(0)
 
     def schedule_of(self, queue_id: int) -> Queue:
         if queue_id not in self.scheduled:
