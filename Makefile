@@ -6,7 +6,7 @@ STUBS_ROOT ?= .
 OMG_MODULES := CosEventComm CosEventChannelAdmin CosNaming CosLifeCycle \
 	CosNotification CosNotifyComm CosNotifyFilter CosNotifyChannelAdmin
 
-.PHONY: torture run demo test lint bench docs fuzz stubs
+.PHONY: torture run demo test lint bench docs fuzz fuzz-giop stubs
 
 run: $(VENV)/installed
 	@$(BIN)/essetcnf --import conf/eventservice.toml
@@ -47,6 +47,10 @@ docs: $(VENV)/installed
 fuzz: $(VENV)/installed
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz.fuzz_payloads build/fuzz
+
+# Mutated requests and replies, against a service in a network namespace of its own.
+fuzz-giop: $(VENV)/installed
+	$(BIN)/python -m tests.fuzz.fuzz_giop $(or $(ROUNDS),200000) $(SEED)
 
 # Many more power cuts and damaged bits than `make test` tries.
 torture: $(VENV)/installed

@@ -3,12 +3,12 @@
 import os
 import resource
 import socket
-import struct
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, Queue
 
 from omniORB import ConnectionInfo
@@ -16,20 +16,18 @@ from omniORB import ConnectionInfo
 from eventservice import log
 from eventservice.corba import replies, sockets, threads
 from eventservice.corba.addresses import check_connection
+from eventservice.corba.refusals import refuse_requests
 from eventservice.errors import Cause
-from eventservice.service.callers import Callers, Networks
+from eventservice.service.callers import Callers, Networks, refusal
 
 # A peer that vanishes without a word is noticed after two minutes.
 KEEPALIVE_IDLE_SECONDS, KEEPALIVE_INTERVAL_SECONDS, KEEPALIVE_PROBES = 60, 10, 6
-STRANGER_SECONDS = 180  # for a connection that has sent nothing, or whose address -allow refuses
+SILENT_SECONDS = 180  # for a connection that has sent nothing, or whose address -allow refuses
 RESERVED_DESCRIPTORS = 64  # for commands, the log and the store
 SPARE_DESCRIPTORS = 4
 MAX_REFUSALS = 8  # connections that wait to be told; more are just closed
 REFUSAL_SECONDS = 0.25
 TICK_SECONDS = 1
-
-_REQUEST, _REPLY, _LOCATE_REQUEST, _LOCATE_REPLY = 0, 1, 3, 4  # GIOP's message types
-_OBJECT_HERE, _SYSTEM_EXCEPTION, _COMPLETED_NO = 1, 2, 1
 
 
 class Connections:
@@ -79,7 +77,9 @@ class Connections:
         free, short = self._first_free_descriptor()
         if short or not threads.has_headroom(threads.CONNECTION_HEADROOM):
             threads.report_shortage("descriptors" if short else "threads", "a connection was refused")
-            _with_newest(peer, free, self._take_away)
+            _with_newest(peer, free, self._turn_away)
+        elif not self._callers.is_allowed(peer, self._allowed()):
+            _with_newest(peer, free, partial(self._keep_out, peer))
 
     def _connected(self, peer: str) -> None:
         free, short = self._first_free_descriptor()
@@ -98,15 +98,31 @@ class Connections:
             return limit, True
         return free, self._exhausted or free >= limit - min(RESERVED_DESCRIPTORS, limit // 4)
 
-    def _take_away(self, connection: socket.socket) -> None:
-        """From the ORB, which finds a dead descriptor in its place."""
+    def _turn_away(self, connection: socket.socket) -> None:
         if self._refused.qsize() < MAX_REFUSALS:
-            with suppress(OSError):
-                ours = connection.dup()
-                os.dup2(self._null, connection.fileno(), inheritable=False)
-                self._refused.put(ours)
-                return
-        sockets.cut(connection)
+            self._refused.put(self._take_from_orb(connection))
+        else:
+            sockets.cut(connection)
+
+    def _keep_out(self, peer: str, connection: socket.socket) -> None:
+        """The ORB's parser has faults, so it sees nothing from an address that -allow refuses."""
+
+        def why() -> Cause | None:
+            return None if self._callers.is_allowed(peer, self._allowed()) else refusal(peer).cause
+
+        arguments = self._take_from_orb(connection), SILENT_SECONDS, why
+        with suppress(RuntimeError):  # no thread, so it is just closed
+            threading.Thread(target=refuse_requests, args=arguments, name="refused", daemon=True).start()
+
+    def _take_from_orb(self, connection: socket.socket) -> socket.socket:
+        """The ORB finds a dead descriptor in its place."""
+        try:
+            ours = connection.dup()
+            os.dup2(self._null, connection.fileno(), inheritable=False)
+        except OSError:
+            sockets.cut(connection)
+            raise
+        return ours
 
     def _keep_spares(self) -> None:
         """Should even the reserve run out, as when the limit is lowered, these let us accept and refuse."""
@@ -120,21 +136,19 @@ class Connections:
     # ---- On its own thread ----
 
     def _run(self) -> None:
-        next_tick, next_sweep = 0.0, time.monotonic() + STRANGER_SECONDS
+        next_tick, next_sweep = 0.0, time.monotonic() + SILENT_SECONDS
         while True:
             try:
-                with (
-                    suppress(Empty, OSError, struct.error),
-                    self._refused.get(timeout=TICK_SECONDS) as refused,
-                ):
-                    _refuse(refused)
+                with suppress(Empty):
+                    refused = self._refused.get(timeout=TICK_SECONDS)
+                    refuse_requests(refused, REFUSAL_SECONDS, lambda: Cause.OVERLOADED)
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + TICK_SECONDS
                     self._keep_spares()
                     threads.start_delayed_threads()
                     replies.forget_old()
                 if now >= next_sweep:
-                    next_sweep = now + STRANGER_SECONDS
+                    next_sweep = now + SILENT_SECONDS
                     self._close_strangers()
             except OSError:  # out of descriptors, which the log has already
                 pass
@@ -145,7 +159,7 @@ class Connections:
         """Clients' idle connections stay open, since closing one would look like the client's crash."""
         for connection, peer in sockets.tcp_sockets():
             info = sockets.tcp_info(connection.fileno())
-            is_silent = peer and info.silent_ms >= STRANGER_SECONDS * 1000 and self._is_ours(connection)
+            is_silent = peer and info.silent_ms >= SILENT_SECONDS * 1000 and self._is_ours(connection)
             if is_silent and not (info.bytes_received and self._callers.is_allowed(peer, self._allowed())):
                 sockets.cut(connection)
 
@@ -176,32 +190,3 @@ def _keep_alive(connection: socket.socket) -> None:
     # Keep-alive rests while sent data waits for its acknowledgement.
     seconds = KEEPALIVE_IDLE_SECONDS + KEEPALIVE_INTERVAL_SECONDS * KEEPALIVE_PROBES
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
-
-
-def _refuse(connection: socket.socket) -> None:
-    """Answer the first request with an exception that names the cause."""
-    connection.settimeout(REFUSAL_SECONDS)
-    for _ in range(2):  # a LocateRequest may come first
-        message = connection.recv(1 << 16)
-        magic, _major, minor, flags, kind = struct.unpack_from("4s4B", message)
-        if magic != b"GIOP" or kind not in (_REQUEST, _LOCATE_REQUEST):
-            return
-        order = "<" if flags & 1 else ">"
-        word = struct.Struct(order + "I")
-        at = 12
-        if kind == _REQUEST and minor < 2:  # service contexts come before the request's id
-            at += 4
-            for _ in range(word.unpack_from(message, 12)[0]):
-                at += 8 + (word.unpack_from(message, at + 4)[0] + 3) // 4 * 4
-        (request_id,) = word.unpack_from(message, at)
-        if kind == _LOCATE_REQUEST:
-            answer, body = _LOCATE_REPLY, struct.pack(order + "2I", request_id, _OBJECT_HERE)
-        else:
-            name = f"IDL:omg.org/CORBA/{Cause.OVERLOADED.exception}:1.0\0".encode()
-            header = (0, request_id, _SYSTEM_EXCEPTION) if minor < 2 else (request_id, _SYSTEM_EXCEPTION, 0)
-            layout = f"{order}4I{(len(name) + 3) // 4 * 4}s2I"
-            answer = _REPLY
-            body = struct.pack(layout, *header, len(name), name, Cause.OVERLOADED.minor, _COMPLETED_NO)
-        connection.sendall(message[:6] + bytes([flags & 1, answer]) + word.pack(len(body)) + body)
-        if kind == _REQUEST:
-            return

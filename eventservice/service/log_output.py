@@ -31,7 +31,7 @@ class PrivateFile(logging.handlers.RotatingFileHandler):
         os.fchmod(descriptor, 0o600)
         file = open(descriptor, "a", encoding="utf-8")  # noqa: SIM115  (the handler closes it)
         if self._takes_traces:
-            faulthandler.enable(file)
+            faulthandler.enable(file, all_threads=False)
         return file
 
 
@@ -95,7 +95,7 @@ repeats = Repeats()
 
 def start_logging(path: Path | None) -> None:
     """To a rotated file, or without one to standard error. A fatal signal leaves its trace there too."""
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)  # of many threads it would show only the newest hundred
     repeats.output = PrivateFile(path, takes_traces=True) if path else logging.StreamHandler()
     repeats.output.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", log.TIME_FORMAT))
     log.logger.addHandler(repeats)

@@ -22,12 +22,14 @@ from tests.operations.network import Machine, Network, Program, ServiceOn
 from tests.raw_giop import (
     FORWARD,
     FORWARD_PERM,
+    FRAGMENT,
     NO_EXCEPTION,
     SYSTEM_EXCEPTION,
     USER_EXCEPTION,
     Connection,
     Server,
     key_of,
+    message,
     reply,
     request,
 )
@@ -154,6 +156,21 @@ def test_a_fatal_signal_leaves_a_trace_in_the_log(stopped):
     )
 
 
+@pytest.mark.xfail(strict=True, reason="omniORB 4.3.3 frees the running call, and no hook comes before that")
+def test_a_stray_fragment_is_survived(service):
+    """One that names a request which has arrived whole and is still being served. No ORB sends it."""
+    resource.prlimit(service.process.pid, resource.RLIMIT_CORE, (0, 0))
+    channel = service.make(ptp=True, persistent=False)
+    for _ in range(2):
+        with Connection(service.port) as connection:
+            connection.write(request(key_of(channel.consumer().proxy), "pull"))
+            wait_until(channel.waiting)
+            connection.write(message(FRAGMENT, lambda cdr: cdr.put("I", 1)))
+            time.sleep(0.2)  # nothing shows when the ORB has read it
+        wait_until(lambda: not channel.waiting())
+    assert answers(service) is True
+
+
 # ---- Many calls on one connection ----
 
 
@@ -184,7 +201,7 @@ def test_a_thousand_multiplexed_pulls_hold_nobody_up(service):
 IMPATIENT = """
 from eventservice.corba import connections
 connections.KEEPALIVE_IDLE_SECONDS = connections.KEEPALIVE_INTERVAL_SECONDS = connections.KEEPALIVE_PROBES = 1
-connections.STRANGER_SECONDS = 1
+connections.SILENT_SECONDS = 1
 """
 
 
@@ -221,6 +238,11 @@ def test_a_peer_that_vanishes_is_noticed_and_a_garbled_stranger_is_refused(tmp_p
         garbled = bytes(request(b"EventService", b"store_i\xe9").data)
         client(f"line = __import__('socket').create_connection(('10.1.0.1', {service.port}))")
         assert client(f"line.sendall({garbled!r}) or b'NO_PERMISSION' in line.recv(999)")
+
+        stray = bytes(
+            request(b"EventService", "store_id").data + message(FRAGMENT, lambda c: c.put("I", 1)).data
+        )
+        assert client(f"line.sendall({stray!r} * 200) or b'NO_PERMISSION' in line.recv(999)")
 
         service.set(allow="10.1.0.2")
         client("proxy = channel('g/c').supplier(); proxy.push('order')")
