@@ -1,6 +1,5 @@
 """The folders and processes that a measurement needs, all gone when it ends."""
 
-import itertools
 import socket
 import subprocess
 import tempfile
@@ -13,8 +12,6 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "bench"
 PATIENCE = 120  # seconds; far more than any step needs
-# The network is ours alone, and clients get higher ports, so each stays free during a restart.
-_PORTS = itertools.count(12_000)
 
 
 class MeasurementError(Exception):
@@ -78,10 +75,6 @@ def wait_until(condition: Callable[[], bool], what: str) -> None:
         if time.monotonic() > deadline:
             raise MeasurementError(f"waited {PATIENCE} s for {what}")
         time.sleep(0.005)
-
-
-def free_port() -> int:
-    return next(_PORTS)
 
 
 def _is_listening(port: int) -> bool:

@@ -1,10 +1,8 @@
 """A real service process on a state folder of its own, and plain CORBA clients for it."""
 
 import os
-import random
 import shutil
 import signal
-import socket
 import sys
 import time
 from contextlib import contextmanager, suppress
@@ -21,6 +19,7 @@ from omniORB import CORBA
 from eventservice.admin.access import open_admin
 from eventservice.admin.transport import Connection
 from eventservice.home import Home
+from eventservice.proof.system import free_port
 from eventservice.stubs import ES
 from tests import fork_server
 
@@ -63,23 +62,6 @@ def freeze(pid):
 
     os.kill(pid, signal.SIGSTOP)
     wait_until(stopped)
-
-
-_ports_given = set()  # the ORB keeps its connection to a dead service, and would fail once on a new one
-
-
-def free_port():
-    """From below the range that the kernel gives to clients, so it stays free during a restart."""
-    while True:
-        port = random.SystemRandom().randrange(12_000, 32_000)
-        if port in _ports_given:
-            continue
-        _ports_given.add(port)
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            continue
-        return port
 
 
 @cache

@@ -8,7 +8,8 @@ import lmdb
 
 from bench.load import load
 from bench.row import Figures, Row, Sides
-from bench.stage import Stage, free_port
+from bench.stage import Stage
+from eventservice.proof.system import free_port
 
 BACKLOG = 7500  # events, as in the transfer rows
 

@@ -5,7 +5,8 @@ import select
 from subprocess import PIPE
 
 from bench.row import Figures
-from bench.stage import BUILD, PATIENCE, MeasurementError, Stage, build, free_port
+from bench.stage import BUILD, PATIENCE, MeasurementError, Stage, build
+from eventservice.proof.system import free_port
 
 ACTIVEMQ = "ActiveMQ"
 _LIBRARIES = "/usr/share/activemq/lib/*"

@@ -14,7 +14,8 @@ from omniORB import CORBA
 import eventservice.stubs  # noqa: F401
 from bench.load import load
 from bench.row import Figures
-from bench.stage import Stage, free_port
+from bench.stage import Stage
+from eventservice.proof.system import free_port
 
 import CosEventChannelAdmin__POA as skeletons
 import CosEventComm

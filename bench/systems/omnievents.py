@@ -2,7 +2,8 @@
 
 from bench.load import load
 from bench.row import Figures
-from bench.stage import Stage, free_port, run
+from bench.stage import Stage, run
+from eventservice.proof.system import free_port
 
 TUNED = "omniEvents, tuned"
 DEFAULTS = "omniEvents, defaults"

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from bench.stage import PATIENCE, Stage, free_port, run
+from bench.stage import PATIENCE, Stage, run
+from eventservice.proof.system import free_port
 
 COMMANDS = Path(sys.executable).parent
 GROUP = "bench"

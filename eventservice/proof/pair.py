@@ -46,8 +46,7 @@ class TwoNodes:
         self._homes = [Home(scratch.folder / name / "systems" / system, system, url) for name in ("a", "b")]
         drop_system(url, system)  # so that trouble with the database is reported as such
         scratch.cleanup.callback(drop_system, url, system)
-        first = free_port()
-        ports = first, free_port(besides=first)
+        ports = free_port(), free_port()
         self._nodes = [Node(scratch, *each) for each in zip(self._homes, places, ports, strict=True)]
         self._lingering = cycle(LINGER_SECONDS)
         self.address = ",".join(node.address for node in self._nodes)

@@ -14,6 +14,8 @@ HOST = "127.0.0.1"
 # Below the ports that the kernel gives to clients, so that none of them takes ours during a restart.
 PORTS = range(12_000, 32_000)
 
+_ports_given: set[int] = set()
+
 
 class System(Protocol):
     """What a trial needs of the system under test. Only the faults know how to break it."""
@@ -31,16 +33,15 @@ class SingleService:
     """One service process with the default store, running until the scratch folder goes."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._home = Home(scratch.folder / "state")
+        self.home = Home(scratch.folder / "state")
         port = free_port()
         self.address = f"{HOST}:{port}"
-        self._process = command_child("the service", self._home, "esstart", "--foreground")
-        self.command("essetcnf", "-s", "-port", str(port))
+        self._process = command_child("the service", self.home, "esstart", "--foreground", f"--port={port}")
         scratch.cleanup.callback(self._process.kill)
         self._start()
 
     def command(self, name: str, *arguments: str) -> str:
-        return command_child(name, self._home, name, *arguments).run()
+        return command_child(name, self.home, name, *arguments).run()
 
     def _start(self) -> None:
         self._process.start()
@@ -56,7 +57,7 @@ class SingleService:
 
     def _serves(self) -> bool:
         self.check()
-        return running_status(self._home) is not None
+        return running_status(self.home) is not None
 
 
 def command_child(name: str, home: Home, command: str, *arguments: str, enter: Sequence[str] = ()) -> Child:
@@ -68,11 +69,13 @@ def command_child(name: str, home: Home, command: str, *arguments: str, enter: S
     return Child(name, log, env, f"eventservice_commands.{command}", *arguments, *system, enter=enter)
 
 
-def free_port(besides: int = 0) -> int:
+def free_port() -> int:
+    """Never the same twice: an ORB keeps its connection to a dead service, and would fail on a new one."""
     while True:
         port = random.SystemRandom().choice(PORTS)
-        if port == besides:
+        if port in _ports_given:
             continue
+        _ports_given.add(port)
         try:
             socket.create_server((HOST, port)).close()
         except OSError:
