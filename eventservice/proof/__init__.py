@@ -5,4 +5,5 @@ plan           which faults to inject, and when
 designs        the worker, in one safe design and three unsafe ones
 tally, table   the count, made from the events and rows alone
 trial          one run, for any System and any list of Faults
+keeper         the same single service, kept for eventservice.testing
 """

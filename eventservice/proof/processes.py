@@ -31,7 +31,7 @@ class Scratch(NamedTuple):
 
 
 @contextmanager
-def open_scratch() -> Iterator[Scratch]:
+def open_scratch(prefix: str = "esprove-") -> Iterator[Scratch]:
     """SIGTERM and SIGHUP act as Ctrl-C inside it, and no signal interrupts the clean-up."""
 
     def ignore_signals() -> None:
@@ -46,7 +46,7 @@ def open_scratch() -> Iterator[Scratch]:
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves it
                 cleanup.callback(signal.signal, number, signal.signal(number, interrupt))
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="esprove-"))
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=prefix))
         try:
             yield Scratch(Path(folder), cleanup)
         finally:
