@@ -17,13 +17,13 @@ from eventservice.errors import Cause, Refused
 
 # Threads that must still be free. Calls to clients give way to connections, and those to commands.
 CALLBACK_HEADROOM, CONNECTION_HEADROOM = 16, 3
-TRIAL_THREADS = 32
+TRIAL_THREADS = 32  # while their number grows, so that one trial covers many
 TRIAL_SECONDS = 1  # how long a trial's result is believed
 MAX_POOL_THREADS = 200
 
 Job = Callable[[], None]
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.PyDLL(None)  # keeps the GIL, which a busy service would be slow to give back
 
 
 class _Headroom:
@@ -36,11 +36,11 @@ class _Headroom:
     def has(self, threads: int) -> bool:
         with self._lock:
             running = os.stat("/proc/self/task").st_nlink - 2
-            if time.monotonic() > self._valid_until or (
-                running + threads > self._ceiling and not self._is_limit
-            ):
-                started = _try_threads(TRIAL_THREADS)
-                self._ceiling, self._is_limit = running + started, started < TRIAL_THREADS
+            is_stale = time.monotonic() > self._valid_until
+            if is_stale or (running + threads > self._ceiling and not self._is_limit):
+                wanted = threads + 2 if is_stale else TRIAL_THREADS
+                started = _try_threads(wanted)
+                self._ceiling, self._is_limit = running + started, started < wanted
                 self._valid_until = time.monotonic() + TRIAL_SECONDS
             return running + threads <= self._ceiling
 

@@ -317,7 +317,7 @@ class Service:
                     raise Refused(Cause.CANCELLED)
                 if user and consumer.channel.limits is not limits:  # its address may no longer be allowed
                     limits = consumer.channel.limits
-                    callers.check_again(self.broker.allowed, limits)
+                    callers.recheck_consumer(self.broker.allowed, limits)
                 if not pacing and (taken := look(max_events, peek)):
                     return taken
         finally:

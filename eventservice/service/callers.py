@@ -15,7 +15,7 @@ from eventservice.core.session import Session
 from eventservice.core.settings import Limits, Network, networks
 from eventservice.errors import Cause, Refused
 
-User = Proxy | Session
+Client = Proxy | Session
 Networks = tuple[Network, ...]
 
 LOOPBACK = networks("127.0.0.0/8 ::1")
@@ -64,9 +64,9 @@ class Callers:
         self.current: Callable[[], str] = str  # HOST:PORT of the call on this thread; the ORB sets it
         self.this_machine = LOOPBACK  # with its other addresses, once the ORB has found them
         self.failed: set[str] = set()  # connections that have broken while calls of theirs may still run
-        self.failures: SimpleQueue[tuple[str, list[User]]] = SimpleQueue()  # for the monitor
+        self.failures: SimpleQueue[tuple[str, list[Client]]] = SimpleQueue()  # for the monitor
         self.on_failure: Callable[[], None] = lambda: None  # wakes the monitor
-        self._users: dict[str, WeakSet[User]] = {}
+        self._clients: dict[str, WeakSet[Client]] = {}
 
     def is_allowed(self, peer: str, allowed: Networks) -> bool:
         """By -allow. Empty means this machine alone: it can be cleared while the port is still open."""
@@ -86,20 +86,20 @@ class Callers:
         if limits.supallow and limits.conallow:
             self.check(limits.supallow + limits.conallow)
 
-    def check_again(self, allowed: Networks, limits: Limits) -> None:
+    def recheck_consumer(self, allowed: Networks, limits: Limits) -> None:
         """For a consumer whose call was blocked while the settings changed."""
         self.admit(self.current(), allowed)
         self.check(limits.conallow)
 
-    def watch(self, user: User) -> str:
-        """Note that `user` is being used over the current connection, and return that."""
+    def watch(self, client: Client) -> str:
+        """Note that `client` is being used over the current connection, and return that."""
         peer = self.current()
-        if user.peer != peer:
-            user.peer = peer
-            if peer not in self.failed:  # else its closing could pass for an orderly one
-                self._users.setdefault(peer, WeakSet()).add(user)
+        if client.peer != peer:
+            client.peer = peer
+            if peer not in self.failed:  # otherwise the failure could be taken for an orderly close
+                self._clients.setdefault(peer, WeakSet()).add(client)
         if peer in self.failed:
-            self.failures.put((peer, [user]))
+            self.failures.put((peer, [client]))
             self.on_failure()
         return peer
 
@@ -107,12 +107,12 @@ class Callers:
 
     def connection_failed(self, peer: str) -> None:
         self.failed.add(peer)
-        if users := self._users.pop(peer, None):
-            self.failures.put((peer, list(users)))
+        if clients := self._clients.pop(peer, None):
+            self.failures.put((peer, list(clients)))
             self.on_failure()
 
     def connection_closed(self, peer: str) -> None:
         self.failed.discard(peer)
-        for user in self._users.pop(peer, ()):
-            if user.peer == peer:
-                user.peer = ""
+        for client in self._clients.pop(peer, ()):
+            if client.peer == peer:
+                client.peer = ""

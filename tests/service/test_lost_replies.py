@@ -195,6 +195,19 @@ def test_an_abandoned_pull_takes_nothing(service, ending, tran):
     assert other.pull() == "order"
 
 
+@pytest.mark.parametrize("minor", [0, 1])
+def test_a_cancelled_pull_takes_nothing_before_giop_1_2(service, minor):
+    channel = service.make()
+    consumer = channel.consumer()
+    with Connection(service.port) as connection:
+        connection.write(request(key_of(consumer.proxy), "pull", minor=minor))
+        wait_until(channel.waiting)
+        connection.write(message(CANCEL, lambda cdr: cdr.put("I", 1), minor))
+        channel.supplier().push("order")
+        assert connection.answer().exception == ("TRANSIENT", Cause.CANCELLED.minor)
+    assert consumer.drain() == ["order"]
+
+
 def test_a_connection_that_breaks_during_a_long_reply_loses_nothing(service):
     channel = service.make(edsize=20_000_000)
     consumer = channel.consumer()

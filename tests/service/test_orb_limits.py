@@ -131,6 +131,20 @@ def test_a_consumer_may_answer_with_a_garbled_name(service, status):
         wait_until(lambda: channel.ledger()["consumed"] == 1)
 
 
+def test_a_consumer_that_forwards_to_the_service_itself_is_refused(service):
+    channel, other = service.make(), service.make("g/other", ptp=True)
+    key = key_of(other.supplier().proxy)
+
+    def forward(_operation, number, _minor):
+        return reply(number, FORWARD, lambda cdr: cdr.reference("", service.port, key)).data
+
+    with Server(forward) as client:
+        channel.subscribe(client.reference())
+        channel.supplier().push("order")
+        wait_until(lambda: f"BAD_OPERATION (minor 0x{Cause.WRONG_MODEL.minor:x})" in service.log, 10)
+    assert channel.ledger()["queued"] == 1
+
+
 def test_a_naming_service_may_answer_with_a_garbled_reference(stopped):
     def resolve(operation, number, minor):
         body = {
@@ -245,6 +259,8 @@ def test_a_peer_that_vanishes_is_noticed_and_a_garbled_stranger_is_refused(tmp_p
         assert client(f"line.sendall({stray!r} * 200) or b'NO_PERMISSION' in line.recv(999)")
 
         service.set(allow="10.1.0.2")
+        client(f"line = __import__('socket').create_connection(('10.1.0.1', {service.port}))")
+        assert client(f"line.sendall({garbled!r}) or b'BAD_OPERATION' in line.recv(999)")
         client("proxy = channel('g/c').supplier(); proxy.push('order')")
         assert len(service.admin("clients", path="g/c")) == 1
         there.run("ip", "address", "flush", "dev", "eth0")
