@@ -1,5 +1,8 @@
 """Make channels."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import click
 
 from eventservice.admin.access import open_admin
@@ -14,8 +17,7 @@ UNIMPLEMENTED = {
     "-ots": "use -tran, or a session for a commit across channels and databases",
     "-ssl": "put stunnel in front of the service",
     "-unit": "every channel of a system shares one store; -M gives a separate one",
-    "-pnum": "one process serves every channel; leave it out",
-    "-l": "choose the code set with essetcnf -s -codeset",
+    "-dbf": "process(..., database=) joins events to a database's transaction",
     "-w": "choose the code set with essetcnf -s -codeset",
 }
 
@@ -38,6 +40,8 @@ UNIMPLEMENTED = {
     "-m", "max_clients", metavar="N",
     help="Most suppliers plus consumers in the group; 0 is no limit.",
 )  # fmt: skip
+@click.option("-pnum", hidden=True)
+@click.option("-l", "locale", hidden=True)
 @channel_options
 def main(
     home: Home,
@@ -48,15 +52,23 @@ def main(
     tran: bool,
     autodiscon: bool,
     max_clients: str | None,
+    pnum: str | None,
+    locale: str | None,
     **settings: str | None,
 ) -> None:
     """Make channels, all of them or none. They start at once, and with the service."""
     if persist.lower() == "con":
         raise UsageError("-persist con is not implemented; use -persist all or -persist none")
+    if pnum not in (None, "1"):
+        raise UsageError(
+            f"-pnum {pnum} is not implemented; one process serves every channel, so leave it out"
+        )
     persistent = PERSIST.take("-persist", persist) == "all"
     limit = None if max_clients is None else int(MAX_CLIENTS.take("-m", max_clients))
     texts = typed_settings(settings)
     with open_admin(home) as admin:
+        if locale is not None or texts.keys() & {"host", "port"}:
+            texts = _without_what_holds(texts, locale, admin.settings())
         groups = {} if limit is None else admin.export_configuration().get("groups", {})
         made = admin.make_channels(
             group=group, names=names, ptp=ptp, persistent=persistent, tran=tran, autodiscon=autodiscon,
@@ -89,3 +101,19 @@ def main(
         say(f"Set -m {limit} for group {group}: {meaning}. {before}")
     if not running:
         note(f"The service in {home.path} is not running; start it with {home.command('esstart')}")
+
+
+def _without_what_holds(
+    texts: dict[str, str], locale: str | None, service: Mapping[str, Mapping[str, Any]]
+) -> dict[str, str]:
+    """Interstage gives each group a code set and an address. Those of the service are accepted."""
+    codeset = service["codeset"]["value"]
+    if locale is not None and locale.upper().replace("-", "") != codeset.replace("-", ""):
+        raise UsageError(
+            f"-l {locale} is not implemented; every channel has {codeset}, which essetcnf -s -codeset changes"
+        )
+    return {
+        name: text
+        for name, text in texts.items()
+        if name not in ("host", "port") or text.lower() != str(service[name]["value"])
+    }

@@ -32,7 +32,7 @@ MAX_FILE_BYTES = 16 << 20
     example="essetcnf -s -wtime 5 -edmax 3000\nessetcnf -d\nessetcnf --import site.toml --dry-run",
     refused=CHANNEL_FLAGS,
 )
-@click.option("-d", "display", is_flag=True, help="Show the settings.")
+@click.option("-d", "-mcd", "display", is_flag=True, help="Show the settings.")
 @click.option("-s", "change", is_flag=True, help="Set those that follow, all or none. 'default' unsets one.")
 @click.option("-r", "reset", is_flag=True, help="Reset the service's settings to their defaults.")
 @click.option("--export", is_flag=True, help="Print all settings and channels as TOML.")

@@ -46,8 +46,8 @@ be kept in a [configuration file](../how-to/configure.md).
 
 ## Accepted and not needed
 
-Interstage scripts pass these to size tables and thread pools, which grow on demand here. Their values are
-checked and then ignored.
+Interstage scripts pass these to size tables and thread pools, which grow on demand here, or to ask for
+what the service does anyway. Their values are checked and then ignored.
 
 {_table(("Option", "Values"), [(f"`-{name}`", each.kind.accepts) for name, each in NOT_NEEDED.items()])}
 """

@@ -101,6 +101,9 @@ class Cause(Enum):
     TOO_MUCH_UNCOMMITTED = ("NO_RESOURCES", OURS | 27,
         "open transactions hold all the memory set aside for them",
         "call again; estran list shows them, and estran rollback ends one")
+    NOT_OWNER = ("NO_PERMISSION", OURS | 39,
+        "a proxy that was looked up on a default admin can only be inspected",
+        "use the reference that obtain returned, or an admin of your own")
     OVERLOADED = ("TRANSIENT", OURS | 40,
         "the service's process has as many threads or open files as it may",
         "call again later; the service's log says which limit to raise")

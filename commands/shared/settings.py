@@ -61,7 +61,7 @@ def report_set(texts: Mapping[str, str], where: str) -> None:
 
 def report_not_needed(names: Iterable[str]) -> None:
     if ignored := [f"-{name}" for name in names if name in NOT_NEEDED]:
-        say(f"{', '.join(ignored)}: accepted but not needed; tables and thread pools grow on demand.")
+        say(f"{', '.join(ignored)}: accepted but not needed; the service works that way by itself.")
 
 
 def print_settings(settings: Mapping[str, Mapping[str, Any]], *, with_sources: bool) -> None:

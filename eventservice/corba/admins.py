@@ -6,10 +6,11 @@ from eventservice.corba.endpoints import EndpointServant
 from eventservice.corba.kinds import CLIENT_TYPES
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import property_value
+from eventservice.corba.views import serve_views, view_of
 from eventservice.core.clients import Clients
-from eventservice.core.notification.endpoint import DEFAULT_ADMIN, Admin
-from eventservice.core.proxy import Proxy
-from eventservice.core.records import Form, Mode, Role
+from eventservice.core.notification.endpoint import Admin
+from eventservice.core.proxy import DORMANT, Proxy
+from eventservice.core.records import DEFAULT_ADMIN, Form, Mode, Role
 from eventservice.errors import Cause, Refused
 
 import CosNotifyChannelAdmin
@@ -63,13 +64,22 @@ class AdminServant(EndpointServant[Admin]):
         return {each.record.id: each for each in members if each.record.form not in ("event", "session")}
 
     def numbers(self, mode: Mode) -> list[int]:
-        return [number for number, proxy in self._numbered().items() if proxy.record.mode == mode]
+        """A default admin leaves out dormant push suppliers, of which most are only in the store."""
+        return [
+            number
+            for number, proxy in self._numbered().items()
+            if proxy.record.mode == mode
+            and (
+                proxy.state is not DORMANT or proxy.record.admin or (self.role, mode) != ("supplier", "push")
+            )
+        ]
 
     def look_up(self, number: int) -> Reference:
-        """A proxy's reference is its owner's secret, which the admin that everyone shares must keep."""
         proxy = self._numbered().get(number)
-        if proxy is None or proxy.record.admin == DEFAULT_ADMIN:
+        if proxy is None:
             raise CosNotifyChannelAdmin.ProxyNotFound()
+        if proxy.record.admin == DEFAULT_ADMIN:
+            return view_of(self.objects, proxy)
         return self.objects.proxy_reference(proxy)
 
 
@@ -89,5 +99,6 @@ def _servant_class(role: Role, proxy_role: Role) -> type[AdminServant]:
 
 
 def serve_admins(objects: Objects) -> None:
+    serve_views(objects)
     for servant_class in (_servant_class("consumer", "supplier"), _servant_class("supplier", "consumer")):
         objects.serve(servant_class.__name__, servant_class(objects))

@@ -10,8 +10,7 @@ from eventservice.corba.servant import Servant
 from eventservice.core.clients import Clients
 from eventservice.core.ledger import QUEUED
 from eventservice.core.notification import qos
-from eventservice.core.notification.endpoint import DEFAULT_ADMIN
-from eventservice.core.records import ROLES, Role
+from eventservice.core.records import DEFAULT_ADMIN, ROLES, Role
 from eventservice.errors import Cause, Refused
 from eventservice.stubs import ES, ES__POA
 

@@ -1,5 +1,7 @@
 """The operations that admins and proxies share: QoS, attaching filters, and naming event types."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from eventservice.corba.objects import FILTER, MAPPING_FILTER, Reference
@@ -14,6 +16,14 @@ import CosNotifyComm
 import CosNotifyFilter
 
 E = TypeVar("E", bound=Endpoint)
+
+
+@contextmanager
+def _checking_types() -> Iterator[None]:
+    try:
+        yield
+    except InvalidType as error:
+        raise CosNotifyComm.InvalidEventType(CosNotification.EventType(*error.event_type)) from None
 
 
 class EndpointServant(QoSServant[E]):
@@ -71,9 +81,9 @@ class EndpointServant(QoSServant[E]):
     # ---- NotifyPublish and NotifySubscribe: each skeleton has the one for its role ----
 
     def offer_change(self, added: list[Any], removed: list[Any]) -> None:
-        try:
-            self.change(Endpoint.declare_types, to_types(added), to_types(removed))
-        except InvalidType as error:
-            raise CosNotifyComm.InvalidEventType(CosNotification.EventType(*error.event_type)) from None
+        with _checking_types():
+            self.change(Endpoint.offer, to_types(added), to_types(removed))
 
-    subscription_change = offer_change
+    def subscription_change(self, added: list[Any], removed: list[Any]) -> None:
+        with _checking_types():
+            self.change(Endpoint.subscribe, to_types(added), to_types(removed))

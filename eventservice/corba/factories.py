@@ -1,18 +1,24 @@
 """The channel factories of omniEvents and of CosNotification."""
 
 import secrets
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from omniORB import CORBA
 
 from eventservice import wire
-from eventservice.corba.objects import Reference
+from eventservice.corba.channels import ChannelServant
+from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import request_of, unsupported
-from eventservice.corba.servant import SingletonServant
+from eventservice.corba.servant import SingletonServant, T
 from eventservice.core.channel import Channel
+from eventservice.core.clients import Clients
 from eventservice.core.notification import qos
-from eventservice.core.records import NOTIFICATION, OMNIEVENTS, ChannelRecord, Properties
+from eventservice.core.notification.vendors import log_ignored
+from eventservice.core.records import DEFAULT_CHANNEL, NOTIFICATION, OMNIEVENTS, ChannelRecord, Properties
 from eventservice.errors import Cause, Refused, UsageError
+from eventservice.service.api import Service
 from eventservice.stubs import omniEventsCompatible, omniEventsCompatible__POA
 
 import CosLifeCycle
@@ -76,28 +82,58 @@ def _qos(values: dict[str, Any]) -> Properties:
     return {name: value for name, value in values.items() if value} | discards
 
 
+def _make_default_channel(service: Service) -> None:
+    if DEFAULT_CHANNEL not in service.broker.channels:
+        with suppress(UsageError):  # another call has just made it
+            service.make_channel(ChannelRecord(NOTIFICATION, DEFAULT_CHANNEL))
+
+
+class DefaultChannelServant(ChannelServant):
+    """The channel that other services make as they start. Here the first call on it does."""
+
+    def __init__(self, objects: Objects) -> None:
+        super().__init__(objects, DEFAULT_CHANNEL)
+
+    def read(self, verb: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        _make_default_channel(self.service)
+        return super().read(verb, *arguments, **keywords)
+
+    def target(self) -> Clients:
+        """Every operation that changes the channel calls this first."""
+        _make_default_channel(self.service)
+        return super().target()
+
+    def _non_existent(self) -> bool:
+        return False
+
+
 class NotificationFactoryServant(SingletonServant, CosNotifyChannelAdmin__POA.EventChannelFactory):
     def create_channel(self, initial_qos: list[Any], initial_admin: list[Any]) -> tuple[Reference, int]:
         # Services differ on which list a property belongs in, so either will do.
         asked_qos = request_of(initial_qos)
+        request = [*asked_qos, *request_of(initial_admin)]
         try:
             name = f"notify-{secrets.token_hex(6)}"
-            record = qos.new_channel(NOTIFICATION, name, [*asked_qos, *request_of(initial_admin)])
+            record = qos.new_channel(NOTIFICATION, name, request)
         except qos.Unsupported as error:
             names = dict(asked_qos)
             of_qos = [problem for problem in error.problems if problem.name in names]
             raise unsupported(of_qos or error.problems, qos.QOS if of_qos else qos.ADMIN) from None
         channel = self.service.make_channel(record)
+        log_ignored(channel.path, request)
         return self.objects.channel_reference(channel), channel.record.id
 
     def _channels(self) -> dict[int, Channel]:
         channels = self.read(lambda broker: list(broker.channels.values()))
-        return {channel.id: channel for channel in channels if channel.record.group == NOTIFICATION}
+        own = (channel for channel in channels if channel.record.group == NOTIFICATION)
+        return {0 if channel.key == DEFAULT_CHANNEL else channel.id: channel for channel in own}
 
     def get_all_channels(self) -> list[int]:
-        return list(self._channels())
+        return sorted(self._channels())
 
     def get_event_channel(self, number: int) -> Reference:
+        if number == 0:
+            _make_default_channel(self.service)
         channel = self._channels().get(number)
         if channel is None:
             raise CosNotifyChannelAdmin.ChannelNotFound()

@@ -1,4 +1,4 @@
-"""Keeps the factories and static channels bound in a Naming Service (-naming).
+"""Keeps the factories, the default channel and static channels bound in a Naming Service (-naming).
 
 One thread makes every call. It compares each name with the current state, so an outage only delays it.
 It also checks the names in rotation, and binds again those that were lost or taken.
@@ -20,7 +20,7 @@ from eventservice.corba.callbacks import describe, unreachable
 from eventservice.corba.ior import Address, tcp_addresses
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.origin import OriginGuard
-from eventservice.core.records import NOTIFICATION, OMNIEVENTS
+from eventservice.core.records import DEFAULT_CHANNEL, NOTIFICATION, OMNIEVENTS
 from eventservice.core.settings import join_address
 from eventservice.stubs import ES, omniEventsCompatible
 
@@ -38,11 +38,15 @@ PAGE = 500
 
 _OMNIEVENTS_FACTORY = OMNIEVENTS, omniEventsCompatible.ChannelFactory._NP_RepositoryId
 _NOTIFICATION_FACTORY = NOTIFICATION, CosNotifyChannelAdmin.EventChannelFactory._NP_RepositoryId
-FACTORIES = {  # by ID.KIND
+_DEFAULT_CHANNEL = DEFAULT_CHANNEL, ES.EventChannel._NP_RepositoryId
+# omniNotify's and TAO's. Users bind their own channels to these too, so a holder that answers keeps them.
+DEFAULT_CHANNEL_NAMES = ("EventChannel.EventChannel", "NotifyEventChannel")
+FIXED_NAMES = {  # by ID.KIND
     "EventChannelFactory": _OMNIEVENTS_FACTORY,
     "NotifyEventChannelFactory": _NOTIFICATION_FACTORY,
     "NotificationService": _NOTIFICATION_FACTORY,
     "ChannelFactory.ChannelFactory": _NOTIFICATION_FACTORY,
+    **dict.fromkeys(DEFAULT_CHANNEL_NAMES, _DEFAULT_CHANNEL),
 }
 
 Context = CosNaming.NamingContext
@@ -57,7 +61,7 @@ class Rival(NamedTuple):
 
 
 class Naming(threading.Thread):
-    """A name is a key of FACTORIES, or a channel's path."""
+    """A name is a key of FIXED_NAMES, or a channel's path."""
 
     def __init__(self, objects: Objects, uri: str, origin: OriginGuard) -> None:
         super().__init__(name="naming", daemon=True)
@@ -100,7 +104,7 @@ class Naming(threading.Thread):
 
     def _all_names(self) -> list[str]:
         channels = list(self._objects.service.broker.channels.values())
-        return [*FACTORIES, *(channel.path for channel in channels if channel.static)]
+        return [*FIXED_NAMES, *(channel.path for channel in channels if channel.static)]
 
     def _add(self, names: Iterable[str]) -> None:
         with self._changed:
@@ -156,7 +160,7 @@ class Naming(threading.Thread):
             if len(names) < NAMES_PER_CHECK:
                 self._rotation = iter(self._all_names())
                 names += islice(self._rotation, NAMES_PER_CHECK - len(names))
-            self._add([*FACTORIES, *names])
+            self._add([*FIXED_NAMES, *names])
 
     def _catch_up(self, root: Reference) -> None:
         any_lost = False
@@ -196,11 +200,11 @@ class Naming(threading.Thread):
 
     def _settle(self, root: Reference, name: str) -> bool:
         """Bind or unbind one name. True if it had been lost."""
-        ours = self._objects.named_reference(*FACTORIES.get(name, (name, ES.EventChannel._NP_RepositoryId)))
+        ours = self._objects.named_reference(*FIXED_NAMES.get(name, (name, ES.EventChannel._NP_RepositoryId)))
         components = _components(name)
         holder = _resolve(root, components)
         is_ours = holder is not None and ours._is_equivalent(holder)
-        if name not in FACTORIES and name not in self._objects.service.broker.channels:
+        if name not in FIXED_NAMES and name not in self._objects.service.broker.channels:
             self._bound.discard(name)
             self._conceded.discard(name)
             self._rivals.pop(name, None)
@@ -222,6 +226,8 @@ class Naming(threading.Thread):
     def _may_take(self, name: str, holder: Reference) -> bool:
         """A newcomer replaces a binding once. If its holder takes it back, the newcomer gives way."""
         addresses, now = self._addresses(holder), time.monotonic()
+        if name in DEFAULT_CHANNEL_NAMES:
+            return not _answers(holder)
         if name not in self._bound:
             self._rivals[name] = Rival(addresses, MAX_REBINDS, now)
             return True
@@ -308,7 +314,7 @@ def _context(reference: Reference) -> Reference:
 
 
 def _components(name: str) -> list[Reference]:
-    if name in FACTORIES:
+    if name in FIXED_NAMES:
         identifier, _, kind = name.partition(".")
         return [CosNaming.NameComponent(identifier, kind)]
     return [_component(part) for part in name.split("/")]

@@ -9,7 +9,11 @@ from eventservice.corba import callbacks
 from eventservice.corba.admins import serve_admins
 from eventservice.corba.channels import ChannelServant, UtilServant
 from eventservice.corba.dispatch import CorbaDispatcher, Poller, dispatcher_for
-from eventservice.corba.factories import NotificationFactoryServant, OmniEventsFactoryServant
+from eventservice.corba.factories import (
+    DefaultChannelServant,
+    NotificationFactoryServant,
+    OmniEventsFactoryServant,
+)
 from eventservice.corba.filters import serve_filters
 from eventservice.corba.naming import Naming
 from eventservice.corba.objects import Objects
@@ -22,7 +26,13 @@ from eventservice.corba.updates import Updates
 from eventservice.core.channel import Channel
 from eventservice.core.notification.filter import Filter, Types
 from eventservice.core.proxy import CLOSED, Proxy
-from eventservice.core.records import NOTIFICATION_KEYS, OMNIEVENTS, SERVICE_OBJECT, ProxyRecord
+from eventservice.core.records import (
+    DEFAULT_CHANNEL,
+    NOTIFICATION_KEYS,
+    OMNIEVENTS,
+    SERVICE_OBJECT,
+    ProxyRecord,
+)
 from eventservice.service.api import Service
 
 CLOSING_SECONDS = 2  # a client that does not read its reply must not hold up the stop
@@ -46,6 +56,7 @@ class CorbaServer:
         objects.serve("session", SessionServant(objects))
         objects.publish(SERVICE_OBJECT, ServiceServant(objects))
         objects.publish(OMNIEVENTS, OmniEventsFactoryServant(objects))
+        objects.publish(DEFAULT_CHANNEL, DefaultChannelServant(objects))
         for key in NOTIFICATION_KEYS:
             objects.publish(key, NotificationFactoryServant(objects))
         for channel in service.broker.channels.values():
@@ -85,7 +96,7 @@ class CorbaServer:
         with self.objects.publishing:
             if channel.key in self._service.broker.channels:
                 self.objects.publish(channel.key, ChannelServant(self.objects, channel.key))
-            else:
+            elif channel.key != DEFAULT_CHANNEL:
                 self.objects.withdraw(channel.key)
         if self._naming and channel.static:
             self._naming.update(channel.path)

@@ -6,11 +6,21 @@ from typing import Any
 
 from eventservice import log
 from eventservice.core.channel import Channel
-from eventservice.core.notification.endpoint import DEFAULT_ADMIN, Admin
+from eventservice.core.notification.endpoint import Admin
 from eventservice.core.notification.filter import EVERYTHING, Filter, Filters, Types
 from eventservice.core.notification.qos import Request, Scope, Table
+from eventservice.core.notification.vendors import log_ignored
 from eventservice.core.proxy import CLOSED, CONNECTED, DORMANT, NEW, Proxy, Verdict
-from eventservice.core.records import ROLES, AdminRecord, Form, Mode, ProxyRecord, Role, new_key
+from eventservice.core.records import (
+    DEFAULT_ADMIN,
+    ROLES,
+    AdminRecord,
+    Form,
+    Mode,
+    ProxyRecord,
+    Role,
+    new_key,
+)
 from eventservice.core.schema import Rows, end_of, rows_under
 from eventservice.core.timers import Timer
 from eventservice.core.transaction import IDLE, OpenTransactions
@@ -43,6 +53,7 @@ class Clients:
         self.proxies: dict[str, Proxy] = {}
         self.admins: dict[tuple[Role, int], Admin] = {}
         self.filters = Filters(channel, directory.filters)
+        self._lonefilter = False  # the setting that its proxies' tests were made with
         self._silent: dict[Proxy, None] = {}  # gathered, so that many share one write
         self._silent_timer = Timer(channel.runtime.timers, self._settle_silent, writes_records=True)
         self._admin_timer = Timer(channel.runtime.timers, self._forget_admins, writes_records=True)
@@ -55,8 +66,9 @@ class Clients:
     # ---- The channel as a whole ----
 
     def refresh(self) -> None:
+        before, self._lonefilter = self._lonefilter, self.channel.limits.lonefilter
         for proxy in self.proxies.values():
-            proxy.refresh()
+            (proxy.refilter if before != self._lonefilter and proxy.admin.record.either else proxy.refresh)()
 
     def scope(self) -> Scope:
         return Scope(self.channel.record, None, self.channel.record.qos)
@@ -70,6 +82,7 @@ class Clients:
             self.refresh()
             log.info("qos_set", channel=channel.path, on="channel", **accepted)
             channel.discard_excess()
+        log_ignored(channel.path, request)
 
     def halt(self, cause: Cause) -> None:
         """End the transactions and the blocked calls on the channel."""
@@ -95,12 +108,11 @@ class Clients:
     def event_types(self, role: Role) -> Types:
         """What the clients in this role offer or want."""
         endpoints = [*self.admins.values(), *self.proxies.values()]
-        named = {each: each.event_types() for each in endpoints if each.record.role == role}
-        # Suppliers may hold back what nobody wants, so a consumer that has named nothing wants everything.
-        for proxy in self.connected(role) if role == "consumer" else ():
-            if not (all if proxy.admin.record.either else any)((named[proxy], named[proxy.admin])):
-                return EVERYTHING.union(*named.values())
-        return Types().union(*named.values())
+        named = Types().union(*(each.event_types() for each in endpoints if each.record.role == role))
+        # Suppliers may hold back what nobody wants, so a consumer that gets everything must say so.
+        if role == "consumer" and not all(proxy.test() for proxy in self.connected(role)):
+            return named | EVERYTHING
+        return named
 
     def listeners(self, role: Role) -> list[ProxyRecord]:
         """The clients to tell of a change in what those in this role offer or want."""
@@ -282,6 +294,11 @@ class Clients:
         self._silent = {}
         self._put_to_sleep([proxy for proxy in verdicts if verdicts[proxy] is Verdict.SLEEP])
         self.disconnect([proxy for proxy in verdicts if verdicts[proxy] is Verdict.RECLAIM], RECLAIMED)
+
+    def retire(self, proxy: Proxy) -> None:
+        """Free a push supplier's place for someone who takes it for dead. If it is not, it loses nothing."""
+        if proxy.state is CONNECTED:
+            self._put_to_sleep([proxy])
 
     def _put_to_sleep(self, proxies: list[Proxy]) -> None:
         """Free their places, and their memory unless the service calls them or something refers to them."""

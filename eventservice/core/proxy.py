@@ -9,11 +9,11 @@ from eventservice.core.commit import Commit
 from eventservice.core.consumer import Consumer
 from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.ledger import QUEUED
-from eventservice.core.notification.endpoint import Admin, Endpoint, any_of
+from eventservice.core.notification.endpoint import Admin, Endpoint
 from eventservice.core.notification.filter import Filter
 from eventservice.core.quota import NEARLY_FULL
 from eventservice.core.records import PERSISTENT, Properties, ProxyRecord
-from eventservice.core.routing import MAX_PRIORITY, MAX_TICKS, MappingRules, Route, SupplierRules, Test
+from eventservice.core.routing import MAX_PRIORITY, MAX_TICKS, MappingRules, Route, SupplierRules
 from eventservice.core.schema import SHARED
 from eventservice.core.timers import NEVER, Timer
 from eventservice.core.transaction import (
@@ -105,11 +105,8 @@ class Proxy(Endpoint):
     def durable(self) -> bool:
         if self.record.temporary or not self.channel.persistent:
             return False
-        return (
-            self.channel.static
-            or bool(self.record.session)
-            or self.qos.get("ConnectionReliability") == PERSISTENT
-        )
+        default = PERSISTENT if self.channel.static else None
+        return bool(self.record.session) or self.qos.get("ConnectionReliability", default) == PERSISTENT
 
     @property
     def own_backlog(self) -> int:
@@ -150,18 +147,18 @@ class Proxy(Endpoint):
     def refilter(self) -> None:
         super().refilter()
         if self.consumer and self.shares_queue:
-            self.consumer.select(self._test())
+            self.consumer.select(self.test())
         self.refresh()
 
     def refresh(self) -> None:
         if self.record.role == "supplier":
             defaults = self.admin.record.qos | self.record.qos
-            rules = SupplierRules(self._test(), defaults.get("Priority"), defaults.get("Timeout"))
+            rules = SupplierRules(self.test(), defaults.get("Priority"), defaults.get("Timeout"))
             self.channel.set_supplier_rules(self.record.key, None if rules == (None, None, None) else rules)
         elif self.consumer and not self.shares_queue:
             priorities = self._mapping("priority_filter", -MAX_PRIORITY, MAX_PRIORITY)
             lifetimes = self._mapping("lifetime_filter", 0, MAX_TICKS)
-            self.channel.set_route(Route(self.record.id, self.qos, self._test(), priorities, lifetimes))
+            self.channel.set_route(Route(self.record.id, self.qos, self.test(), priorities, lifetimes))
         self._watch()
         self.wake()
 
@@ -172,15 +169,6 @@ class Proxy(Endpoint):
             self.consumer.interrupt(Refused(Cause.CANCELLED))
         elif self.consumer and self.consumer.call:
             self.consumer.call.wake()
-
-    def _test(self) -> Test | None:
-        """Its own filters together with its admin's."""
-        own, admins = self.own_test(), self.admin.own_test()
-        if self.admin.record.either:
-            return any_of([own, admins]) if own and admins else None
-        if own and admins:
-            return lambda event: admins(event) and own(event)
-        return own or admins
 
     def _mapping(self, attribute: str, low: int, high: int) -> MappingRules | None:
         found = self.admin.mapping_filter(attribute) or self.mapping_filter(attribute)

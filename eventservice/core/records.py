@@ -13,6 +13,7 @@ Form = Literal["event", "any", "structured", "sequence", "session"]  # "event" i
 Properties = dict[str, int]  # QoS and admin properties by their OMG names
 ROLES: tuple[Role, ...] = ("supplier", "consumer")
 PERSISTENT = 1  # CosNotification's value for both kinds of reliability
+DEFAULT_ADMIN = 0  # the id of the admins that all clients share
 EventTypes = list[list[str]]  # (domain, type) pairs
 
 # The groups under which commands show the channels that each factory made.
@@ -23,6 +24,7 @@ FACTORY_GROUPS = (OMNIEVENTS, NOTIFICATION)
 SERVICE_OBJECT = "EventService"
 NOTIFICATION_KEYS = (NOTIFICATION, "NotifyEventChannelFactory")
 RESERVED_KEYS = (SERVICE_OBJECT, OMNIEVENTS, *NOTIFICATION_KEYS)
+DEFAULT_CHANNEL = "notify-default"  # the key of the Notification factory's channel 0
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class EndpointRecord(Record):
     priority_filter: str = ""
     lifetime_filter: str = ""
     event_types: EventTypes = field(default_factory=list)  # offered or subscribed
+    selects: bool = False  # subscription_change has been called, so an empty list means no events
 
 
 @dataclass(frozen=True, kw_only=True)

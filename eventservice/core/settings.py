@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eventservice.errors import UsageError
@@ -176,6 +176,8 @@ SETTINGS = {setting.name: setting for setting in (
             "How long the service waits for a client's push or try_pull to return."),
     Setting("keytime", "key life time", "sec", 86_400, _number(1, 100_000_000),
             "How long an event's key is remembered, and a silent session is kept."),
+    Setting("lonefilter", "lone filter decides", "", "no", _YES_NO,
+            "Under OR_OP, a filter on only the admin or only the proxy selects, as in omniNotify."),
     Setting("supallow", "allowed suppliers", "", "", _NETWORKS,
             "Of the addresses that may call the service, those that may supply; empty is all of them."),
     Setting("conallow", "allowed consumers", "", "", _NETWORKS,
@@ -214,12 +216,24 @@ SETTINGS = {setting.name: setting for setting in (
 NOT_NEEDED = {
     name: Setting(name, name, "", 1, _number(1, high), "Accepted and not needed.")
     for high, names in (
-        (10_000, "edinit"),
+        (10_000, "edinit gtrnmax"),
         (600, "dtime"),
         (100, "sthinit sthmax conenum supenum"),
         (1000, "coninit conext supinit supext"),
     )
     for name in names.split()
+} | {
+    # These choose a behaviour. The values that ask for what the service does anyway are accepted.
+    name: Setting(
+        name, name, "", 1, replace(kind, accepts=f"{kind.accepts} ({why})"), "Accepted and not needed."
+    )
+    for name, kind, why in (
+        ("type", _choice("none", "push", "pull", "mixed"), "every channel serves every model"),
+        ("oneway", _choice("no"), "a push to a consumer always waits for its reply"),
+        ("chksend", _YES_NO, "every push to a consumer is checked"),
+        ("ptpstop", _choice("yes"), "a stop never waits for a consumer to connect"),
+        ("blockade", _choice("no"), "only eschgblock blocks a channel"),
+    )
 }
 
 DEFAULTS: Values = {name: setting.default for name, setting in SETTINGS.items()}
@@ -271,6 +285,7 @@ class Limits:
         self.contime: int = values["contime"]
         self.calltime: int = values["calltime"]
         self.keytime: int = values["keytime"]
+        self.lonefilter: bool = values["lonefilter"] == "yes"
         self.supallow = networks(values["supallow"])
         self.conallow = networks(values["conallow"])
 

@@ -1,6 +1,6 @@
 """A constraint: a list of event types and an expression, which must both match."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from eventservice.filters.limits import check_event_types, check_expression
 from eventservice.filters.paths import FilterInput
@@ -17,7 +17,7 @@ def compile_constraint(
     """
     check_event_types(event_types)
     check_expression(expression)
-    has_type = _compile_event_types(event_types)
+    has_type = compile_event_types(event_types)
     if not expression.strip():
         return has_type or (lambda event: True)
 
@@ -30,9 +30,15 @@ def compile_constraint(
     return lambda event: has_type(event) and evaluate(event) is True
 
 
-def _compile_event_types(event_types: Sequence[tuple[str, str]]) -> Callable[[FilterInput], bool] | None:
+def canonical_type(event_type: tuple[str, str]) -> tuple[str, str]:
+    """With each spelling of "any domain" and "any type" as a star."""
+    domain, name = event_type
+    return domain or "*", "*" if name in ("", "%ALL") else name
+
+
+def compile_event_types(event_types: Iterable[tuple[str, str]]) -> Callable[[FilterInput], bool] | None:
     """Return None when the list admits every event."""
-    wanted = {(domain or "*", "*" if name in ("", "%ALL") else name) for domain, name in event_types}
+    wanted = set(map(canonical_type, event_types))
     if not wanted or ("*", "*") in wanted:
         return None
 

@@ -87,14 +87,13 @@ def test_an_admin_knows_its_proxies_and_takes_them_with_it(service, role, other)
         getattr(channel.object, f"get_{role}admin")(number)
 
 
-def test_the_default_admin_gives_away_no_proxy_and_stays(service):
+def test_the_default_admin_keeps_its_proxies_from_other_admins_and_stays(service):
     channel = service.make()
     admin, own = channel.object.default_consumer_admin, channel.object.new_for_consumers(NCA.AND_OP)[0]
     _, number = admin.obtain_notification_pull_supplier(NCA.ANY_EVENT)
     assert admin.pull_suppliers == [number]
-    for asked in (admin, own):
-        with pytest.raises(NCA.ProxyNotFound):
-            asked.get_proxy_supplier(number)
+    with pytest.raises(NCA.ProxyNotFound):
+        own.get_proxy_supplier(number)
     with refused(Cause.WRONG_MODEL):
         admin.destroy()
 

@@ -6,7 +6,7 @@ from eventservice.core.notification import endpoint
 from eventservice.errors import Cause
 from tests import notify
 from tests.harness import refused
-from tests.notify import connect, constraint, consumer, drain, event, new_filter, pairs, supplier, types
+from tests.notify import connect, constraint, consumer, new_filter, pairs, supplier, types
 
 import CosNotifyChannelAdmin as NCA
 import CosNotifyComm
@@ -49,8 +49,6 @@ def test_suppliers_hear_of_subscriptions_and_of_filters_types(channel):
     assert client.next_update() == ([EVERYTHING], [])
     outlet.subscription_change(types(A), [])
     assert client.next_update() == ([A], [EVERYTHING])
-    inlet.push_structured_event(event("of another type"))
-    assert drain(outlet) == ["of another type"]
 
     made = new_filter(channel, "TRUE", B)
     outlet.add_filter(made)

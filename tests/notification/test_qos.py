@@ -302,10 +302,9 @@ def test_what_cannot_be_honoured_is_refused_with_its_code(service):
         (channel.object, "StartTimeSupported", True, CN.UNSUPPORTED_VALUE),
         (channel.object, "StopTime", moment(5), CN.UNSUPPORTED_PROPERTY),
         (channel.object, "MaxConsumers", 5, CN.UNSUPPORTED_PROPERTY),
-        (channel.object, "EventReliability", CN.BestEffort, CN.UNAVAILABLE_VALUE),
+        (volatile.object, "EventReliability", CN.Persistent, CN.UNAVAILABLE_VALUE),
         (channel.object, "PointToPoint", True, CN.UNAVAILABLE_VALUE),
         (volatile.object, "ConnectionReliability", CN.Persistent, CN.UNAVAILABLE_VALUE),
-        (single, "ConnectionReliability", CN.BestEffort, CN.UNAVAILABLE_VALUE),
         (single, "PacingInterval", HOUR, CN.UNSUPPORTED_PROPERTY),
         (single, "MaximumBatchSize", 5, CN.UNSUPPORTED_PROPERTY),
         (supplier(channel), "MaximumBatchSize", 5, CN.UNSUPPORTED_PROPERTY),
@@ -331,12 +330,12 @@ def test_a_request_is_set_whole_or_not_at_all(service):
     assert (problem.name, problem.available_range.low_val.value()) == ("MaxQueueLength", 0)
     available = ranges(channel.validate_qos(properties(Priority=1)))
     assert "Priority" not in available
-    assert (available["OrderPolicy"], available["EventReliability"]) == ((0, 3), (1, 1))
+    assert (available["OrderPolicy"], available["EventReliability"]) == ((0, 3), (0, 1))
     assert as_dict(channel.get_qos())["Priority"] == as_dict(channel.get_admin())["MaxConsumers"] == 0
 
     factory = notify.factory(service)
     with pytest.raises(CN.UnsupportedQoS):
-        factory.create_channel(properties(EventReliability=0, ConnectionReliability=1), [])
+        factory.create_channel(properties(EventReliability=0, ConnectionReliability=2), [])
     with pytest.raises(CN.UnsupportedAdmin):
         factory.create_channel([], properties(RejectNewEvents=1))
     assert factory.get_all_channels() == []

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from eventservice import log
 from eventservice.core.channel import Channel
 from eventservice.core.notification.filter import Filter, Types, types_of, without
 from eventservice.core.notification.qos import QOS, Request, Scope
-from eventservice.core.records import AdminRecord, Properties, ProxyRecord
+from eventservice.core.notification.vendors import log_ignored
+from eventservice.core.records import DEFAULT_ADMIN, AdminRecord, Properties, ProxyRecord
 from eventservice.core.routing import Test
+from eventservice.core.schema import Rows
 from eventservice.errors import Cause, Refused
+from eventservice.filters.constraint import canonical_type, compile_event_types
 
-DEFAULT_ADMIN = 0  # the id of the admins that all clients share
 MAX_ATTACHED = 10_000  # filters of one admin or proxy
 MAX_TYPES = 10_000  # event types of one admin or proxy
 MAX_TYPE_LENGTH = 1024  # characters of the domain and type together
@@ -27,14 +30,32 @@ def any_of(tests: list[Test]) -> Test:
     return tests[0] if len(tests) == 1 else lambda event: any(test(event) for test in tests)
 
 
+def _changed(types: Types, added: Types, removed: Types) -> list[list[str]]:
+    """For a record. Removing a whole domain, or a type of every domain, removes all that it covers."""
+    for event_type in added:
+        if sum(map(len, event_type)) > MAX_TYPE_LENGTH:
+            raise InvalidType(event_type)
+    gone = set(map(canonical_type, removed))
+    kept = {each for each in types if gone.isdisjoint(product(*((p, "*") for p in canonical_type(each))))}
+    if len(kept | added) > MAX_TYPES:
+        raise Refused(Cause.TOO_MANY_CLIENTS, f"an admin or proxy may name {MAX_TYPES} event types")
+    return sorted(map(list, kept | added))
+
+
+def _has_everything(types: Types) -> bool:
+    return ("*", "*") in map(canonical_type, types)
+
+
 class Endpoint:
     record: AdminRecord | ProxyRecord
     row_key: bytes
+    admin: "Admin"  # an admin's is itself
 
     def __init__(self, channel: Channel, filters: Mapping[str, Filter]) -> None:
         self.channel = channel
         self._all_filters = filters
         self._used: list[Filter] = []
+        self._type_test: Test | None = None
 
     @property
     def qos(self) -> Properties:
@@ -46,8 +67,13 @@ class Endpoint:
         raise NotImplementedError
 
     def refilter(self) -> None:
-        """Its filters have changed."""
+        """Its filters or subscribed types have changed."""
         record = self.record
+        self._type_test = None
+        if record.selects:
+            self._type_test = (
+                compile_event_types(types_of(record.event_types)) if record.event_types else any_of([])
+            )
         keys = (*record.filters.values(), record.priority_filter, record.lifetime_filter)
         self.release_filters()
         self._used = [self._all_filters[key] for key in keys if key in self._all_filters]
@@ -79,6 +105,7 @@ class Endpoint:
             owner = f"{type(self).__name__.lower()} {self.record.id}"
             log.info("qos_set", channel=self.channel.path, on=owner, **accepted)
             self.channel.discard_excess()
+        log_ignored(self.channel.path, request)
 
     # ---- Filters ----
 
@@ -103,6 +130,19 @@ class Endpoint:
         if not self.attached_filters():
             return None
         return any_of([each.test for used in self._existing_filters() for each in used.constraints.values()])
+
+    def test(self) -> Test | None:
+        """What a proxy passes: by its own and its admin's filters, or with none, by the subscribed types."""
+        admin = self.admin
+        own, admins = self.own_test(), admin.own_test()
+        if own and admins:
+            return any_of([own, admins]) if admin.record.either else lambda e: admins(e) and own(e)
+        if own or admins:
+            # By the standard, the side with no filter passes everything, and under OR_OP that is enough.
+            return None if admin.record.either and not self.channel.limits.lonefilter else own or admins
+        if isinstance(self.record, ProxyRecord) and self.record.form in ("event", "session"):
+            return None  # these clients cannot subscribe, and did not choose their admin's types
+        return (self if self.record.selects else admin)._type_test
 
     def mapping_filter(self, attribute: str) -> Filter | None:
         """`attribute` is priority_filter or lifetime_filter."""
@@ -140,7 +180,7 @@ class Endpoint:
             raise Refused(Cause.BAD_ARGUMENT)
         return found
 
-    # ---- Event types. They only inform the other side; it is filters that select. ----
+    # ---- Event types ----
 
     def event_types(self) -> Types:
         named = types_of(self.record.event_types)
@@ -148,16 +188,37 @@ class Endpoint:
             return named
         return named.union(*(used.event_types for used in self._existing_filters()))
 
-    def declare_types(self, added: Types, removed: Types) -> None:
-        """offer_change and subscription_change."""
-        for event_type in added:
-            if sum(map(len, event_type)) > MAX_TYPE_LENGTH:
-                raise InvalidType(event_type)
-        types = (types_of(self.record.event_types) - removed) | added
-        if len(types) > MAX_TYPES:
-            raise Refused(Cause.TOO_MANY_CLIENTS, f"an admin or proxy may name {MAX_TYPES} event types")
-        self.save(event_types=sorted(map(list, types)), grows=bool(added))
+    def offer(self, added: Types, removed: Types) -> None:
+        self.save(event_types=_changed(types_of(self.record.event_types), added, removed), grows=bool(added))
         self.channel.runtime.notices.append(("types_changed", self.channel))
+
+    def subscribe(self, added: Types, removed: Types) -> None:
+        """subscription_change, with TAO's rules.
+
+        Each starts with every type, until it names one. A proxy follows its admin until its first change,
+        which starts from the admin's types. The admin's later changes are then made to it as well.
+        """
+        admin, types = self.admin, types_of(self.record.event_types)
+        if not self.record.selects and admin.record.selects:
+            inherited = types_of(admin.record.event_types)
+            types |= Types() if _has_everything(inherited) else inherited
+        # Single types cannot be taken out of "every type".
+        if not (added or (removed and (self.record.selects or types)) or _has_everything(removed)):
+            return
+        changes = {self: _changed(types, added, removed)}
+        passed_on = added, removed
+        if admin.record.id == DEFAULT_ADMIN:  # all clients share it, and one must not undo another's choice
+            passed_on = Types() if _has_everything(added) else added, Types()
+        for member in admin.members.values() if self is admin else ():
+            if member.record.selects:
+                changes[member] = _changed(types_of(member.record.event_types), *passed_on)
+        records = {each: replace(each.record, event_types=new, selects=True) for each, new in changes.items()}
+        if records := {each: record for each, record in records.items() if record != each.record}:
+            rows: Rows = {each.row_key: record.encode() for each, record in records.items()}
+            self.channel.save_parts(rows, grows=bool(added))
+            for each, record in records.items():
+                each.record = record
+            self.refilter()
 
 
 class Admin(Endpoint):
@@ -168,6 +229,7 @@ class Admin(Endpoint):
     def __init__(self, channel: Channel, filters: Mapping[str, Filter], record: AdminRecord) -> None:
         super().__init__(channel, filters)
         self.record = record
+        self.admin = self
         self.row_key = channel.keys.admin(record.role, record.id)
         self.members: dict[str, Endpoint] = {}  # its proxies, by key
         self.last_used = channel.runtime.now()

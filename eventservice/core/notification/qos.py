@@ -1,7 +1,7 @@
 """QoS and admin properties: one table of what each takes and where it has an effect.
 
 A proxy inherits from its admin, and that from the channel. Asking for the value that is in force always
-succeeds; any other is stored only where it would be honoured.
+succeeds, and so does asking for less reliability. Any other is stored only where it would be honoured.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from eventservice.core.event import PendingEvent
+from eventservice.core.notification.vendors import IGNORED
 from eventservice.core.records import (
+    DEFAULT_ADMIN,
     FACTORY_GROUPS,
     PERSISTENT,
     AdminRecord,
@@ -35,6 +37,7 @@ Range = tuple[int, int]
 
 DEFAULT_BATCH = 100  # when the service calls the client
 MAX_PULL = 10_000
+BEST_EFFORT = 0
 _MAX_LONG = (1 << 31) - 1
 PER_EVENT_ONLY = ("StartTime", "StopTime")
 
@@ -125,8 +128,8 @@ def _fixed(channel: ChannelRecord) -> Properties:
         "PointToPoint": channel.ptp,
         "Transactional": channel.tran,
     }
-    if not channel.persistent or channel.group not in FACTORY_GROUPS:
-        fixed["ConnectionReliability"] = int(channel.persistent)
+    if not channel.persistent:
+        fixed["ConnectionReliability"] = BEST_EFFORT
     return fixed
 
 
@@ -143,6 +146,8 @@ class Scope:
         level = self.level
         if name == "MaximumBatchSize" and isinstance(level, ProxyRecord):
             default = MAX_PULL if (level.role, level.mode) == ("consumer", "pull") else default
+        elif name == "ConnectionReliability" and self.channel.group not in FACTORY_GROUPS:
+            default = PERSISTENT
         return _fixed(self.channel).get(name, self.stored.get(name, default))
 
     def listing(self, table: Table) -> Properties:
@@ -158,7 +163,19 @@ class Scope:
         for_one_consumer = name == "MaxEventsPerConsumer" or (level and level.role == "consumer")
         return "UNAVAILABLE_PROPERTY" if self.channel.ptp and rule.shapes_queue and for_one_consumer else ""
 
+    def _keeps_more(self, name: str) -> bool:
+        """Whether BestEffort is accepted here and changes nothing.
+
+        No client may lower the reliability that an operator gave to the other clients of a static channel.
+        """
+        level = self.level
+        shared = level is None or (isinstance(level, AdminRecord) and level.id == DEFAULT_ADMIN)
+        static = self.channel.group not in FACTORY_GROUPS
+        return name == "EventReliability" or (name == "ConnectionReliability" and static and shared)
+
     def available(self, name: str) -> Range:
+        if self._keeps_more(name):
+            return BEST_EFFORT, self.in_force(name)
         return (self.in_force(name),) * 2 if self._obstacle(name) else PROPERTIES[name].range
 
     def available_per_event(self) -> dict[str, Range]:
@@ -171,6 +188,8 @@ class Scope:
         accepted: Properties = {}
         problems = []
         for name, value in request:
+            if name in IGNORED:
+                continue
             rule = table.get(name)
             if rule is None:
                 known = name in PROPERTIES or name in PER_EVENT_ONLY
@@ -180,6 +199,8 @@ class Scope:
             elif not rule.range[0] <= number <= rule.range[1]:
                 code = "UNSUPPORTED_VALUE" if rule.type == "boolean" else "BAD_VALUE"
                 problems.append(Problem(code, name, self.available(name)))
+            elif number == BEST_EFFORT and self._keeps_more(name):
+                continue
             elif not (obstacle := self._obstacle(name)):
                 accepted[name] = number
             elif number != self.in_force(name):
@@ -192,7 +213,11 @@ class Scope:
 def new_channel(group: str, name: str, request: Request) -> ChannelRecord:
     """The record of a channel with these QoS and admin properties."""
     asked = dict(request)
-    persistent = number_of(asked.get("EventReliability"), "short") != 0
+    # Only a persistent channel stores its connections, so one that must do so keeps its events too.
+    persistent = (
+        number_of(asked.get("EventReliability"), "short") != BEST_EFFORT
+        or number_of(asked.get("ConnectionReliability"), "short") == PERSISTENT
+    )
     ptp = asked.get("PointToPoint") is True
     tran = asked.get("Transactional") is True or (ptp and persistent)
     record = ChannelRecord(group, name, ptp=ptp, persistent=persistent, tran=tran)
