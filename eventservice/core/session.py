@@ -278,8 +278,8 @@ class Session:
         credit = Credit(source, acked, rejected) if source else None
         if source and work.checkpoint:
             self._check_checkpoint(source, len(work.checkpoint[1]), kept[0])
-        # What was sent ahead was given the room of all that is held, and perhaps before anything was.
-        for channel in list(transaction.events) if source else ():
+        # What was sent ahead was given the room of all that was held, which may since have been postponed.
+        for channel in list(transaction.events) if transaction.consumer else ():
             if source and source.persistent and not channel.persistent:
                 raise Refused(Cause.VOLATILE_TARGET)
             channel.check_room(transaction.charged(channel.quota), credit)
