@@ -56,6 +56,11 @@ fuzz-giop: $(VENV)/installed
 torture: $(VENV)/installed
 	TORTURE_ROUNDS=$(or $(ROUNDS),20) $(BIN)/pytest -n 3 tests/store/test_power_cuts.py
 
+# Random runs of the simulation until one fails, or for SECONDS. SEED replays one, with its trace.
+.PHONY: simulate
+simulate: $(VENV)/installed
+	$(BIN)/python -m tests.simulation $(SEED:%=--seed=%) $(SECONDS:%=--seconds=%)
+
 # The OMG modules stay top-level (-Wbextern): omniORBpy's type registry is global, so a private copy
 # would clash with an application's.
 stubs: $(VENV)/installed

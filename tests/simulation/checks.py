@@ -1,0 +1,90 @@
+"""Reading what the service holds, and checking that its parts agree with each other."""
+
+from eventservice.admin.audit import audit
+from eventservice.core import ledger, schema
+from eventservice.core.event import Delivery
+from eventservice.core.schema import rows_under, u64
+from tests.simulation.model import DEAD, QUEUED, SCHEDULED, CopyId, number_of
+
+
+def contents(channel, store):
+    """Its copies and keys, as a View has them. A persistent channel's are read from its rows alone."""
+    keys, copies = channel.keys, {}
+    if channel.persistent:
+        deliveries = [Delivery.decode(*row) for row in rows_under(store, keys.bulk + b"q")]
+    else:
+        queues = [queue for queue in channel.all_queues() if queue.length]
+        deliveries = [each for queue in queues for each in queue.listing(queue.prefix, queue.length)]
+    for delivery in deliveries:
+        queue = int.from_bytes(delivery.key[-20:-16])
+        place = DEAD if queue == schema.DEAD_LETTERS else SCHEDULED if queue & schema.SCHEDULED else QUEUED
+        payload = delivery.payload or store.get_many([keys.payloads + u64(delivery.id)])[0]
+        assert payload, f"event {delivery.id} of {channel.path} has lost its payload"
+        name = CopyId(channel.id, delivery.origin, number_of(payload))
+        assert name not in copies, f"{name} is stored twice"
+        copies[name] = place, b""
+        if delivery.checkpoint_size:
+            copies[name] = place, store.get_many([keys.checkpoint(delivery.origin, delivery.id)])[0]
+    remembered = {
+        (channel.path, key[len(keys.remembered) :]) for key, _ in rows_under(store, keys.remembered)
+    }
+    return copies, remembered
+
+
+def check_rows(broker, disk):
+    problems = audit(broker, disk.rows(), readable=bool)
+    assert not problems, problems
+
+
+def check_ledger(channel, copies):
+    queued = {name.event for name, (place, _) in copies.items() if place != DEAD}
+    dead = {name.event for name in copies} - queued
+    counts = channel.ledger.counts
+    assert (counts[ledger.QUEUED], counts[ledger.DEAD]) == (len(queued), len(dead)), (channel.ledger, copies)
+    assert sum(counts) == channel.ledger.accepted and min(counts) >= 0, channel.ledger
+
+
+def check_room(broker, overdraft):
+    """No limit is exceeded but by the model's overdraft, which lapses when all that is promised fits."""
+    channels = broker.channels.values()
+    limits = [(c.path, c.ledger.counts[ledger.QUEUED], c.reserved, c.max_queued) for c in channels]
+    for name, quota in (("disk", broker.disk), ("memory", broker.memory)):
+        assert quota.used == sum(c.ledger.size for c in channels if c.quota is quota), quota
+        assert quota.reserved >= 0, quota
+        limits.append((name, quota.used, quota.reserved, quota.limit))
+    for name, used, reserved, limit in limits:
+        assert used <= limit + overdraft[name], f"{name} holds {used}, and its limit is {limit}"
+        if used + reserved <= limit:
+            overdraft[name] = 0
+
+
+def check_wake_ups(broker):
+    """No consumer sleeps next to an event that it could take, unless another is about to look."""
+    for clients in broker.clients.values():
+        for queue in clients.channel.queues.values():
+            if queue.waiters and queue.has_ready:
+                consumers = [
+                    p.consumer for p in clients.proxies.values() if p.consumer and p.consumer.queue is queue
+                ]
+                assert any(
+                    (each.call and each.call not in queue.waiters and each.call not in queue.watchers)
+                    or each.backoff.outage
+                    or (each.backoff.in_order and queue.delayed)
+                    for each in consumers
+                ), f"a consumer of {clients.channel.path} sleeps while an event is ready"
+
+
+def held(broker):
+    """What should be given back once the clients have been silent for long enough."""
+    for channel in broker.channels.values():
+        if channel.reserved:
+            yield f"{channel.path} has room reserved for {channel.reserved} events"
+        for queue in channel.all_queues():
+            if queue.in_flight:
+                yield f"queue {queue.id} of {channel.path} has deliveries in flight"
+    for quota in (broker.disk, broker.memory):
+        if quota.reserved:
+            yield f"{quota.reserved} bytes are reserved"
+    transactions = broker.directory.transactions
+    if transactions.all or transactions.size:
+        yield f"{len(transactions.all)} transactions are open, with {transactions.size} bytes"

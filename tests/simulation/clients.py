@@ -1,0 +1,646 @@
+"""The simulated clients. Each makes random calls, and tells the model what it asked for and was told."""
+
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from greenlet import getcurrent
+
+from eventservice.core.backoff import Failure
+from eventservice.core.notification.filter import Constraint
+from eventservice.core.records import Branch
+from eventservice.core.schema import SHARED
+from eventservice.core.session import Session, Work
+from eventservice.core.timers import NEVER
+from eventservice.errors import Cause, CommandError, Disconnected, Fenced, NoSuchChannel, Refused
+from eventservice.service.api import Service
+from eventservice.service.callers import Undelivered
+from eventservice.service.dispatcher import Dispatcher
+from tests.simulation.machine import Killed
+from tests.simulation.model import COLOURS, COMMITTED, DEAD, GONE, SCHEDULED, Intent, number_of
+
+
+class Lost(Exception):
+    """The service ended during the call."""
+
+
+REFUSALS = (Refused, Disconnected, Fenced, NoSuchChannel, CommandError)
+FAILURES = (*REFUSALS, Lost)
+CONSTRAINTS = [Constraint.compile({"types": [], "expression": f"$ == {n}"}) for n in range(COLOURS)]
+
+
+def cause_of(error):
+    return getattr(error.__cause__ if isinstance(error, CommandError) else error, "cause", None)
+
+
+class Client:
+    """`act` is called again and again, until the run is over."""
+
+    def __init__(self, world, spec):
+        self.world, self.spec = world, spec
+        self.model, self.random, self.scheduler = world.model, world.random, world.scheduler
+        self.name = f"{type(self).__name__.lower()}{len(world.clients)}"
+        self.peer = world.new_peer()
+
+    def run(self):
+        while not self.world.over:
+            try:
+                self.act()
+            except FAILURES as error:
+                self.failed(error)
+                self.scheduler.sleep(self.random.choice([0.01, 0.3]))
+            self.dawdle()
+
+    def act(self):
+        raise NotImplementedError
+
+    def failed(self, error):
+        pass
+
+    def sometimes(self, feature, rate):
+        """True at this rate, in runs that have the feature, until the faults stop."""
+        return feature in self.world.features and not self.world.draining and self.random.random() < rate
+
+    def dawdle(self):
+        """A long pause lets a transaction time out, or a proxy go dormant."""
+        self.scheduler.sleep(self.random.uniform(0, 4) if self.sometimes("pauses", 0.03) else 0)
+
+    def meanwhile(self, function, *arguments):
+        """Call it on another thread, and return that."""
+
+        def run():
+            with suppress(*FAILURES):
+                function(*arguments)
+
+        return self.scheduler.spawn(run, f"{self.name}+")
+
+    def call(self, function, *arguments, intent=None, **keywords):
+        """Call `function(service, ...)`, as a thread of the service would."""
+        world = self.world
+        if world.paused:
+            self.scheduler.wait(lambda: not world.paused)
+        process, intent = world.process, intent or Intent()
+        getcurrent().peer = self.peer
+        world.trace("calls", getattr(function, "__name__", ""), *intent.events, *intent.changes)
+        self.model.begin(intent)
+        try:
+            result = function(world.service, *arguments, **keywords)
+        except BaseException as error:
+            world.trace("gets", cause_of(error) or type(error))
+            if cause_of(error) is Cause.OUTCOME_UNKNOWN:
+                self.scheduler.wait(lambda: process.dead)
+            if process.dead and isinstance(error, Exception | Killed):
+                raise Lost from None
+            if isinstance(error, REFUSALS):
+                world.count(getattr(cause_of(error), "name", type(error).__name__))
+                self.model.end(intent, succeeded=False)
+            raise
+        world.trace("returns")
+        self.model.end(intent, succeeded=True)
+        return result
+
+    def change(self, function, *arguments):
+        return self.call(lambda service: service.run_exclusive(function, service, *arguments))
+
+    def new_events(self, path, *, keyed=False):
+        random, events = self.random, []
+        for _ in range(random.choice([1, 1, 2, 4])):
+            event = self.model.new_event(path, size=random.choice([10, 10, 300, 1100]))
+            if self.sometimes("priorities", 0.3):
+                event.priority = random.choice([-1, 1, 2])
+            if self.sometimes("expiry", 0.3):
+                event.expires_at = self.scheduler.now + random.uniform(0, 3)
+            if keyed and self.sometimes("keys", 0.4):
+                event.key = random.choice("abcd")
+            event.poison = self.sometimes("poison", 0.15)
+            events.append(event)
+        return events
+
+    def fails_on(self, names):
+        poisoned = any(self.model.events[name.event].poison for name in names)
+        return (poisoned and not self.world.draining) or self.sometimes("rollbacks", 0.15)
+
+    def break_connection(self):
+        callers, peer, self.peer = self.world.service.callers, self.peer, self.world.new_peer()
+        self.world.count("connection failed")
+        callers.connection_failed(peer)
+
+
+class ProxyClient(Client):
+    role, mode = "consumer", "pull"
+    key = ""  # of its proxy
+    queue = None  # (channel, queue), once it is connected
+    colour = None  # its filter
+    ready = False  # False until it knows how its last change to the proxy ended
+    leaving = False
+
+    @property
+    def token(self):
+        return self.key.partition(".")[0]
+
+    def act(self):
+        if self.leaving:
+            self.leave()
+        elif not self.ready:
+            self.set_up()
+        elif self.sometimes("leaving", 0.03):
+            self.leave()
+        elif self.role == "consumer" and self.sometimes("filters", 0.03):
+            self.set_up()
+        else:
+            self.work()
+
+    def work(self):
+        raise NotImplementedError
+
+    def failed(self, error):
+        if self.key and cause_of(error) in (Cause.NO_SUCH_OBJECT, Cause.BAD_ARGUMENT):
+            owed = self.model.subscriptions.get(self.queue) if self.queue and not self.spec.ptp else None
+            assert not (owed and owed.durable and self.role == "consumer"), f"{self.name} has lost its proxy"
+            self.key, self.queue, self.ready, self.leaving = "", None, False, False
+        elif isinstance(error, Disconnected):
+            self.leaving = True
+
+    def set_up(self):
+        self.ready = False
+        if not self.key:
+            self.key = self.change(self._obtain).record.key
+        self.call(self._connect)
+        colour = self.random.randrange(COLOURS) if self.sometimes("filters", 0.5) else None
+        if owed := not self.spec.ptp and self.role == "consumer" and self.model.subscriptions.get(self.queue):
+            owed.since = NEVER
+        proxy = self.change(self._set_filter, colour if self.role == "consumer" else None)
+        self.queue = proxy.channel.id, SHARED if self.spec.ptp else proxy.record.id
+        if self.role == "consumer" and not self.spec.ptp:
+            self.world.subscribed(self.queue, self.spec, colour, durable=self.spec.persistent)
+        self.colour, self.ready = colour if self.spec.ptp else None, True
+
+    def _obtain(self, service):
+        clients = service.broker.clients_of(service.broker.channel(self.spec.path))
+        return clients.obtain(self.role, self.mode, "sequence")
+
+    def _connect(self, service):
+        proxy = service.run(service.find_proxy, self.key)
+        if not proxy.record.connected_at:
+            service.connect(self.key, "IOR:" if proxy.is_callback else "", "")
+
+    def _set_filter(self, service, colour):
+        proxy = service.find_proxy(self.key)
+        proxy.detach_filter(None)
+        if colour is not None:
+            made = service.broker.clients_of(proxy.channel).filters.create("EXTENDED_TCL")
+            made.edit(add=[CONSTRAINTS[colour]])
+            proxy.attach_filter(made.record.key)
+        return proxy
+
+    def leave(self):
+        self.leaving = True
+        if self.role == "consumer" and not self.spec.ptp:
+            self.model.subscriptions.pop(self.queue, None)
+        self.change(lambda service: service.disconnect(service.find_proxy(self.key), "it has left"))
+        self.key, self.queue, self.ready, self.leaving = "", None, False, False
+
+    def local(self, operation, intent=None):
+        return self.call(operation, self.token, self.key, intent=intent)
+
+    @contextmanager
+    def transaction(self):
+        """Commits the intent that it yields, or rolls back."""
+        self.local(Service.local_rollback)
+        self.local(Service.local_begin)
+        intent, deadline = Intent(), self.scheduler.now + self.spec.settings["ltrntime"]
+        yield intent
+        self.dawdle()
+        held = [name for name, _ in intent.changes]
+        if self.fails_on(held):
+            self.local(Service.local_rollback)
+            self.model.rolled_back(held)
+        else:
+            late = self.scheduler.now > deadline
+            self.local(Service.local_commit, intent)
+            assert not late, "a transaction has committed after -ltrntime"
+            self.world.count("local commit")
+
+
+class Supplier(ProxyClient):
+    role, mode = "supplier", "push"
+
+    def __init__(self, world, spec):
+        super().__init__(world, spec)
+        self.transacted = spec.tran and self.random.random() < 0.5
+
+    def work(self):
+        if self.world.draining:
+            self.scheduler.wait(lambda: self.world.over)
+        elif self.transacted:
+            with self.transaction() as intent:
+                for _ in range(self.random.randint(1, 2)):
+                    intent.events += self.push(in_transaction=True)
+                if self.sometimes("broken connections", 0.1):
+                    self.world.service.callers.connection_closed(self.peer)
+        else:
+            self.push(in_transaction=False)
+        self.scheduler.sleep(self.random.random() * self.world.supplier_pause)
+
+    def push(self, *, in_transaction):
+        events = self.new_events(self.spec.path)
+        intent = None if in_transaction else Intent(events)
+        self.call(Service.push, self.key, [event.pending() for event in events], intent=intent)
+        return events
+
+
+class Reply:
+    """A pull's reply, which tells the model of the events as soon as they are taken."""
+
+    undo = None
+
+    def __init__(self, client, intent):
+        self._client, self._intent = client, intent
+        self.copies = {}
+
+    def fit(self, payloads):
+        client = self._client
+        names = client.model.handed(client.queue, payloads, client.colour)
+        count = client.random.randrange(len(names)) if client.sometimes("lost replies", 0.1) else len(names)
+        self.copies = {name: client.model.copies[name] for name in names[:count]}
+        self._intent.changes += [(name, GONE) for name in self.copies]
+        return count
+
+
+class Puller(ProxyClient):
+    def work(self):
+        if self.sometimes("broken connections", 0.05):
+            self.meanwhile(self.break_connection)
+        if self.sometimes("cancels", 0.05):
+            self.meanwhile(self.local, Service.pull_cancel)
+        if not self.spec.tran:
+            intent = Intent()
+            self.pull(intent, intent)
+            return
+        if self.sometimes("pull_wait", 0.5):
+            self.model.peekers.setdefault(self.queue, set()).add(self.name)
+            self.local(Service.pull_wait)
+            self.dawdle()
+        with self.transaction() as intent:
+            for _ in range(self.random.randint(1, 2)):
+                self.pull(intent, None)
+
+    def pull(self, intent, commits):
+        reply, wait, process = Reply(self, intent), self.random.random() < 0.7, self.world.process
+        limit = self.random.choice([1, 1, 3, 8])
+        payloads = self.call(Service.pull, self.key, limit, wait=wait, reply=reply, intent=commits)
+        assert [number_of(payload) for payload in payloads] == [name.event for name in reply.copies]
+        if not payloads:
+            self.scheduler.sleep(0.2)
+        elif self.sometimes("lost replies", 0.2) and process is self.world.process:
+            self.call(self._undo, reply, process, plain=bool(commits))
+            if not commits:
+                intent.changes = [change for change in intent.changes if change[0] not in reply.copies]
+
+    def _undo(self, _, reply, process, *, plain):
+        model, why = self.model, self.random.choice(list(Undelivered))
+        if process.dead:
+            raise Lost
+        if plain and why is not Undelivered.IN_DOUBT:
+            model.returning |= reply.copies
+            for copy in reply.copies.values():
+                copy.condemned |= why in (Undelivered.RESET, Undelivered.UNSENDABLE)
+        losses = self.world.counts["events_lost"]
+        reply.undo(why)
+        model.observe()
+        if process.broken:
+            process.wait()
+        missing = [name for name in reply.copies if model.returning.pop(name, None)]
+        reported = self.world.counts["events_lost"] > losses
+        assert not missing or reported or self.queue not in model.subscriptions, (
+            f"{missing} were not put back"
+        )
+
+
+class PushConsumer(ProxyClient):
+    """Stands for the thread that calls a push consumer, and for the consumer too."""
+
+    mode = "push"
+
+    def work(self):
+        if self.sometimes("leaving", 0.05):
+            leaver = self.meanwhile(self.leave)
+            try:
+                self.call(self._dispatch, self.key, self.queue)
+            finally:
+                self.scheduler.wait(lambda: leaver.dead)
+        else:
+            self.call(self._dispatch, self.key, self.queue)
+
+    def _dispatch(self, service, key, queue):
+        dispatcher = Dispatcher(service, service.run(service.find_proxy, key))
+        dispatcher.attach()
+        taken, process = (), self.world.process
+        while taken := dispatcher.next(taken, self.random.choice([0, 1, 4]), 1):
+            try:
+                payloads = dispatcher.proxy.channel.payloads(taken)
+            except LookupError:
+                assert dispatcher.proxy.channel.removed
+                return
+            names = self.model.handed(queue, payloads, self.colour)
+            process.wait(seconds=self.random.choice([0, 0, 0.2]))
+            if not self.deliver(dispatcher, taken, names):
+                return
+
+    def deliver(self, dispatcher, taken, names):
+        """Whether all have arrived, and are to be acked with the next call for events."""
+        done = next((n for n, name in enumerate(names) if self.fails_on([name])), len(names))
+        for name in names[:done]:
+            if name in self.model.copies:
+                self.model.copies[name].delivered = True
+        if done < len(names):
+            failure = Failure("push raised", splits=True)
+            dispatcher.settle(taken[:done], taken[done + 1 :], taken[done : done + 1], failure)
+            self.model.rolled_back(names[done:])
+        elif self.world.paused or self.random.random() < 0.3:
+            dispatcher.settle(taken, ())
+        else:
+            return True
+        return False
+
+
+class Link(PushConsumer):
+    """Moves events into a later channel, so that links make no loop."""
+
+    def __init__(self, world, spec):
+        super().__init__(world, spec)
+        self.far = Supplier(world, self.random.choice(world.after(spec)))
+
+    def work(self):
+        if not self.far.ready:
+            try:
+                self.far.set_up()
+            except FAILURES as error:
+                self.far.failed(error)
+                self.scheduler.sleep(0.1)
+                return
+        super().work()
+
+    def deliver(self, dispatcher, taken, names):
+        service, model = self.world.service, self.model
+        try:
+            target = service.run(service.find_proxy, self.far.key, calling=False)
+        except Refused as refusal:
+            self.far.failed(refusal)
+            dispatcher.settle((), taken)
+            return False
+        events = [model.new_event(self.far.spec.path, size=model.events[name.event].size) for name in names]
+        intent, pending = Intent(events, [(name, GONE) for name in names]), [e.pending() for e in events]
+        model.begin(intent)
+        try:
+            dispatcher.forward(taken, target, pending)
+        except Refused as refusal:
+            if refusal.cause is Cause.OUTCOME_UNKNOWN:
+                raise
+            model.end(intent, succeeded=False)
+            dispatcher.rest(0.3)
+        else:
+            model.end(intent, succeeded=True)
+            self.world.count("forwarded")
+        return False
+
+
+class PullSupplier(ProxyClient):
+    role = "supplier"
+
+    def work(self):
+        if self.world.draining:
+            self.scheduler.wait(lambda: self.world.over)
+            return
+        events = self.new_events(self.spec.path)
+        for event in events:
+            event.forced = True
+        self.call(self._poll, events, intent=Intent(events))
+        self.scheduler.sleep(self.random.random() * self.world.supplier_pause)
+
+    def _poll(self, service, events):
+        dispatcher = Dispatcher(service, service.run(service.find_proxy, self.key))
+        if not dispatcher.has_room():
+            raise Refused(Cause.CHANNEL_FULL)
+        dispatcher.accept([event.pending() for event in events])
+
+
+class Worker(Client):
+    """Holds a session. Two that share a name fence each other."""
+
+    def __init__(self, world, spec):
+        super().__init__(world, spec)
+        self.reads = self.random.random() < 0.8
+        self.session = f"{spec.name}-{self.reads}" if self.random.random() < 0.85 else ""
+        self.handle = self.queue = None
+        self.number = 0
+        self.held = {}  # CopyId by the event's id in its channel
+        self.finished = []  # branches to report with the next commit
+        self.last = None  # a commit whose outcome it has yet to learn: its number and intent
+
+    def act(self):
+        if not self.handle:
+            self.open()
+        elif self.last:
+            self.settle(*self.last)
+            self.last = None
+        elif self.world.draining and not self.reads:
+            self.scheduler.wait(lambda: self.world.over)
+        elif self.sometimes("leaving", 0.02):
+            self.change(lambda service: service.broker.sessions.close(service.find_session(self.handle)))
+            self.handle = None
+        else:
+            self.work()
+
+    def failed(self, error):
+        self.held = {}
+        if isinstance(error, Fenced | NoSuchChannel) or cause_of(error) is Cause.NO_SUCH_OBJECT:
+            self.handle = self.last = None
+            self.scheduler.sleep(self.random.uniform(0, 2))
+
+    def open(self):
+        self.held, source = {}, self.spec.path if self.reads else ""
+        self.handle, self.number = self.call(Service.open_session, self.session, source, None)
+        self.world.openings.setdefault(self.handle.token, []).append((self.handle.epoch, self.model.step))
+
+    def verb(self, verb, *arguments):
+        return lambda service: verb(service.find_session(self.handle), *arguments)
+
+    def work(self):
+        random = self.random
+        if not self.held:
+            self.call(Service.session_rollback, self.handle, None)
+        if self.reads and not self.held and not self.receive():
+            return
+        if not self.reads:
+            self.scheduler.sleep(random.random() * self.world.supplier_pause)
+        ahead = self.outgoing() if self.sometimes("send-ahead", 0.4) else []
+        if ahead:
+            self.call(Service.session_send, self.handle, [(e.path, e.pending()) for e in ahead])
+        if self.held and self.sometimes("postpone", 0.15):
+            self.postpone(random.choice(list(self.held)))
+        if self.sometimes("broken connections", 0.05):
+            self.break_connection()
+        self.dawdle()
+        if self.fails_on(self.held.values()):
+            self.held = {}
+            self.call(Service.session_rollback, self.handle, Failure("the handler raised", splits=True))
+        else:
+            self.commit(ahead, self.outgoing())
+
+    def receive(self):
+        received = self.call(Service.session_receive, self.handle, self.random.choice([1, 1, 3]), 1)
+        reader = self.world.service.broker.sessions.by_token[self.handle.token].reader
+        queue = reader.channel.id, reader.consumer.queue.id
+        if queue not in self.model.subscriptions and not self.spec.ptp:
+            self.world.subscribed(queue, self.spec, None, durable=bool(self.session) and self.spec.persistent)
+        names = self.model.handed(queue, received.payloads)
+        for name, delivery, checkpoint in zip(names, received.deliveries, received.checkpoints, strict=True):
+            copy = self.model.copies[name]
+            assert checkpoint == copy.checkpoint, f"{name} came with the wrong checkpoint"
+            assert delivery.failures < copy.handed, f"{name} has more failures than deliveries"
+            self.held[delivery.id] = name
+        return names
+
+    def outgoing(self):
+        if self.world.draining:
+            return []
+        specs = [
+            self.random.choice(list(self.world.specs.values()))
+            for _ in range(self.random.choice([0, 1, 1, 2]))
+        ]
+        allowed = [spec for spec in specs if spec.persistent or not (self.reads and self.spec.persistent)]
+        return [event for spec in allowed for event in self.new_events(spec.path, keyed=True)[:2]]
+
+    def postpone(self, event_id):
+        name, seconds = self.held.pop(event_id), self.random.uniform(0, 2)
+        copy = self.model.copies.get(name)
+
+        def postpone(service):
+            commit = service.find_session(self.handle).postpone(event_id, seconds)
+            copy.due = self.scheduler.now + seconds
+            service.commit(commit)
+
+        self.call(lambda service: service.run(postpone, service), intent=Intent([], [(name, SCHEDULED)]))
+
+    def commit(self, ahead, events):
+        self.number += 1
+        number, handle, held, self.held = self.number, self.handle, self.held, {}
+        work = Work(number, confirmed=[], sent_ahead=len(ahead), finished=self.finished)
+        intent, kept = Intent(ahead + events, [((handle.token, number), COMMITTED)]), {}
+        for event_id, name in held.items():
+            if not kept and self.sometimes("checkpoints", 0.25):
+                work.checkpoint, kept = (event_id, f"{self.model.step} done".encode()), {event_id: name}
+                intent.changes.append((name, work.checkpoint[1]))
+            elif self.sometimes("rejects", 0.15):
+                work.rejected[event_id] = "it is bad"
+                intent.changes.append((name, DEAD))
+            elif not self.sometimes("rollbacks", 0.1):
+                work.confirmed.append(event_id)
+                intent.changes.append((name, GONE))
+        if self.session and self.sometimes("databases", 0.4):
+            work.databases = ["db"]
+        self.last, answers = (number, intent), []
+
+        def send():
+            outgoing = [(event.path, event.pending()) for event in events]
+            skipped = self.call(Service.session_commit, handle, work, outgoing, intent=intent)
+            assert skipped <= sum(bool(event.key) for event in ahead + events), (
+                "an event with no key was skipped"
+            )
+            for epoch, step in self.world.openings[handle.token]:
+                assert epoch <= handle.epoch or step > intent.happened, "a fenced holder has committed"
+
+        def ask(question):
+            answers.append(question())
+
+        # An impatient client repeats its call or settles, and a recovery asks about the branch.
+        branch, others = Branch(self.session, handle.epoch, number, "db"), []
+        if self.sometimes("repeats", 0.2):
+            others.append(self.meanwhile(send))
+        if self.sometimes("repeats", 0.1):
+            others.append(self.meanwhile(ask, partial(self.change, self.verb(Session.settle, number))))
+        if work.databases and self.random.random() < 0.5:
+            others.append(self.meanwhile(ask, partial(self.resolve, branch)))
+        try:
+            send()
+        except FAILURES:
+            self.scheduler.wait(lambda: all(thread.dead for thread in others))
+            if work.databases:
+                with suppress(*FAILURES):
+                    answers.append(self.resolve(branch))
+            self._check_answers(answers, intent)
+            raise
+        if others:
+            self.scheduler.wait(lambda: all(thread.dead for thread in others))
+        self._check_answers(answers, intent)
+        self.world.count("session commit")
+        self.held, self.last, self.finished = kept, None, [branch] if work.databases else []
+
+    def _check_answers(self, answers, intent):
+        for answer in answers:
+            self.world.count(f"told {answer}")
+            assert answer in (None, bool(intent.happened)), f"a client was told {answer} of {intent}"
+
+    def resolve(self, branch):
+        return self.change(lambda service: service.broker.sessions.resolve(branch))
+
+    def settle(self, number, intent):
+        self._check_answers([self.change(self.verb(Session.settle, number))], intent)
+
+
+class Operator(Client):
+    def act(self):
+        world, random = self.world, self.random
+        self.scheduler.sleep(random.uniform(0, 1.5))
+        spec = random.choice(list(world.specs.values()))
+        if spec.path not in world.service.broker.channels or spec.removing:
+            self.replace_channel(spec)
+        elif world.draining:
+            self.switch(spec, stopped=False, blocked=False)
+            self.admin("remove dead", spec, "remove_events", path=spec.path, dead=True)
+            self.change(self._reclaim_strays, spec)
+        elif self.sometimes("channel removal", 0.1):
+            self.replace_channel(spec)
+        elif self.sometimes("stops", 0.2):
+            self.switch(spec, **{random.choice(["stopped", "blocked"]): True})
+            self.switch(spec, stopped=False, blocked=False)
+        elif self.sometimes("removal", 0.2):
+            dead = random.random() < 0.5
+            self.admin("remove dead" if dead else "remove", spec, "remove_events", path=spec.path, dead=dead)
+        elif random.random() < 0.3:
+            self.admin(
+                "list", spec, "stream_events", path=spec.path, dead=False, limit=5, ids=[], contents=True
+            )
+        else:
+            self.admin("redo", spec, "redo_events", path=spec.path)
+
+    def admin(self, verb, spec, method, **arguments):
+        def command(_):
+            self.model.permits[verb, spec.path] += 1
+            return self.world.admin.call(method, arguments)
+
+        try:
+            return self.call(command)
+        finally:
+            self.model.permits[verb, spec.path] = 0
+
+    def switch(self, spec, **flags):
+        self.admin("switch", spec, "switch_channels", group="g", names=[spec.name], **flags)
+
+    def replace_channel(self, spec):
+        spec.removing = True
+        for queue, subscription in list(self.model.subscriptions.items()):
+            if subscription.path == spec.path:
+                del self.model.subscriptions[queue]
+        if spec.path in self.world.service.broker.channels:
+            self.admin("remove channel", spec, "remove_channels", group="g", names=[spec.name], force=True)
+        channel = self.call(Service.make_channel, spec.record())
+        spec.removing = False
+        self.world.made(channel)
+
+    def _reclaim_strays(self, service, spec):
+        """Subscriptions that no client knows of would hold their room for ever."""
+        for proxy in service.broker.clients_of(service.broker.channel(spec.path)).connected("consumer"):
+            known = any(getattr(client, "key", "") == proxy.record.key for client in self.world.clients)
+            if not (known or proxy.record.session):
+                service.disconnect(proxy, "an operator has reclaimed it")

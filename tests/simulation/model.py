@@ -1,0 +1,441 @@
+"""What may happen to events, in terms of what clients have asked for and been told.
+
+After each step the model is shown every stored *copy*: one event in one subscription. Each change must be
+
+- *excused* by a rule, such as "its lifetime is over" (see `_excuse`), or
+- *claimed* by an `Intent`: a call that is under way, with the changes that it asks for.
+
+A call that succeeds must find all of its changes, made in one step. One that is refused claims none. One
+that a crash cuts off must find all or none.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eventservice.core.event import PendingEvent
+from eventservice.core.quota import disk_quota, memory_quota
+from eventservice.core.schema import SHARED
+from eventservice.core.session import key_digest
+from eventservice.core.timers import NEVER
+from tests.simulation.machine import EPOCH
+
+# Where a copy can be. Each is also the change that takes it there.
+QUEUED, SCHEDULED, DEAD = "queued", "scheduled", "dead"
+# Other changes. That of a checkpoint is its new bytes.
+ADDED, GONE, COMMITTED = "added", "gone", "committed"
+COLOURS = 3  # what filters select by
+
+
+class CopyId(NamedTuple):
+    channel: int
+    queue: int
+    event: int
+
+    def __repr__(self):
+        return f"event {self.event} in queue {self.channel}.{self.queue}"
+
+
+class View(NamedTuple):
+    """What the service holds."""
+
+    copies: dict  # CopyId -> (place, checkpoint)
+    keys: set  # (channel's path, digest)
+    commits: dict  # a session's token -> the number of its last commit
+    queues: set  # (channel, queue) of the subscriptions
+
+
+def number_of(payload):
+    return int(payload.partition(b" ")[0])
+
+
+@dataclass(repr=False)
+class Event:
+    number: int
+    path: str
+    born: int  # a step
+    born_at: float
+    size: int
+    priority: int = 0
+    expires_at: float = NEVER
+    key: str = ""
+    poison: bool = False  # consumers fail on it
+    forced: bool = False  # a pull supplier has let go of it, so it may overdraw
+
+    def __repr__(self):
+        notable = {name: value for name, value in vars(self).items() if value and value != NEVER}
+        return (
+            f"Event({' '.join(f'{name}={value}' for name, value in notable.items() if 'born' not in name)})"
+        )
+
+    @property
+    def payload(self):
+        return f"{self.number} ".encode().ljust(self.size, b".")
+
+    @property
+    def key_id(self):
+        return self.path, key_digest(self.key)
+
+    def pending(self):
+        expires_at = 0 if self.expires_at == NEVER else EPOCH + self.expires_at
+        return PendingEvent(self.payload, self.priority or None, expires_at, key_digest(self.key))
+
+    def passes(self, colour):
+        return colour is None or self.number % COLOURS == colour
+
+
+@dataclass
+class Copy:
+    event: Event
+    arrived: int  # the step at which it last joined its queue
+    priority: int
+    may_expire_at: float
+    expired_at: float  # -ltime counts from some moment of the call, so there are two bounds
+    place: str = QUEUED
+    checkpoint: bytes = b""
+    due: float = 0  # of a postponed one
+    handed: int = 0  # times that a consumer has had it
+    out: bool = False  # a consumer may hold it, or it may be backing off
+    delivered: bool = False  # to a push consumer, whose ack is written later
+    condemned: bool = False  # one failure is enough to make it a dead letter
+    discardable: bool = False  # its channel has been over its MaxQueueLength
+
+
+@dataclass
+class Subscription:
+    """It is owed every event that passes its filter and whose commit began after the step `since`."""
+
+    path: str
+    since: float
+    colour: int | None = None
+    durable: bool = True
+
+
+@dataclass(eq=False)
+class Intent:
+    events: list = field(default_factory=list)  # to be published
+    changes: list = field(default_factory=list)  # (a CopyId or a session's token and number, the change)
+    began: int = 0
+    calls: int = 0  # under way; a repeat shares the intent
+    happened: int = 0  # the step at which it did
+
+    def covers(self, change):
+        if change.what == ADDED:
+            return any(event.number == change.subject.event for event in self.events)
+        return change.step >= self.began and (change.subject, change.what) in self.changes
+
+
+class Change(NamedTuple):
+    subject: tuple
+    what: str | bytes
+    step: int
+    excuse: str
+
+
+class Model:
+    def __init__(self, scheduler, specs, look, count, trace):
+        """`specs` are by path. `look` returns the current View, and `count` tallies what is seen."""
+        self._clock = scheduler
+        self._specs = specs
+        self._look = look
+        self._count = count
+        self._trace = trace
+        self._view = View({}, set(), {}, set())
+        self._looks = 0  # the model's steps: a call that returns takes a look of its own
+        self._intents = []
+        self._unclaimed = []
+        self._key_stored = {}  # the time before which its event cannot have been stored, and after which
+        self._key_forgotten = {}  # the step
+        self.events = {}
+        self.copies = {}
+        self.subscriptions = {}  # by (channel, queue). Nothing is owed to one that is not here.
+        self.permits = Counter()  # (verb, channel's path) of operators' calls that are under way
+        self.returning = {}  # consumed copies whose replies were lost, by CopyId
+        self.peekers = {}  # by (channel, queue): the clients for which pull_wait may be keeping a copy
+        self.reads_fail = False  # so a call may take events and then fail to hand them over
+        self.overdraft = Counter()  # what may exceed a limit: bytes by quota, and events by path
+
+    @property
+    def step(self):
+        self._looks += 1
+        return self._looks
+
+    def new_event(self, path, **fields):
+        number = len(self.events) + 1
+        event = self.events[number] = Event(number, path, self.step, self._clock.now, **fields)
+        return event
+
+    def subscribed(self, queue, path, colour=None, *, durable=True):
+        self.subscriptions[queue] = Subscription(path, self.step, colour, durable)
+
+    # ---- Changes ----
+
+    def observe(self, *, restarted=False):
+        view, before = self._look(), self._view
+        if view == before:
+            return
+        self._view, step = view, self.step
+        for queue, subscription in list(self.subscriptions.items()):
+            if queue not in view.queues:
+                assert not subscription.durable, f"the subscription {queue} has ended by itself"
+                del self.subscriptions[queue]
+        for token, number in view.commits.items():
+            if number != before.commits.get(token, 0):
+                self._unclaimed.append(Change((token, number), COMMITTED, step, ""))
+        self._observe_keys(view, before, step, restarted)
+        for name in before.copies | view.copies:
+            old, new = before.copies.get(name), view.copies.get(name)
+            if old is None:
+                self._added(name, new, step)
+            elif new is None:
+                self._changed(name, GONE, step, restarted)
+                del self.copies[name]
+            elif old != new:
+                for was, now in zip(old, new, strict=True):
+                    if was != now:
+                        self._changed(name, now, step, restarted)
+        self._note_crowding()
+        self._check_unclaimed()
+
+    def _observe_keys(self, view, before, step, restarted):
+        for key in before.keys - view.keys:
+            spec, self._key_forgotten[key] = self._specs[key[0]], step
+            wiped = (restarted and not spec.persistent) or self.permits["remove channel", key[0]]
+            age = self._clock.now - self._key_stored.pop(key)
+            assert wiped or age >= spec.settings["keytime"] - 0.001, f"a key was forgotten after {age} s"
+        fresh = view.keys - before.keys
+        for key in fresh:
+            senders = [e for intent in self._intents for e in intent.events if e.key and e.key_id == key]
+            assert senders, "a key is remembered that no call has sent"
+            self._key_stored[key] = min(event.born_at for event in senders)
+        for number in {
+            name.event for name in view.copies.keys() - before.copies.keys() - self.returning.keys()
+        }:
+            if (event := self.events[number]).key:
+                assert event.key_id in fresh, f"event {number} was stored though its key was known"
+                fresh.remove(event.key_id)
+
+    def _added(self, name, state, step):
+        self._trace("sees", name, ADDED)
+        event = self.events[name.event]
+        subscription, ltime = self.subscriptions.get(name[:2]), self._specs[event.path].ltime
+        if copy := self.returning.pop(name, None):
+            self._count("restored")
+        else:
+            expiries = (min(event.expires_at, time + ltime) for time in (event.born_at, self._clock.now))
+            copy = Copy(event, step, event.priority, *expiries)
+            self._unclaimed.append(Change(name, ADDED, step, ""))
+            assert state == (QUEUED, b""), f"{name} began as {state}"
+        copy.place, copy.checkpoint = state
+        self.copies[name] = copy
+        if copy.handed or event.forced:
+            self.overdraft[event.path] += 1
+            self._overdraw(event, event.size, events=1, rows=1)
+        elif not subscription or subscription.since > event.born:  # no room was reserved for it
+            self._overdraw(event, rows=1)
+        self._overdraw(event, indexes=bool(event.priority) + (event.expires_at != NEVER))
+
+    def _overdraw(self, event, size=0, *, events=0, rows=0, indexes=0):
+        name, costs = (
+            ("disk", disk_quota()) if self._specs[event.path].persistent else ("memory", memory_quota())
+        )
+        self.overdraft[name] += (
+            size + events * costs.event_bytes + rows * costs.row_bytes + indexes * costs.index_bytes
+        )
+
+    def _changed(self, name, what, step, restarted):
+        copy = self.copies[name]
+        excuse = self._excuse(name, copy, what, restarted)
+        self._count(excuse or "claimed")
+        self._trace("sees", name, what, excuse)
+        self._unclaimed.append(Change(name, what, step, excuse))
+        if isinstance(what, bytes):
+            copy.checkpoint = what
+            self._overdraw(copy.event, len(what))
+            return
+        self._overdraw(copy.event, indexes=what == SCHEDULED)
+        if what == QUEUED:
+            copy.arrived, copy.out = step, False
+        if what == QUEUED and copy.place == DEAD:
+            copy.priority = copy.handed = 0
+            copy.expired_at = self._clock.now + self._specs[copy.event.path].ltime
+        copy.place = what
+
+    def _excuse(self, name, copy, what, restarted=False):
+        """Why this may happen to the copy though no client's call asks for it. Empty if it may not."""
+        path, now = copy.event.path, self._clock.now
+        spec, live = self._specs[path], copy.place != DEAD
+        if what == GONE:
+            rules = {
+                "volatile": restarted and not spec.persistent,
+                "channel removed": self.permits["remove channel", path],
+                "pushed": copy.delivered,
+                "unsubscribed": live and name[:2] not in self.subscriptions,
+                "expired": live
+                and now >= max(copy.may_expire_at, copy.due * (copy.place == SCHEDULED)) - 0.001,
+                "discarded": live and copy.discardable,
+                "removed": self.permits["remove" if live else "remove dead", path],
+            }
+        elif what == DEAD:
+            rules = {"dead letter": copy.condemned or 0 < spec.settings["redeliver"] <= copy.handed}
+        elif what == QUEUED:
+            rules = {
+                "redone": not live and self.permits["redo", path],
+                "came due": copy.place == SCHEDULED and now >= copy.due - 0.001,
+            }
+        else:
+            rules = {}
+        return next((rule for rule, holds in rules.items() if holds), "")
+
+    def _note_crowding(self):
+        for path, spec in self._specs.items():
+            if spec.discard_above:
+                live = [c for c in self.copies.values() if c.event.path == path and c.place != DEAD]
+                coming = [e for intent in self._intents for e in intent.events if e.path == path]
+                if (
+                    len({copy.event.number for copy in live} | {e.number for e in coming})
+                    > spec.discard_above
+                ):
+                    for copy in live:
+                        copy.discardable = True
+
+    def _check_unclaimed(self):
+        waiting = []
+        for change in self._unclaimed:
+            if any(intent.covers(change) for intent in self._intents):
+                waiting.append(change)
+            else:
+                assert change.excuse, f"nothing explains {change}"
+        self._unclaimed = waiting
+
+    # ---- Calls ----
+
+    def begin(self, intent):
+        intent.calls += 1
+        if not intent.happened and intent not in self._intents:
+            intent.began = self.step
+            self._intents.append(intent)
+            self._note_crowding()
+
+    def end(self, intent, *, succeeded):
+        self.observe()
+        intent.calls -= 1
+        if intent in self._intents and (succeeded or not intent.calls):
+            if succeeded:
+                self._claim(intent)
+            self._intents.remove(intent)
+            self._check_unclaimed()
+
+    def restarted(self):
+        """The service has been loaded again. Decide what became of the calls that were under way."""
+        self.observe(restarted=True)
+
+        def stored(subject, what, *_):
+            return what == COMMITTED or self._specs[self.events[subject.event].path].persistent
+
+        self._unclaimed = [change for change in self._unclaimed if stored(*change)]
+        for intent in self._intents:
+            intent.events = [event for event in intent.events if self._specs[event.path].persistent]
+            intent.changes = [change for change in intent.changes if stored(*change)]
+        # Two may name one copy, if one has lost it to a timeout. So those with proof of their own go first.
+        for proofs in ((ADDED, COMMITTED), (GONE, SCHEDULED)):
+            for intent in self._intents:
+                found = [change for change in self._unclaimed if intent.covers(change)]
+                whole = {(change.subject, change.what) for change in found} >= set(intent.changes)
+                if any(
+                    c.what in proofs and not c.excuse and (whole or c.what in (ADDED, COMMITTED))
+                    for c in found
+                ):
+                    self._count("took effect unanswered")
+                    self._claim(intent)
+        for intent in self._intents:
+            intent.calls = 0
+        self._intents.clear()
+        self._check_unclaimed()
+        self.returning.clear()
+        self.peekers.clear()
+        self.reads_fail = False
+        for copy in self.copies.values():
+            copy.out = copy.delivered = False
+
+    def _claim(self, intent):
+        found = {}
+        for change in self._unclaimed:
+            if intent.covers(change):
+                found.setdefault((change.subject, change.what), change)
+        for subject, what in intent.changes:
+            moot = what != COMMITTED and subject[:2] not in self.subscriptions
+            assert (subject, what) in found or moot, f"a call succeeded without {what}: {subject}"
+        steps = {change.step for change in found.values() if change.what != GONE or not change.excuse}
+        assert len(steps) <= 1, f"a commit was not atomic: {list(found.values())}"
+        for event in intent.events:
+            self._check_published(
+                event,
+                intent,
+                {name[:2] for name, what in found if what == ADDED and name.event == event.number},
+            )
+        self._unclaimed = [change for change in self._unclaimed if change not in found.values()]
+        intent.happened = min(steps, default=self.step)
+
+    def _check_published(self, event, intent, queues):
+        spec = self._specs[event.path]
+        known = event.key_id in self._view.keys or self._key_forgotten.get(event.key_id, 0) > event.born
+        if event.key and known and not queues:
+            self._count("key known")
+            return
+        # These can come and go within one step.
+        fleeting = spec.discard_above or min(event.expires_at, event.born_at + spec.ltime) <= self._clock.now
+        for queue, subscription in self.subscriptions.items():
+            if subscription.path == event.path and subscription.since < intent.began:
+                if event.passes(subscription.colour):
+                    assert queue in queues or (fleeting and not spec.persistent), (
+                        f"{queue} has not got {event}"
+                    )
+                else:
+                    self._count("filtered out")
+                    assert queue not in queues, f"{event} has passed the filter of {queue}"
+
+    # ---- Consumers ----
+
+    def handed(self, queue, payloads, colour=None):
+        """A consumer has just been given these. `colour` is its filter on a shared queue."""
+        self.observe()
+        names = [CopyId(*queue, number_of(payload)) for payload in payloads]
+        self._trace("is handed", names)
+        for name, payload in zip(names, payloads, strict=True):
+            copy = self.copies.get(name)
+            assert copy and copy.place == QUEUED and not copy.delivered, f"{name} was delivered as {copy}"
+            assert payload == copy.event.payload, f"the payload of {name} has changed"
+            assert copy.event.passes(colour), f"{name} has passed its consumer's filter"
+            assert self._clock.now < copy.expired_at + 0.001, f"{name} was delivered after it had expired"
+            overtaken = [
+                other
+                for other, each in self.copies.items()
+                if other[:2] == queue
+                and each.place == QUEUED
+                and (-each.priority, each.arrived) < (-copy.priority, copy.arrived)
+                and each.event.passes(colour)
+                and not (each.out or self.reads_fail or self._excuse(other, each, GONE))
+            ]
+            assert len(overtaken) <= len(self.peekers.get(queue, ())), f"{name} overtook {overtaken}"
+            copy.out = True
+            copy.handed += 1
+        return names
+
+    def rolled_back(self, names):
+        """A subscription gets these again before any later ones. On a shared queue they may back off."""
+        for name in names:
+            if (copy := self.copies.get(name)) and name.queue != SHARED:
+                copy.out = bool(self._excuse(name, copy, DEAD))
+
+    def overdue(self):
+        """What the service has yet to do by itself."""
+        for name, copy in self.copies.items():
+            if copy.place == SCHEDULED or copy.delivered:
+                yield f"{name} is still {copy.place}"
+            elif copy.place == QUEUED and (
+                copy.expired_at < self._clock.now or name[:2] not in self._view.queues
+            ):
+                yield f"{name} has outlived its lifetime or its subscriber"
+        for path, _ in sorted(self._view.keys):
+            yield f"a key of {path} has outlived -keytime"
