@@ -91,7 +91,8 @@ class Writer:
 
     def flush(self) -> None:
         """Wait for all that has been submitted so far."""
-        self.committer.discard_excess()
+        with suppress(Refused):  # a store that cannot be read must not make a stored commit look refused
+            self.committer.discard_excess()
         for commit in [*self._writing, *self.committer.pending]:
             self.commit(commit, submit=False)
 
