@@ -36,7 +36,7 @@ lint: $(VENV)/installed
 	PYTHONPATH=build/mypy $(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -n 4 --dist loadgroup
 
 bench: $(VENV)/installed
 	$(BIN)/python -m bench $(BENCH)

@@ -19,6 +19,19 @@ NEVER_FORKED = (
     "tests/operations/test_systemd.py",
     "tests/service/test_orb_limits.py",
 )
+# These hold the longest tests. Started late, one would keep its worker busy after the others had finished.
+RUN_FIRST = (
+    "tests/crash/",
+    "tests/failover/",
+    "tests/proof/",
+    "tests/service/test_client_faults.py",
+    "tests/store/test_power_cuts.py",
+    "tests/test_packaging.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(RUN_FIRST))
 
 
 def pytest_sessionstart():
