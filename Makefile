@@ -54,7 +54,7 @@ fuzz-giop: $(VENV)/installed
 
 # Many more power cuts and damaged bits than `make test` tries.
 torture: $(VENV)/installed
-	TORTURE_ROUNDS=$(or $(ROUNDS),20) $(BIN)/pytest -n 3 tests/store/test_power_cuts.py
+	TORTURE_ROUNDS=$(or $(ROUNDS),20) $(BIN)/pytest -n 3 tests/store/test_power_cuts.py tests/store/test_bit_flips.py
 
 # Random runs of the simulation until one fails, or for SECONDS. SEED replays one, with its trace.
 .PHONY: simulate

@@ -1,7 +1,7 @@
-"""Copy the store, put a copy into PostgreSQL, and check a store against its ledgers."""
+"""Copy the store, put a copy into PostgreSQL, check a store, and salvage a damaged one."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,20 +12,28 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from eventservice.admin.access import open_admin
-from eventservice.errors import Cause, CommandError, Refused, UsageError
+from eventservice.errors import DAMAGE_CURE, Cause, CommandError, Refused, UsageError
 from eventservice.home import Home, checked_database
-from eventservice_commands.shared.auditing import audited, surviving_a_crash, verify_folder
-from eventservice_commands.shared.output import note, print_json, progress, say, size
+from eventservice_commands.shared.auditing import (
+    audited,
+    reporting,
+    stopped_store,
+    surviving_a_crash,
+    verify_folder,
+)
+from eventservice_commands.shared.output import counted, note, print_json, progress, say, size
 from eventservice_commands.shared.program import command, json_option
 
 if TYPE_CHECKING:
-    from eventservice.admin.copying import Batch, Target
+    from eventservice.admin.copying import Batch, Copy, Target
+    from eventservice.store import DurableStore
 
 Snapshot = Callable[[Callable[[Any], None]], object]  # gives every row to its argument, in batches
 
 
 @command(
     example="esbackup /var/backups/events-monday\nesbackup --verify /var/backups/events-monday\n"
+    "esbackup --salvage /var/lib/eventservice /var/lib/eventservice-salvaged\n"
     "ES_STORE=postgresql://events@db/events esbackup --restore /var/backups/events-monday"
 )
 @click.argument("folder", metavar="DIR", type=click.Path(), required=False)
@@ -34,13 +42,28 @@ Snapshot = Callable[[Callable[[Any], None]], object]  # gives every row to its a
     help="Check the copy or stopped state folder in DIR; without DIR, the system that ES_STORE names.",
 )  # fmt: skip
 @click.option("--restore", is_flag=True, help="Check DIR, then copy it into the empty system in ES_STORE.")
+@click.option(
+    "--salvage", "damaged", metavar="SOURCE",
+    help="Copy all that can be read of the stopped state folder or postgresql:// URL in SOURCE, "
+    "and list what cannot.",
+)  # fmt: skip
 @json_option
-def main(home: Home, folder: str | None, verify: bool, restore: bool, as_json: bool) -> int:
+def main(
+    home: Home, folder: str | None, verify: bool, restore: bool, damaged: str | None, as_json: bool
+) -> int:
     """Copy the store as of one moment into an empty DIR, which then works as ES_HOME.
 
     The service may be running, or not. A copy of a system in PostgreSQL needs no database.
     With a postgresql:// URL for DIR, the copy fills the empty system there, and works as ES_STORE.
     """
+    if damaged is not None:
+        if verify or restore or not damaged or not folder or "://" in folder:
+            raise UsageError("--salvage takes the damaged store and a new folder, and no other option")
+        source = Home(Path(damaged).absolute())
+        if "://" in damaged:
+            source = replace(home, database=checked_database(damaged, "a URL given as SOURCE"))
+        _salvage(source, Home(Path(folder).absolute()), as_json)
+        return 0
     if folder is None and verify and home.database and not restore:
         _verify_shared(home, as_json)
         return 0
@@ -61,32 +84,33 @@ def main(home: Home, folder: str | None, verify: bool, restore: bool, as_json: b
         return surviving_a_crash(other, lambda: _restore(other, home, as_json))
     if verify:
         return surviving_a_crash(other, lambda: verify_folder(other, as_json, str(other.path)))
-    return surviving_a_crash(home, lambda: _report_copy(home, other, *_back_up(home, other), as_json))
+    return surviving_a_crash(home, lambda: _back_up(home, other, as_json))
 
 
-def _report_copy(home: Home, copy: Home, copied: int, store_id: str, as_json: bool) -> None:
+def _report(copy: "Copy", folder: Home | None, text: str, as_json: bool, **more: object) -> None:
     if as_json:
-        print_json({"folder": str(copy.path), "bytes": copied, "store_id": store_id})
+        place = {"folder": str(folder.path)} if folder else {}
+        print_json({**place, "bytes": copy.size, "store_id": copy.store_id, **more})
     else:
-        check = copy.command("esbackup", "--verify", copy.path)
-        say(f"Copied {size(copied)} to {copy.path}. Check it: {check}")
-    if not home.system and (home.path / "systems").is_dir():
-        note("Systems made with -M are not in this copy; back each up with its own -M.")
+        say(text)
+    if copy.damaged:
+        note(f"The store has {counted(copy.damaged, 'damaged row')}, and so has the copy.")
 
 
-def _copy(snapshot: Snapshot, total: int, target: "Target") -> tuple[int, str]:
-    """Returns the bytes copied, and the copy's store id."""
-    from eventservice.admin.copying import Copy
+def _copy(snapshot: Snapshot, total: int, target: "Target") -> "Copy":
+    from eventservice.admin.copying import Copy, rows_of
 
-    copy, amounts = Copy(target), []
+    copy = Copy(target)
 
     def take(batch: "Batch") -> None:
-        amounts.append(copy.add(batch))
-        advance(amounts[-1])
+        before = copy.size
+        copy.add(rows_of(batch))
+        advance(copy.size - before)
 
     with progress("Copying", total or None) as advance:
         snapshot(take)
-        return sum(amounts), copy.seal()
+        copy.seal()
+    return copy
 
 
 @contextmanager
@@ -104,19 +128,24 @@ def _source(home: Home) -> Iterator[tuple[Snapshot, int]]:
             yield lambda emit: admin.snapshot(emit=emit), admin.status()["stored_bytes"]
 
 
-def _back_up(home: Home, target: Home) -> tuple[int, str]:
-    from eventservice.store import open_store
-
+def _check_empty(target: Home) -> None:
     if target.path.exists() and (not target.path.is_dir() or any(target.path.iterdir())):
         raise CommandError(f"{target.path} is not an empty folder; name a new or empty one")
-    with _source(home) as source:
-        target.create()
-        lock = target.lock("store")
-        if not lock or target.store.exists():
-            raise CommandError(f"another process is writing to {target.path}; name another folder")
+
+
+@contextmanager
+def _new_store(target: Home) -> Iterator["DurableStore"]:
+    """It is removed again unless the block ends well."""
+    from eventservice.store import open_store
+
+    target.create()
+    lock = target.lock("store")
+    if not lock or target.store.exists():
+        raise CommandError(f"another process is writing to {target.path}; name another folder")
+    with lock:
         try:
             with closing(open_store(target, on_lost=lambda: None)) as store:
-                return _copy(*source, store)
+                yield store
         except BaseException as error:
             shutil.rmtree(target.store, ignore_errors=True)
             Path(lock.name).unlink()
@@ -126,15 +155,64 @@ def _back_up(home: Home, target: Home) -> tuple[int, str]:
             raise
 
 
+def _copy_to_folder(home: Home, target: Home) -> "Copy":
+    _check_empty(target)
+    with _source(home) as source, _new_store(target) as store:
+        return _copy(*source, store)
+
+
+def _back_up(home: Home, target: Home, as_json: bool) -> None:
+    copy = _copy_to_folder(home, target)
+    check = target.command("esbackup", "--verify", target.path)
+    _report(copy, target, f"Copied {size(copy.size)} to {target.path}. Check it: {check}", as_json)
+    if not home.system and (home.path / "systems").is_dir():
+        note("Systems made with -M are not in this copy; back each up with its own -M.")
+
+
 def _back_up_to_database(home: Home, target: Home, as_json: bool) -> None:
     from eventservice.store.postgres.filling import filling
 
     with _source(home) as source, filling(target.database, target.system) as store:
-        copied, store_id = _copy(*source, store)
-    if as_json:
-        print_json({"bytes": copied, "store_id": store_id})
+        copy = _copy(*source, store)
+    text = f"Copied {size(copy.size)} to PostgreSQL. To serve the copy, set ES_STORE to that URL."
+    _report(copy, None, text, as_json)
+
+
+@contextmanager
+def _remains(source: Home) -> Iterator[tuple[Iterable[tuple[bytes, bytes]], list[str]]]:
+    """The rows that can be read, and a list that gets what is wrong with the files as they are read."""
+    if source.database:
+        from eventservice.store.postgres.candidate import Candidate
+        from eventservice.store.postgres.store import snapshot
+
+        with closing(Candidate(source.database, source.system)) as candidate:
+            yield snapshot(source.database, candidate.system), []
     else:
-        say(f"Copied {size(copied)} to PostgreSQL. To serve the copy, set ES_STORE to that URL.")
+        from eventservice.store.salvage import Remains
+
+        with stopped_store(source, "stop its service first"):
+            remains = Remains(source.store)
+            yield remains.rows(), remains.problems
+
+
+def _salvage(source: Home, target: Home, as_json: bool) -> None:
+    from eventservice.admin.repair import salvage
+
+    _check_empty(target)
+    with (
+        _remains(source) as (rows, problems),
+        _new_store(target) as store,
+        progress("Salvaging", None) as advance,
+    ):
+        copy, losses = salvage(reporting(rows, advance), store)
+        if not copy.size:
+            raise CommandError("no row of the store can be read; check SOURCE, or restore a backup")
+    general = [*problems, *losses.pop("", [])]
+    lines = [f"{name}: {line}" for name, found in {"The store": general, **losses}.items() for line in found]
+    for line in () if as_json else lines or ["No damage was found."]:
+        say(line)
+    text = f"Copied {size(copy.size)} to {target.path}, which works as ES_HOME."
+    _report(copy, target, text, as_json, problems=general, lost=losses)
 
 
 def _restore(source: Home, home: Home, as_json: bool) -> None:
@@ -143,18 +221,17 @@ def _restore(source: Home, home: Home, as_json: bool) -> None:
 
     with audited(source) as (service, problems):
         if problems:
-            raise CommandError(
-                f"the store in {source.path} is damaged: {problems[0]}; restore another backup"
-            )
+            raise CommandError(f"the store in {source.path} is damaged: {problems[0]}; {DAMAGE_CURE}")
         with filling(home.database, home.system) as target:
             snapshot = partial(emit_in_batches, service.store.snapshot())
-            copied, store_id = _copy(snapshot, service.broker.disk.used, target)
-    if as_json:
-        print_json({"folder": str(source.path), "bytes": copied, "store_id": store_id})
-    else:
-        say(
-            f"Copied {size(copied)} from {source.path} to PostgreSQL. Start a node: {home.command('esstart')}"
-        )
+            copy = _copy(snapshot, service.broker.disk.used, target)
+    start = home.command("esstart")
+    _report(
+        copy,
+        source,
+        f"Copied {size(copy.size)} from {source.path} to PostgreSQL. Start a node: {start}",
+        as_json,
+    )
 
 
 def _verify_shared(home: Home, as_json: bool) -> None:
@@ -162,5 +239,5 @@ def _verify_shared(home: Home, as_json: bool) -> None:
     home.create()
     with TemporaryDirectory(dir=home.path, prefix="verify-") as folder:
         copy = Home(Path(folder))
-        _back_up(home, copy)
+        _copy_to_folder(home, copy)
         verify_folder(copy, as_json, "PostgreSQL")

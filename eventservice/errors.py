@@ -6,6 +6,8 @@ INTERSTAGE = 0x464A0100
 INTERSTAGE_ALTERNATE = 0x464A0900
 OURS = 0x45530000  # "ES"
 
+DAMAGE_CURE = "restore a backup, or copy what can be read with esbackup --salvage SOURCE DIR"
+
 
 class Cause(Enum):
     """Name = system exception, minor code, meaning, cure. ES.idl declares each as MINOR_<name>."""

@@ -5,10 +5,10 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from eventservice.admin.access import open_service
-from eventservice.errors import CommandError
+from eventservice.errors import DAMAGE_CURE, CommandError
 from eventservice.home import Home
 from eventservice_commands.shared.output import counted, print_json, progress, say
 
@@ -16,21 +16,30 @@ if TYPE_CHECKING:
     from eventservice.service.api import Service
 
 
+def stopped_store(home: Home, cure: str) -> BinaryIO:
+    """The lock of a folder's store. `cure` is for a store that is in use."""
+    if not home.store.is_dir() or not any(home.store.iterdir()):
+        raise CommandError(f"there is no store in {home.path}; name a state folder, or a copy of one")
+    lock = None if home.holder("service") else home.lock("store")
+    if not lock:
+        raise CommandError(f"the store in {home.path} is in use; {cure}")
+    return lock
+
+
 @contextmanager
 def audited(home: Home) -> Iterator[tuple["Service", list[str]]]:
     from eventservice.admin.audit import audit
     from eventservice_commands.shared import payloads
 
-    if not home.store.is_dir() or not any(home.store.iterdir()):
-        raise CommandError(f"there is no store in {home.path}; name a state folder, or a copy of one")
-    lock = None if home.holder("service") else home.lock("store")
-    if not lock:
-        raise CommandError(f"the store in {home.path} is in use; stop its service, or verify a copy")
-    with lock, open_service(home, must_exist=True) as service:
+    with (
+        stopped_store(home, "stop its service, or verify a copy"),
+        open_service(home, must_exist=True) as service,
+    ):
         broker = service.broker
         payloads.start_reader(broker.record.stored_codeset)
         with progress("Checking", broker.disk.used or None) as advance:
-            problems = audit(broker, _reporting(service.store.snapshot(), advance), payloads.is_readable)
+            rows = reporting(service.store.snapshot(), advance)
+            problems = service.store.check_files() or audit(broker, rows, payloads.is_readable)
         yield service, problems
 
 
@@ -44,7 +53,7 @@ def verify_folder(home: Home, as_json: bool, name: str) -> None:
         for problem in problems:
             say(problem)
     if problems:
-        raise CommandError(f"the store in {name} is damaged; restore another backup")
+        raise CommandError(f"the store in {name} is damaged; {DAMAGE_CURE}")
     if not as_json:
         say(
             f"{name} matches its ledgers: {counted(len(ledgers), 'channel')}, "
@@ -52,7 +61,7 @@ def verify_folder(home: Home, as_json: bool, name: str) -> None:
         )
 
 
-def _reporting(
+def reporting(
     rows: Iterable[tuple[bytes, bytes]], advance: Callable[[int], None]
 ) -> Iterator[tuple[bytes, bytes]]:
     for key, value in rows:
@@ -74,7 +83,7 @@ def surviving_a_crash(home: Home, work: Callable[[], None]) -> int:
         signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
-        raise CommandError(f"the store in {home.path} is damaged: its pages cannot be read; restore a backup")
+        raise CommandError(f"the store in {home.path} is damaged: its pages cannot be read; {DAMAGE_CURE}")
     if status < 0:
         raise CommandError(f"its work was ended by {signal.Signals(-status).name}; try again")
     return status

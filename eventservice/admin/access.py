@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from eventservice.admin.operators import logged_call
 from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS, Call, Connection
-from eventservice.errors import CommandError, Refused
+from eventservice.errors import DAMAGE_CURE, CommandError, Refused
 from eventservice.home import Home
 
 if TYPE_CHECKING:
@@ -96,4 +96,4 @@ def store_failure(home: Home, error: BaseException) -> CommandError:
     """Report the root cause: the outer error only tells a client to call again."""
     while error.__cause__:
         error = error.__cause__
-    return CommandError(f"the store in {home.path} failed ({error}); if it is damaged, restore a backup")
+    return CommandError(f"the store in {home.path} failed ({error}); if it is damaged, {DAMAGE_CURE}")

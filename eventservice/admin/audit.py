@@ -14,7 +14,7 @@ from eventservice.core.event import SMALL_PAYLOAD, Delivery
 from eventservice.core.ledger import DEAD, QUEUED, STATES, RefCount
 from eventservice.core.quota import ROW_BYTES
 from eventservice.core.records import ProxyRecord
-from eventservice.core.schema import BULK, DEAD_LETTERS, RECORDS, REFCOUNT_ROW, u64
+from eventservice.core.schema import BULK, DEAD_LETTERS, RECORDS, REFCOUNT_ROW, is_sound, u64
 
 _BULK_PREFIX = len(BULK) + 4
 
@@ -56,11 +56,15 @@ class _ChannelAudit:
         self._states: Counter[int] = Counter()
         self._totals: Counter[str] = Counter()
         self._size = 0
+        self._damaged_rows = 0
         self._bad_rows = 0
         self._bad_payloads = 0
 
     def enter(self, key: bytes, row: bytes) -> None:
         kind, rest = key[_BULK_PREFIX : _BULK_PREFIX + 1], key[_BULK_PREFIX + 1 :]
+        if not is_sound(row):
+            self._damaged_rows += 1
+            return
         try:
             match kind:
                 case b"q":
@@ -106,7 +110,8 @@ class _ChannelAudit:
             self._tally("copies", -1, delivery.id, delivery.size, state)
         else:
             self._count_event(delivery.id, delivery.size, state, inline=inline)
-        if inline:
+        self._damaged_rows += delivery.damaged
+        if inline and not delivery.damaged:
             payload = delivery.payload or b""
             self._bad_payloads += len(payload) != delivery.size or not self._readable(payload)
 
@@ -125,7 +130,7 @@ class _ChannelAudit:
 
     def problems(self) -> list[str]:
         ledger = self.channel.ledger
-        found = []
+        found = [f"{self._damaged_rows} rows are damaged"] if self._damaged_rows else []
         if ledger.accepted != sum(ledger.counts):
             found.append(f"the ledger has {ledger.accepted} accepted and accounts for {sum(ledger.counts)}")
         for state in (QUEUED, DEAD):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from eventservice.admin.base import Json, Part, Steps, streamed, unlocked
 from eventservice.core.channel import Channel
-from eventservice.core.event import PLAIN_RANK, Delivery
+from eventservice.core.event import DAMAGED_REASON, PLAIN_RANK, Delivery
 from eventservice.core.ledger import REMOVED
 from eventservice.core.queue import Queue
 from eventservice.core.schema import POSITION, SCHEDULED
@@ -37,9 +37,10 @@ class Browsing(Part):
             try:
                 rows = [_describe(channel, queue, delivery, contents) for delivery in page[:left]]
             except LookupError:
-                if page[0].key not in queue.in_flight:
-                    raise
-                continue  # the write that consumes it has removed its payload
+                if page[0].key in queue.in_flight:
+                    continue  # the write that consumes it has removed its payload
+                page[0].damaged, page[0].reason = True, DAMAGED_REASON
+                rows = [_describe(channel, queue, each, contents) for each in page[:left]]
             yield rows or None
             if len(rows) < len(page):
                 return True
@@ -138,7 +139,9 @@ def _describe(channel: Channel, queue: Queue, delivery: Delivery, contents: bool
         "failures": delivery.failures,
         "reason": delivery.reason,
     }
-    if contents:
+    if contents and delivery.damaged:
+        row |= {"payload": "", "checkpoint": ""}
+    elif contents:
         row |= {
             "payload": channel.payloads([delivery])[0].hex(),
             "checkpoint": channel.checkpoints([delivery])[0].hex(),

@@ -11,8 +11,8 @@ from typing import Protocol
 
 from eventservice.admin.base import Emit, Part, unlocked
 from eventservice.core.records import ServiceRecord
-from eventservice.core.schema import SERVICE_KEY, Rows
-from eventservice.errors import Damaged
+from eventservice.core.schema import SERVICE_KEY, Rows, is_sound
+from eventservice.errors import DAMAGE_CURE, CommandError, Damaged
 
 BATCH_BYTES = 2 << 20  # small enough that encoding one does not hold the service's other threads up
 WRITE_BYTES = 16 << 20
@@ -35,6 +35,12 @@ def emit_in_batches(rows: Iterable[tuple[bytes, bytes]], emit: Emit) -> None:
     emit(batch)
 
 
+def rows_of(batch: Batch) -> list[tuple[bytes, bytes]]:
+    return [
+        (b64decode(key), (Damaged if damaged else bytes)(b64decode(value))) for key, value, damaged in batch
+    ]
+
+
 class Copying(Part):
     @unlocked
     def snapshot(self, *, emit: Emit) -> None:
@@ -50,26 +56,38 @@ class Copy:
     """Fills an empty store, which every command and the service refuse until `seal` has returned."""
 
     def __init__(self, target: Target) -> None:
+        self.store_id = secrets.token_hex(8)  # keeps its database branches apart from the original's
+        self.size = 0
+        self.damaged = 0  # rows
         self._target = target
         self._rows: Rows = {}
-        self._unwritten = 0
-        self._service_row = b""
+        self._written = 0
+        self._service_row: bytes | None = None
         target.write({UNFINISHED_KEY: b""}, grows=True)
 
-    def add(self, batch: Batch) -> int:
-        """Returns the bytes taken."""
-        rows = {b64decode(key): (Damaged if bad else bytes)(b64decode(value)) for key, value, bad in batch}
-        size = sum(map(len, rows)) + sum(map(len, rows.values()))
-        self._service_row = rows.pop(SERVICE_KEY, self._service_row)
-        self._rows.update(rows)
-        self._unwritten += size
-        if self._unwritten >= WRITE_BYTES:
-            self._target.write(self._rows, grows=True)
-            self._rows, self._unwritten = {}, 0
-        return size
+    def add(self, rows: Iterable[tuple[bytes, bytes]]) -> None:
+        for key, value in rows:
+            self.size += len(key) + len(value)
+            self.damaged += isinstance(value, Damaged)
+            if key == SERVICE_KEY:
+                self._service_row = value
+            else:
+                self._rows[key] = value
+            if self.size - self._written >= WRITE_BYTES:
+                self.flush()
 
-    def seal(self) -> str:
-        """Returns the copy's own store id, which keeps its database branches apart from the original's."""
-        record = replace(ServiceRecord.decode(self._service_row), store_id=secrets.token_hex(8))
-        self._target.write(self._rows | {UNFINISHED_KEY: None, SERVICE_KEY: record.encode()}, grows=True)
-        return record.store_id
+    def flush(self) -> None:
+        self._target.write(self._rows, grows=True)
+        self._rows, self._written = {}, self.size
+
+    @property
+    def service_record(self) -> ServiceRecord | None:
+        return ServiceRecord.decode(self._service_row) if is_sound(self._service_row) else None
+
+    def seal(self, record: ServiceRecord | None = None) -> None:
+        """`record` replaces the one that was added."""
+        if not (record := record or self.service_record):
+            raise CommandError(f"the store is damaged: its settings cannot be read; {DAMAGE_CURE}")
+        row = replace(record, store_id=self.store_id).encode()
+        self._rows |= {UNFINISHED_KEY: None, SERVICE_KEY: row}
+        self.flush()

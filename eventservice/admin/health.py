@@ -62,6 +62,9 @@ class Health:
         """Empty when all is well."""
         if self._service.broker.runtime.stopping:
             return Cause.SERVICE_STOPPING.meaning
+        for channel in list(self._service.broker.channels.values()):
+            if channel.has_damaged_letters and channel.dead_letters.length:
+                return f"{channel.path} has damaged events among its dead letters"
         problem = self._probed.get()
         return f"the store has not committed within {TIMEOUT_SECONDS} s" if problem is None else problem
 

@@ -57,6 +57,7 @@ class ChannelDelta:
                     self._publish(event)
         if not channel.persistent:
             return
+        self._size = max(self._size, 0)  # the size of a damaged event is a guess
         rows[channel.keys.ledger] = LEDGER_ROW.pack(self._next_id, self._accepted, self._size, *self._counts)
         for event_id, refcount in self._refcounts.items():
             row = REFCOUNT_ROW.pack(refcount.queued, refcount.dead, refcount.outcome)
@@ -177,7 +178,10 @@ class ChannelDelta:
                     unread = [d.id for d in deliveries if d.shared and d.id not in self._refcounts]
                     self._refcounts |= channel.refcounts(unread)
                 before, after = (delivery.refcount or self._refcounts[delivery.id]).move(before, after)
-            counts[before] -= 1
+            if counts[before]:
+                counts[before] -= 1
+            else:  # damage hid that it was shared, so its event has been counted twice
+                self._accepted += 1
             counts[after] += 1
             if after > DEAD:
                 self._size -= delivery.size + quota.event_bytes
@@ -193,7 +197,7 @@ class ChannelDelta:
             if delivery.shared:
                 if not delivery.refcount:
                     (row,) = channel.store.get_many([channel.keys.refcounts + u64(delivery.id)])
-                    self._refcounts[delivery.id] = RefCount(*REFCOUNT_ROW.unpack(row)) if row else RefCount(0)
+                    self._refcounts |= channel.refcounts([delivery.id]) if row else {delivery.id: RefCount(0)}
                 refcount = delivery.refcount or self._refcounts[delivery.id]
                 before = QUEUED if refcount.queued else DEAD if refcount.dead else refcount.outcome
                 refcount.queued += 1

@@ -33,7 +33,7 @@ from eventservice.core.schema import SERVICE_KEY, Rows, Store, rows_under, u32
 from eventservice.core.session import Sessions
 from eventservice.core.settings import DEFAULTS, Limits, Network, Values, check_exposure, networks
 from eventservice.core.timers import Timer, Timers
-from eventservice.errors import Cause, CommandError, NoSuchChannel, Refused, UsageError
+from eventservice.errors import DAMAGE_CURE, Cause, CommandError, NoSuchChannel, Refused, UsageError
 
 MAX_NAME_BYTES = 64
 MAX_FACTORY_NAME_BYTES = 255
@@ -47,7 +47,7 @@ def holds_a_system(store: Store) -> bool:
     if store.get_many([SERVICE_KEY]) != [None]:
         return True
     if store.scan(b"\0", b"\xff", 1):
-        raise CommandError("the store is damaged or is not an event store; restore a backup")
+        raise CommandError(f"the store is damaged or is not an event store; {DAMAGE_CURE}")
     return False
 
 
@@ -133,12 +133,14 @@ class Broker:
         try:
             self._load_records()
         except (ValueError, TypeError, LookupError, struct.error) as error:
-            raise CommandError(f"the store has a damaged record ({error}); restore a backup") from error
+            raise CommandError(f"the store has a damaged record ({error}); {DAMAGE_CURE}") from error
         self.runtime.notices.clear()
 
     def _load_records(self) -> None:
         parts: list[tuple[bytes, int, bytes, bytes]] = []
         for key, row in rows_under(self._store, schema.RECORDS):
+            if not schema.is_sound(row) and key != schema.PROBE_KEY:
+                raise ValueError(f"{key!r} fails its checksum")
             if key.startswith(schema.CHANNELS) and (part := key[_CHANNEL_KEY_SIZE:]):
                 parts.append(
                     (part[:1], int.from_bytes(key[len(schema.CHANNELS) : _CHANNEL_KEY_SIZE]), part, row)
@@ -176,6 +178,7 @@ class Broker:
             elif kind == b"q":
                 channel.load_queue(int.from_bytes(part[1:]), int.from_bytes(row))
         for clients in self.clients.values():
+            clients.channel.check_counts()
             clients.channel.configure(clients.channel.limits)
             for admin in clients.admins.values():
                 admin.refilter()

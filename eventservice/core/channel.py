@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from eventservice import log
 from eventservice.core.backoff import Backoff
 from eventservice.core.commit import Commit, Move, Runtime
-from eventservice.core.event import Delivery, PendingEvent
-from eventservice.core.ledger import DISCARDED, EXPIRED, QUEUED, REMOVED, Ledger, RefCount
+from eventservice.core.event import DAMAGED_REASON, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent
+from eventservice.core.ledger import DEAD, DISCARDED, EXPIRED, QUEUED, REMOVED, Ledger, RefCount
 from eventservice.core.queue import Queue
 from eventservice.core.quota import Quota
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord
@@ -28,6 +28,8 @@ from eventservice.core.schema import (
     BY_DISCARD,
     BY_EXPIRY,
     DEAD_LETTERS,
+    DELIVERY_ROW,
+    POSITION,
     REFCOUNT_ROW,
     SCHEDULED,
     SHARED,
@@ -35,6 +37,7 @@ from eventservice.core.schema import (
     Rows,
     Store,
     end_of,
+    is_sound,
     u64,
 )
 from eventservice.core.settings import Limits
@@ -43,6 +46,7 @@ from eventservice.errors import Cause, Refused
 
 PER_TURN = 1000  # deliveries or keys that a timer deals with before other callers get the lock
 DISCARDS_PER_TURN = 20_000  # more than a large batch, or its supplier could outrun the bound
+UNKNOWN_COUNT = 1 << 30
 TIDY_SECONDS = 0.5  # the least time between looks for expired events and keys
 
 
@@ -87,6 +91,8 @@ class Channel:
         self.checks_callers = False  # whether each call's address matters
         self.filling = False  # as of the last review of the pressure
         self.removing = self.removed = False
+        self.has_damaged_letters = False  # made by this process
+        self._missing_found = 0
         self.tidy_timer = Timer(runtime.timers, self._tidy)
         self.schedule_timer = Timer(runtime.timers, self._release_due)
         self._routes: dict[int, Route] = {}
@@ -134,7 +140,7 @@ class Channel:
     # ---- Subscriptions ----
 
     def _new_queue(self, queue_id: int) -> Queue:
-        return Queue(queue_id, self.keys, self.store, self.ledger, persistent=self.persistent)
+        return Queue(queue_id, self.keys, self.store, self.ledger, self._stand_in, persistent=self.persistent)
 
     def subscribe(self, queue_id: int) -> Queue:
         """The caller then sets the queue's route."""
@@ -167,6 +173,15 @@ class Channel:
         if queue is None:
             self.abandon(queue := self._new_queue(queue_id))
         queue.load(length)
+
+    def check_counts(self) -> None:
+        """Call this after loading. Events whose ledger or length has vanished would never be read."""
+        holds_events = bool(self.ledger.counts[QUEUED] or self.ledger.counts[DEAD])
+        for queue in self.all_queues():
+            if queue.length and not self.ledger.accepted:
+                raise ValueError(f"the ledger of {self.path} is missing")
+            if holds_events and not queue.length and self.store.scan(queue.prefix, end_of(queue.prefix), 1):
+                raise ValueError(f"the length of a queue of {self.path} is missing")
 
     def all_queues(self) -> list[Queue]:
         return [self.dead_letters, *self.queues.values(), *self.scheduled.values(), *self.abandoned.values()]
@@ -293,8 +308,11 @@ class Channel:
         payloads = list(map(attrgetter("payload"), deliveries))
         if None not in payloads:
             return payloads
-        stored = iter(self._read([self.keys.payloads + u64(d.id) for d in deliveries if d.payload is None]))
-        return [next(stored) if payload is None else payload for payload in payloads]
+        for place, each in enumerate(deliveries):
+            if each.payload is None:
+                payloads[place] = each.loaded or self._read([self.keys.payloads + u64(each.id)])[0]
+                each.loaded = None
+        return payloads
 
     def checkpoints(self, deliveries: Sequence[Delivery]) -> list[bytes]:
         """Empty for those that have none."""
@@ -306,17 +324,85 @@ class Channel:
         return found
 
     def refcounts(self, event_ids: Sequence[int]) -> dict[int, RefCount]:
-        rows = self._read([self.keys.refcounts + u64(each) for each in event_ids]) if event_ids else ()
-        return {each: RefCount(*REFCOUNT_ROW.unpack(row)) for each, row in zip(event_ids, rows, strict=True)}
+        rows = (
+            self.store.get_many([self.keys.refcounts + u64(each) for each in event_ids]) if event_ids else ()
+        )
+        found = {}
+        for event_id, row in zip(event_ids, rows, strict=True):
+            if is_sound(row):
+                found[event_id] = RefCount(*REFCOUNT_ROW.unpack(row))
+            else:  # other subscribers may still need the payload, so it is never freed
+                self.report_damage("the count of an event's subscribers", event=event_id)
+                found[event_id] = RefCount(UNKNOWN_COUNT, UNKNOWN_COUNT)
+        return found
 
     def remembers(self, key: bytes) -> bool:
         return self.store.get_many([self.keys.remembered + key])[0] is not None
 
     def _read(self, keys: list[bytes]) -> list[bytes]:
-        rows = [row for row in self.store.get_many(keys) if row is not None]
+        rows = [row for row in self.store.get_many(keys) if is_sound(row)]
         if len(rows) != len(keys):
             raise LookupError(f"the store has lost a row of {self.path}; check it with esbackup --verify")
         return rows
+
+    # ---- Damage ----
+
+    def without_damaged(self, queue: Queue, taken: list[Delivery]) -> list[Delivery]:
+        """Read the stored parts of in-flight deliveries. Those that are not sound become dead letters."""
+        unread = [each for each in taken if each.payload is None and not each.damaged]
+        rows = self.store.get_many([self.keys.payloads + u64(each.id) for each in unread]) if unread else ()
+        for each, row in zip(unread, rows, strict=True):
+            each.loaded, each.damaged = (row, False) if is_sound(row) else (None, True)
+        for each in taken:
+            if each.checkpoint_size:
+                each.damaged |= not is_sound(
+                    *self.store.get_many([self.keys.checkpoint(each.origin, each.id)])
+                )
+        if damaged := [each for each in taken if each.damaged]:
+            self._quarantine(queue, damaged)
+            return [each for each in taken if not each.damaged]
+        return taken
+
+    def account_for_missing(self, queue: Queue) -> None:
+        """Make a dead letter, with the id 0, for each delivery whose row has vanished."""
+        missing = []
+        for _ in range(min(queue.missing, PER_TURN)):
+            self._missing_found += 1
+            key = queue.prefix + b"missing" + POSITION.pack(PLAIN_RANK, self._missing_found)
+            missing.append(Delivery(key, 0, 0, self.runtime.wall(), False, queue.id, None))
+        queue.take(missing)
+        self._quarantine(queue, missing)
+
+    def _quarantine(self, queue: Queue, deliveries: Sequence[Delivery]) -> None:
+        for each in deliveries:
+            each.damaged, each.reason, each.loaded = True, DAMAGED_REASON, None
+        self.has_damaged_letters = True
+        self.report_damage("events", event=deliveries[0].id, count=len(deliveries))
+        self.runtime.defer(self.moving(Move(queue, deliveries, self.dead_letters)))
+
+    def _stand_in(self, queue_id: int, key: bytes, row: bytes) -> Delivery:
+        """No field of a damaged row can be trusted. Unless the event has been moved, its id is in the key."""
+        event_id, origin = int.from_bytes(key[-8:]), queue_id & ~SCHEDULED
+        payload, refcount, checkpoint = self.store.get_many(
+            [
+                self.keys.payloads + key[-8:],
+                self.keys.refcounts + key[-8:],
+                self.keys.checkpoint(origin, event_id),
+            ]
+        )
+        size = len(payload) if payload else min(len(row[DELIVERY_ROW.size :]), SMALL_PAYLOAD)
+        delivery = Delivery(key, event_id, size, self.runtime.wall(), refcount is not None, origin, None)
+        delivery.damaged, delivery.reason, delivery.checkpoint_size = (
+            True,
+            DAMAGED_REASON,
+            len(checkpoint or b""),
+        )
+        delivery.rank = PLAIN_RANK if queue_id & SCHEDULED else 0
+        return delivery
+
+    def report_damage(self, what: str, **fields: object) -> None:
+        cure = "check the disk; esbackup --salvage copies all that can be read, and rebuilds the ledgers"
+        log.error("damaged", channel=self.path, what=what, **fields, cure=cure)
 
     # ---- Ending and moving events that no consumer has ----
 
@@ -409,7 +495,9 @@ class Channel:
         if not count:
             return max(times[0], wall + TIDY_SECONDS) if times else NEVER
         commit = Commit({}, self.id)
-        commit.expired_keys = rows[:count]
+        commit.expired_keys = [
+            (key, self.keys.remembered + key[len(prefix) + 8 :]) for key, _ in rows[:count]
+        ]
         self.runtime.defer(commit)
         return wall if count == PER_TURN else wall + TIDY_SECONDS
 

@@ -21,7 +21,7 @@ from eventservice.core.records import (
     Role,
     new_key,
 )
-from eventservice.core.schema import Rows, end_of, rows_under
+from eventservice.core.schema import Rows, end_of, is_sound, rows_under
 from eventservice.core.timers import Timer
 from eventservice.core.transaction import IDLE, OpenTransactions
 from eventservice.errors import AlreadyConnected, Cause, Refused
@@ -97,7 +97,8 @@ class Clients:
         for proxy in list(self.proxies.values()):
             self._unload(proxy, tell_client=channel.limits.discon)
         for _, row in rows_under(channel.store, channel.keys.dormant("")) if channel.limits.discon else ():
-            self._runtime.notices.append(("proxy_closed", channel, ProxyRecord.decode(row)))
+            if is_sound(row):
+                self._runtime.notices.append(("proxy_closed", channel, ProxyRecord.decode(row)))
         self._directory.transactions.abort_on(channel)
         for admin in self.admins.values():
             admin.release_filters()
@@ -327,7 +328,11 @@ class Clients:
         prefix, anywhere = channel.keys.dormant(""), channel.keys.dormant(new_key(channel.record))
         rows = channel.store.scan(anywhere, end_of(prefix), 8 * added) if added else []
         rows += channel.store.scan(prefix, anywhere, 8 * added - len(rows)) if len(rows) < 8 * added else []
-        return {key: None for key, row in rows if 0 < ProxyRecord.decode(row).dormant_since <= before}
+        return {
+            key: None
+            for key, row in rows
+            if is_sound(row) and 0 < ProxyRecord.decode(row).dormant_since <= before
+        }
 
     def _write_bulk(self, bulk: Rows, records: Rows) -> None:
         self.channel.save_parts(bulk | records)
@@ -336,7 +341,9 @@ class Clients:
 
     def dormant_record(self, key: str) -> ProxyRecord:
         (row,) = self.channel.store.get_many([self.channel.keys.dormant(key[:100])])
-        if row is None:
+        if not is_sound(row):
+            if row is not None:
+                self.channel.report_damage("a dormant client")
             raise Refused(Cause.NO_SUCH_OBJECT)
         return replace(ProxyRecord.decode(row), dormant_since=0)
 

@@ -58,6 +58,8 @@ class Consumer:
             self.backoff = Backoff(self.queue, self._timers, in_order=False)
 
     def _passes(self, test: Test, delivery: Delivery) -> bool:
+        if delivery.damaged:
+            return True  # taking it makes it a dead letter
         try:
             (payload,) = self.channel.payloads([delivery])
         except LookupError:
@@ -100,7 +102,7 @@ class Consumer:
         if reserved:
             self._reserved = None
             simple = max_events == 1 and not (peek or self.selector or channel.limits.ltime or queue.indexed)
-            if simple and not queue.has_ready_before(reserved.key):
+            if simple and reserved.is_whole and not queue.has_ready_before(reserved.key):
                 return [reserved]
             # No waiter is woken: it is taken again below, unless it has expired or been overtaken.
             if self.selector:
@@ -133,6 +135,11 @@ class Consumer:
 
         if expired:
             channel.runtime.defer(Commit({}, channel.id, [(queue, expired, EXPIRED)]))
+        if taken and not peek and channel.persistent:
+            taken = channel.without_damaged(queue, taken)
+            self.behind = self.behind or not taken
+        elif not taken and queue.missing:
+            channel.account_for_missing(queue)
         if reserved and reserved.key not in queue.in_flight:
             queue.wake()
         if not taken:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from eventservice.core.ledger import RefCount
-from eventservice.core.schema import DELIVERY_ROW, HAS_RANK, RETRY_ALONE, u64
+from eventservice.core.schema import DAMAGED, DELIVERY_ROW, HAS_RANK, RETRY_ALONE, u64
 
 SMALL_PAYLOAD = 1024  # up to this, a payload stays in memory with its delivery
 PLAIN_RANK = 1 << 63  # lower ranks go first
 NEWEST_FIRST = (1 << 64) - 1  # as a target's discard rank: use the sequence, reversed
+DAMAGED_REASON = "damaged"
 MAX_REASON = 500  # characters
 
 
@@ -39,8 +40,8 @@ class PendingEvent:
 
 class Delivery:
     __slots__ = (
-        "accepted_at", "checkpoint_size", "discard_rank", "expires_at", "failures", "id", "key", "origin",
-        "payload", "rank", "reason", "refcount", "retry_alone", "shared", "size",
+        "accepted_at", "checkpoint_size", "damaged", "discard_rank", "expires_at", "failures", "id", "key",
+        "loaded", "origin", "payload", "rank", "reason", "refcount", "retry_alone", "shared", "size",
     )  # fmt: skip
 
     def __init__(
@@ -62,17 +63,24 @@ class Delivery:
         self.reason = ""  # why its last delivery failed
         self.retry_alone = False  # it was in a batch that failed
         self.checkpoint_size = 0
+        self.loaded: bytes | None = None  # a stored payload, between its check and its use
+        self.damaged = False  # its contents are lost, so it can only be a dead letter
 
     @property
     def sequence(self) -> int:
         return int.from_bytes(self.key[-8:])
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it can be delivered with no read of the store."""
+        return self.payload is not None and not (self.checkpoint_size or self.damaged)
+
     def encode(self) -> bytes:
         reason = self.reason.encode(errors="replace")
+        flags = self.retry_alone | (self.rank and HAS_RANK) | (self.damaged and DAMAGED)
         row = DELIVERY_ROW.pack(
             self.id, self.size, self.accepted_at, self.expires_at, self.discard_rank, self.origin,
-            self.failures, self.checkpoint_size, self.retry_alone | (self.rank and HAS_RANK), self.shared,
-            len(reason),
+            self.failures, self.checkpoint_size, flags, self.shared, len(reason),
         )  # fmt: skip
         if self.rank:
             row += u64(self.rank)
@@ -94,5 +102,6 @@ class Delivery:
         delivery.failures = failures
         delivery.reason = row[reason_at:payload_at].decode()
         delivery.retry_alone = bool(flags & RETRY_ALONE)
+        delivery.damaged = bool(flags & DAMAGED)
         delivery.checkpoint_size = checkpoint_size
         return delivery

@@ -27,6 +27,7 @@ from eventservice.core.schema import (
     rows_under,
     u64,
 )
+from eventservice.errors import Damaged
 
 WINDOW = 256  # ready deliveries that a persistent queue keeps in memory
 
@@ -37,10 +38,20 @@ class Waiter(Protocol):
 
 class Queue:
     def __init__(
-        self, queue_id: int, keys: ChannelKeys, store: Store, ledger: Ledger, *, persistent: bool
+        self,
+        queue_id: int,
+        keys: ChannelKeys,
+        store: Store,
+        ledger: Ledger,
+        stand_in: Callable[[int, bytes, bytes], Delivery],
+        *,
+        persistent: bool,
     ) -> None:
+        """`stand_in` makes the delivery for a damaged row, from the queue's id, the key and the row."""
+        self._stand_in = stand_in
         self.id = queue_id
         self.prefix, self._index_prefix, self.length_key = keys.queue(queue_id)
+        self._key_size = len(self.prefix) + POSITION.size
         self._store = store
         self._ledger = ledger
         self._persistent = persistent
@@ -68,6 +79,12 @@ class Queue:
     @property
     def has_ready(self) -> bool:
         return self.length > len(self.in_flight) + len(self.delayed)
+
+    @property
+    def missing(self) -> int:
+        """How many deliveries the length counts that have no row. That shows once all rows have been read."""
+        known = len(self._ready) + len(self.in_flight) + len(self.delayed)
+        return self.length - known if self._horizon == self._end else 0
 
     # ---- Moving deliveries ----
 
@@ -150,7 +167,7 @@ class Queue:
         if known or key <= self._horizon:
             return known
         (row,) = self._store.get_many([key])
-        return Delivery.decode(key, row) if row and self._is_applied(key) else None
+        return self._decode(key, row) if row and self._is_applied(key) else None
 
     def has_ready_before(self, key: bytes) -> bool:
         """May be true when there is none."""
@@ -182,33 +199,39 @@ class Queue:
         """Deliveries that are not in flight, in the order of one index."""
         if self.indexed:
             for _, key in rows_under(self._store, self._index_prefix + index, page):
-                if key not in self.in_flight and (delivery := self.find(key)):
+                if type(key) is not Damaged and key not in self.in_flight and (delivery := self.find(key)):
                     yield delivery
 
     def index_keys(self, delivery: Delivery) -> list[bytes]:
-        """Indexes give a queue's other orders. A plain delivery is in none of them."""
-        rank, sequence = POSITION.unpack(delivery.key[-16:])
-        keys = []
-        if rank != PLAIN_RANK:
-            keys.append(self._index_prefix + BY_AGE + u64(sequence))
-        if delivery.expires_at:
-            keys.append(
-                self._index_prefix + BY_EXPIRY + POSITION.pack(int(delivery.expires_at * 1000), sequence)
-            )
-        if delivery.discard_rank:
-            keys.append(self._index_prefix + BY_DISCARD + POSITION.pack(delivery.discard_rank, sequence))
-        return keys
+        return index_keys(self._index_prefix, delivery)
 
     def _read(self, cursor: bytes, limit: int) -> tuple[list[Delivery], bytes]:
         """The ready deliveries among the next `limit` rows, and the key up to which the store was read."""
         rows = self._store.scan(cursor + b"\0", self._end, limit)
         page = [
-            Delivery.decode(key, row)
+            self._decode(key, row)
             for key, row in rows
             if key not in self.in_flight and key not in self.delayed and self._is_applied(key)
         ]
         return page, rows[-1][0] if len(rows) == limit else self._end
 
+    def _decode(self, key: bytes, row: bytes) -> Delivery:
+        return self._stand_in(self.id, key, row) if type(row) is Damaged else Delivery.decode(key, row)
+
     def _is_applied(self, key: bytes) -> bool:
         # A batch's rows can be read a moment before it is applied, which then puts them here itself.
-        return int.from_bytes(key[-8:]) < self._ledger.next_id
+        # Only a damaged key has another length.
+        return int.from_bytes(key[-8:]) < self._ledger.next_id and len(key) == self._key_size
+
+
+def index_keys(prefix: bytes, delivery: Delivery) -> list[bytes]:
+    """Indexes give a queue's other orders. A plain delivery is in none of them."""
+    rank, sequence = POSITION.unpack(delivery.key[-16:])
+    keys = []
+    if rank != PLAIN_RANK:
+        keys.append(prefix + BY_AGE + u64(sequence))
+    if delivery.expires_at:
+        keys.append(prefix + BY_EXPIRY + POSITION.pack(int(delivery.expires_at * 1000), sequence))
+    if delivery.discard_rank:
+        keys.append(prefix + BY_DISCARD + POSITION.pack(delivery.discard_rank, sequence))
+    return keys

@@ -22,7 +22,9 @@ Numbers are big-endian, so that they sort. Records are JSON. store/format.py say
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeGuard
+
+from eventservice.errors import Damaged
 
 Rows = dict[bytes, bytes | None]  # None deletes
 
@@ -53,7 +55,7 @@ REFCOUNT_ROW = struct.Struct(">IIB")  # queued, dead, outcome
 # event id, size, accepted at, expires at, discard rank, origin, failures, checkpoint size, flags, shared,
 # length of the reason
 DELIVERY_ROW = struct.Struct(">QIddQIIIB?H")
-RETRY_ALONE, HAS_RANK = 1, 2  # its flags; with HAS_RANK, eight bytes of rank follow it
+RETRY_ALONE, HAS_RANK, DAMAGED = 1, 2, 4  # its flags; with HAS_RANK, eight bytes of rank follow it
 
 
 class ChannelKeys:
@@ -94,7 +96,7 @@ def decision_key(name: str, epoch: int, number: int) -> bytes:
 
 
 class Store(Protocol):
-    """Reads may run beside one write. Failures are `Refused`.
+    """Reads may run beside one write. Failures are `Refused`. A value that fails its checksum is `Damaged`.
 
     After STORE_UNAVAILABLE or OUTCOME_UNKNOWN memory may no longer match the store, so the store refuses
     every later call and the service must load it again. Any other cause leaves the store whole and usable.
@@ -107,6 +109,10 @@ class Store(Protocol):
 
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         """All or nothing, and durable on return. Only a write that does not `grow` may use the reserve."""
+
+
+def is_sound(row: bytes | None) -> TypeGuard[bytes]:
+    return row is not None and type(row) is not Damaged
 
 
 def end_of(prefix: bytes) -> bytes:

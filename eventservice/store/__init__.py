@@ -12,6 +12,9 @@ class DurableStore(Store, Protocol):
     def snapshot(self) -> Iterator[tuple[bytes, bytes]]:
         """Every row as of one moment, in order, while writes go on."""
 
+    def check_files(self) -> list[str]:
+        """What is wrong with the structure that holds the rows. Writes wait meanwhile."""
+
     def disk_bytes(self) -> int: ...
 
     def close(self) -> None: ...

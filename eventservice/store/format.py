@@ -7,7 +7,7 @@ keep a store that the older release wrote under tests/store/.
 
 from zlib import crc32
 
-from eventservice.errors import CommandError, Damaged
+from eventservice.errors import DAMAGE_CURE, CommandError, Damaged
 
 FORMAT_VERSION = 2
 # ASCII digits with no checksum, so that every release can read it. Stores hide keys that start with this.
@@ -20,7 +20,7 @@ CHECKSUM_SIZE = 4
 def check_format(stored: bytes) -> int:
     """The version that the value of FORMAT_KEY names. Raises unless this release can read it."""
     if not stored.isdigit() or not int(stored):
-        raise CommandError("the store is damaged or is not an event store; restore a backup")
+        raise CommandError(f"the store is damaged or is not an event store; {DAMAGE_CURE}")
     if int(stored) > FORMAT_VERSION:
         raise CommandError(
             f"the store has format {int(stored)} and this release reads up to {FORMAT_VERSION}; "

@@ -25,7 +25,7 @@ from eventservice.errors import Cause, CommandError, Refused
 from eventservice.store import journal, status
 from eventservice.store.datafile import NO_ROOM, DamageError, DataFile, Row, rows_in
 from eventservice.store.pages import MAX_KEY_SIZE
-from eventservice.store.recovery import damage_message, recover
+from eventservice.store.recovery import check_all_pages, damage_message, recover
 from eventservice.store.rewriting import NewFile
 
 MAINTENANCE_SECONDS = 5.0
@@ -125,6 +125,10 @@ class LmdbStore:
             while self._snapshots:
                 self._snapshots.pop().abort()
 
+    def check_files(self) -> list[str]:
+        with self._writing:
+            return check_all_pages(self._data.path)
+
     def disk_bytes(self) -> int:
         return sum(file.stat().st_size for file in (self._data.path, self._folder / journal.FILE_NAME))
 
@@ -159,11 +163,6 @@ class LmdbStore:
                     if key not in self._pending:
                         insort(self._pending_keys, key)
                 self._pending.update(rows)
-
-    def clear(self, start: bytes, stop: bytes, limit: int) -> int:
-        rows = self.scan(start, stop, limit)
-        self.write(dict.fromkeys(key for key, _ in rows), grows=False)
-        return len(rows)
 
     def _fits(self, rows: int, size: int) -> bool:
         has_room = self._data.make_room(len(self._pending) + rows, self._pending_bytes + size)

@@ -23,8 +23,3 @@ class MemoryStore:
                 self._rows.pop(key, None)
             else:
                 self._rows[key] = value
-
-    def clear(self, start: bytes, stop: bytes, limit: int) -> int:
-        rows = self.scan(start, stop, limit)
-        self.write(dict.fromkeys(key for key, _ in rows), grows=False)
-        return len(rows)

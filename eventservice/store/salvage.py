@@ -27,7 +27,10 @@ class Remains:
         return b""
 
     def rows(self) -> Iterator[Row]:
-        with (self._folder / datafile.FILE_NAME).open("rb") as file:
+        path = self._folder / datafile.FILE_NAME
+        if not path.is_file():
+            raise CommandError(f"cannot read {path}: it is missing; restore a backup")
+        with path.open("rb") as file:
             meta, generation = self._newest_meta(file.fileno())
             recent = self._replay(generation) if self._sealed else {}
             tree = Tree(file.fileno(), meta)

@@ -12,7 +12,7 @@ import lmdb
 import pytest
 
 from eventservice.admin.access import open_admin
-from eventservice.admin.copying import Copy
+from eventservice.admin.copying import Copy, rows_of
 from eventservice.client import Keyed, connect
 from eventservice.core.ledger import CONSUMED, QUEUED, Ledger
 from eventservice.core.schema import BULK, CHANNELS, LEDGER_ROW, REFCOUNT_ROW, u32, u64
@@ -151,7 +151,9 @@ def test_a_copy_that_was_cut_off_is_refused(filled, tmp_path):
     target = Home(tmp_path / "copy")
     target.create()
     with opened(target) as store, open_admin(filled.home) as admin:
-        admin.snapshot(emit=Copy(store).add)
+        copy = Copy(store)
+        admin.snapshot(emit=lambda batch: copy.add(rows_of(batch)))
+        copy.flush()
     assert "damaged" in failure(filled, f"esbackup --verify {target.path}")
     assert "damaged" in failure(filled, "esstart", env=filled.env | {"ES_HOME": str(target.path)})
 

@@ -41,7 +41,7 @@ def reopen(request, tmp_path):
 
 
 def check_against_a_dict(store, history, start, stop, limit):
-    store.clear(*EVERYTHING, 10_000)
+    store.write(dict.fromkeys(dict(store.scan(*EVERYTHING, 10_000))), grows=False)
     model = {}
     for rows in history:
         store.write(rows, grows=True)
@@ -49,7 +49,7 @@ def check_against_a_dict(store, history, start, stop, limit):
         assert store.get_many([*rows, start, start]) == [model.get(key) for key in [*rows, start, start]]
     chosen = [row for row in sorted(model.items()) if start <= row[0] < stop][:limit]
     assert store.scan(start, stop, limit) == chosen
-    assert store.clear(start, stop, limit) == len(chosen)
+    store.write(dict.fromkeys(dict(chosen)), grows=False)
     assert store.scan(*EVERYTHING, 10_000) == sorted(model.items() - set(chosen))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from eventservice.core.records import ServiceRecord
 from eventservice.core.schema import SERVICE_KEY
-from eventservice.errors import CommandError, Damaged
+from eventservice.errors import DAMAGE_CURE, CommandError, Damaged
 from eventservice.store.format import FORMAT_KEY, check_format, unseal
 from eventservice.store.postgres.database import (
     LOCK_SPACE,
@@ -83,7 +83,7 @@ class Candidate:
         if not isinstance(row, Damaged):
             with suppress(ValueError, TypeError):
                 return ServiceRecord.decode(row)
-        raise CommandError("the store is damaged; restore a backup, or copy it with esbackup --salvage")
+        raise CommandError(f"the store is damaged; {DAMAGE_CURE}")
 
     def lock(self) -> bool:
         with promptly(self.connection):

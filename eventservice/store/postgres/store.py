@@ -124,13 +124,11 @@ class PostgresStore:
         if lease.ended:
             raise Refused(Cause.OUTCOME_UNKNOWN)
 
-    def clear(self, start: bytes, stop: bytes, limit: int) -> int:
-        keys = [key for key, _ in self.scan(start, stop, limit)]
-        self.write(dict.fromkeys(keys), grows=False)
-        return len(keys)
-
     def snapshot(self) -> Iterator[tuple[bytes, bytes]]:
         return snapshot(self._url, self.lease.system)
+
+    def check_files(self) -> list[str]:
+        return []  # they are the database's own
 
     def disk_bytes(self) -> int:
         return int.from_bytes(self._read(b"size")[0][1])
