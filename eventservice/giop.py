@@ -1,7 +1,7 @@
-"""What the ORB knows about the request that this thread is serving, and omniORBpy does not tell.
+"""Reaching into omniORB's C++ objects: for facts about the current request, and to mend two of its faults.
 
-It is read from the ORB's C++ objects. The offsets are those of omniORB 4.3.3 on 64-bit Linux, which is one
-reason why the ORB's version is pinned. Nothing here lets go of the GIL.
+The offsets are those of omniORB 4.3.3 on 64-bit Linux, which is one reason why the ORB's version is pinned.
+Nothing here lets go of the GIL.
 """
 
 import ctypes
@@ -12,17 +12,24 @@ import _omnipy
 
 library = ctypes.PyDLL(_omnipy.__file__)  # which links the ORB
 
-# fmt: off
 _CURRENT_CALL, _CALL_HANDLE = 8, 112  # in omniCurrent and omniCallDescriptor
 _BYTE_SWAP, _STRAND, _PROTOCOL, _REQUEST_ID, _REPLY_WANTED = 16, 96, 112, 200, 420  # in GIOP_S
 _MINOR_VERSION = 209  # in giopStreamImpl
 _CONNECTION, _STRAND_STATE = 88, 304  # in giopStrand
 _SOCKET, _PEER = 40, 104  # in tcpConnection
-# fmt: on
+_TASK = 208, 216  # in omniAsyncWorker
+_WORKER_STRAND, _STREAMS = 56, 48  # in giopWorker and giopStrand
+_AS_GIOP_STREAM, _INPUT, _LINK, _MESSAGE_TYPE = 8, 136, 208, 260  # in GIOP_S
+_CANCEL_REQUEST = 2
+_MUTEX_RECURSIVE = 1
 
 _this_thread = ctypes.PYFUNCTYPE(c_size_t)(("_ZN11omni_thread4selfEv", library))
 _thread_value = ctypes.PYFUNCTYPE(c_size_t, c_size_t, c_uint)(("_ZN11omni_thread9get_valueEj", library))
 _current_key = c_uint.in_dll(library, "_ZN11omniCurrent10thread_keyE")
+_release_input = ctypes.PYFUNCTYPE(None, c_size_t, c_size_t)(
+    ("_ZN4omni10giopStream18releaseInputBufferEPNS_17giopStream_BufferE", library)
+)
+_WORKER_CLASS = ctypes.addressof(c_size_t.in_dll(library, "_ZTVN4omni10giopWorkerE")) + 16  # its vtable
 _pointer = c_size_t.from_address
 
 
@@ -54,7 +61,7 @@ class Request:
 
     @property
     def connection_dying(self) -> bool:
-        """The ORB has met a close, a CloseConnection or a protocol error. It would still try to reply."""
+        """After a close, a protocol error or a CancelRequest before GIOP 1.2. The ORB would still reply."""
         return bool(c_int.from_address(self._strand + _STRAND_STATE).value)
 
     @property
@@ -79,3 +86,36 @@ def current_request() -> Request | None:
     ):
         return Request(stream)
     return None
+
+
+def drop_cancel_request() -> None:
+    """Call this on the thread that is handling a CancelRequest.
+
+    After one that ends a partly sent request, as Java's ORB sends, omniORB keeps the message as its input and
+    would handle it again for ever.
+    """
+    # Where a thread keeps its task depends on the size of a mutex, and so on the processor.
+    tasks = (_pointer(_this_thread() + offset).value for offset in _TASK)
+    worker = next((task for task in tasks if task and _pointer(task).value == _WORKER_CLASS), 0)
+    if not worker:
+        return
+    streams = _pointer(worker + _WORKER_STRAND).value + _STREAMS
+    first, last = _pointer(streams).value, _pointer(streams + 8).value
+    stream = first - _LINK
+    if first == last and c_int.from_address(stream + _MESSAGE_TYPE).value == _CANCEL_REQUEST:
+        buffer = _pointer(stream + _INPUT)
+        if buffer.value:
+            _release_input(stream + _AS_GIOP_STREAM, buffer.value)
+            buffer.value = 0
+
+
+def make_transport_lock_recursive() -> None:
+    """Call this right after ORB_init, before any connection.
+
+    omniORB holds that lock while it skips a GIOP 1.0 or 1.1 reply that nobody asked for, and takes it again
+    if the connection fails meanwhile. Every call of the process would then hang.
+    """
+    attributes = (ctypes.c_long * 2)()
+    library.pthread_mutexattr_init(attributes)
+    library.pthread_mutexattr_settype(attributes, _MUTEX_RECURSIVE)
+    library.pthread_mutex_init(ctypes.c_void_p.in_dll(library, "_ZN4omni17omniTransportLockE"), attributes)

@@ -15,6 +15,7 @@ from eventservice import giop, wire
 from eventservice.corba.connections import Connections
 from eventservice.corba.interceptors import watch_exceptions
 from eventservice.corba.text import survive_garbled_names
+from eventservice.corba.threads import report_shortage
 from eventservice.core.settings import MAX_EVENT_BYTES, is_wildcard, join_address, split_address
 from eventservice.errors import CommandError
 from eventservice.service.api import Service
@@ -60,13 +61,28 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
         "clientConnectTimeOutPeriod": CONNECT_TIMEOUT_MS,
         "clientTransportRule": "* tcp",  # a client's reference must not lead to a Unix socket
         "verifyObjectExistsAndType": 0,
-        "traceLevel": 0,
+        "traceLevel": 5,  # for _on_orb_message; no ordinary call logs anything at this level
     }
     words = [word for name, value in options.items() for word in (f"-ORB{name}", str(value))]
     wire.log_orb_refusals()
     watch_exceptions()
     survive_garbled_names()
-    return CORBA.ORB_init([*words, *wire.ORB_OPTIONS])
+    giop.library._ZN7omniORB14setLogFunctionEPFvPKcE(_on_orb_message)
+    orb = CORBA.ORB_init([*words, *wire.ORB_OPTIONS])
+    giop.make_transport_lock_recursive()
+    return orb
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # type: ignore[untyped-decorator]
+def _on_orb_message(message: bytes) -> None:
+    """The ORB's log is the only hook for these two events. Its other lines are dropped."""
+    try:
+        if message.endswith(b": Received a CancelRequest message.\n"):
+            giop.drop_cancel_request()
+        elif b": Unable to start new thread. " in message:
+            report_shortage("threads", "a call has to wait, or a connection was closed")
+    except SystemError:  # omniORBpy logs its own failures with their exception still set
+        pass
 
 
 def _check_port(host: str, port: int) -> None:

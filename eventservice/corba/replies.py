@@ -24,7 +24,6 @@ from eventservice.service.callers import Undelivered
 from eventservice.wire.descriptors import NOTHING, struct_of
 
 MIN_MESSAGE_LIMIT = 8000  # bytes; no ORB refuses less
-CANCEL_BYTES = 16
 RESET_SECONDS = 0.05  # how long a reset may lag behind the close
 SEND_SECONDS = 2  # how long a call waits for the proxy's last reply to leave
 DOUBT_SECONDS = 3  # a client that cannot read a reply closes at once
@@ -62,7 +61,6 @@ class Reply:
     result: Any = None
     has_event = False
     _doubt: "_Doubt | None" = None
-    _received = 0  # bytes on the connection when the call came, before GIOP 1.2
     _size = 0
     _is_trial = False
     _is_sending = False
@@ -73,20 +71,12 @@ class Reply:
             raise Refused(Cause.WRONG_MODEL)
         self._request = request
         self._key = key
-        if request.version < (1, 2):
-            self._received = sockets.tcp_info(request.socket).bytes_received
         settle(key)
 
     def fit(self, payloads: Sequence[bytes]) -> int:
         """How many of these events it can carry. 0 if nobody waits for it any more."""
         request = self._request
         if not request.wants_reply or request.connection_dying:
-            return 0
-        # Before GIOP 1.2 the ORB drops a CancelRequest unseen, but no other message has its size.
-        if (
-            self._received
-            and sockets.tcp_info(request.socket).bytes_received - self._received == CANCEL_BYTES
-        ):
             return 0
         count = len(payloads)
         if not _proven or request.peer not in _proven:

@@ -10,6 +10,7 @@ import os
 import random
 import socket
 import struct
+import subprocess
 import sys
 import tempfile
 import time
@@ -311,6 +312,11 @@ class Fuzzer:
         assert "internal_error" not in service.log and "Traceback" not in service.log
         service.ledger("g/tran")
 
+    def check_connections_end(self):
+        """One that outlives its client has a thread stuck or spinning."""
+        command = ["ss", "-Htn", "state", "close-wait", "sport", f":{self.service.port}"]
+        wait_until(lambda: not subprocess.check_output(command), what="the service to close connections")
+
     def run(self, rounds):
         self.start()
         for _ in range(0, rounds, ROUNDS_PER_SCENE):
@@ -318,6 +324,7 @@ class Fuzzer:
             for _ in range(ROUNDS_PER_SCENE):
                 self.send(scene)
             self.check()
+        self.check_connections_end()
         self.service.restart()  # on whatever it has stored
         time.sleep(0.5)
         self.check()

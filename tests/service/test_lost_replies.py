@@ -3,6 +3,7 @@
 import socket
 import subprocess
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from omniORB import CORBA
@@ -49,6 +50,13 @@ def stock_pull(proxy, *options, util=None):
     references = [orb().object_to_string(each) for each in (proxy, util) if each]
     command = [program, *references, *options]
     return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()
+
+
+def is_read(connection):
+    """Whether the service has read all that was sent to it."""
+    ours = f":{connection.getsockname()[1]:04X}"
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+    return all(row[4].endswith(":00000000") for row in rows if row[2].endswith(ours))
 
 
 def push_numbered(channel, bodies):
@@ -203,6 +211,7 @@ def test_a_cancelled_pull_takes_nothing_before_giop_1_2(service, minor):
         connection.write(request(key_of(consumer.proxy), "pull", minor=minor))
         wait_until(channel.waiting)
         connection.write(message(CANCEL, lambda cdr: cdr.put("I", 1), minor))
+        wait_until(lambda: is_read(connection))
         channel.supplier().push("order")
         assert connection.answer().exception == ("TRANSIENT", Cause.CANCELLED.minor)
     assert consumer.drain() == ["order"]

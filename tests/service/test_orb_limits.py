@@ -20,6 +20,7 @@ from tests.callbacks import PushConsumer
 from tests.harness import refused, wait_until
 from tests.operations.network import Machine, Network, Program, ServiceOn
 from tests.raw_giop import (
+    CANCEL,
     FORWARD,
     FORWARD_PERM,
     FRAGMENT,
@@ -143,6 +144,20 @@ def test_a_consumer_that_forwards_to_the_service_itself_is_refused(service):
         channel.supplier().push("order")
         wait_until(lambda: f"BAD_OPERATION (minor 0x{Cause.WRONG_MODEL.minor:x})" in service.log, 10)
     assert channel.ledger()["queued"] == 1
+
+
+@pytest.mark.parametrize("minor", [0, 1])
+def test_half_a_reply_to_another_request_does_not_hang_the_service(service, minor):
+    def misanswer(operation, number, minor):
+        if len(client.calls) > 1:
+            return succeed(operation, number, minor)
+        return reply(number + 99, NO_EXCEPTION, lambda cdr: cdr.raw(bytes(50_000)), minor).data[:20_000]
+
+    channel = service.make()
+    with Server(misanswer, idle_seconds=0.1) as client:
+        channel.subscribe(client.reference(minor=minor))
+        channel.supplier().push("order")
+        wait_until(lambda: channel.ledger()["consumed"] == 1, 10)
 
 
 def test_a_naming_service_may_answer_with_a_garbled_reference(stopped):
@@ -279,6 +294,16 @@ def cpu_share(service):
     before = ticks()
     time.sleep(0.5)
     return (ticks() - before) / os.sysconf("SC_CLK_TCK") / 0.5
+
+
+@pytest.mark.parametrize("number", [1, 2**32 - 1])
+def test_cancelling_a_partly_sent_request_leaves_the_connection_working(service, number):
+    start = request(b"EventService", "describe", lambda cdr: cdr.put("II", 100, 0), number=number)
+    start.data[6] |= 2  # more fragments follow
+    with Connection(service.port, timeout=10) as connection:
+        for _ in range(3):
+            connection.write(start, message(CANCEL, lambda cdr: cdr.put("I", number)))
+            assert connection.call(b"EventService", "store_id", number=7).status == NO_EXCEPTION
 
 
 def fill(service, stack):
