@@ -1,4 +1,4 @@
-"""Reaching into omniORB's C++ objects: for facts about the current request, and to mend two of its faults.
+"""Reaching into omniORB's C++ objects: for facts about the current request, and to mend some of its faults.
 
 The offsets are those of omniORB 4.3.3 on 64-bit Linux, which is one reason why the ORB's version is pinned.
 Nothing here lets go of the GIL.
@@ -21,6 +21,7 @@ _TASK = 208, 216  # in omniAsyncWorker
 _WORKER_STRAND, _STREAMS = 56, 48  # in giopWorker and giopStrand
 _AS_GIOP_STREAM, _INPUT, _LINK, _MESSAGE_TYPE = 8, 136, 208, 260  # in GIOP_S
 _CANCEL_REQUEST = 2
+_DYING = 1  # a strand's state
 _MUTEX_RECURSIVE = 1
 
 _this_thread = ctypes.PYFUNCTYPE(c_size_t)(("_ZN11omni_thread4selfEv", library))
@@ -88,18 +89,33 @@ def current_request() -> Request | None:
     return None
 
 
+def _strand_served() -> int:
+    """The connection that this thread of the ORB's is working on, or 0."""
+    # Where a thread keeps its task depends on the size of a mutex, and so on the processor.
+    tasks = (_pointer(_this_thread() + offset).value for offset in _TASK)
+    worker = next((task for task in tasks if task and _pointer(task).value == _WORKER_CLASS), 0)
+    return worker and _pointer(worker + _WORKER_STRAND).value
+
+
+def end_connection() -> None:
+    """Call this on a thread whose request has failed inside the ORB. The connection ends after its reply.
+
+    omniORB would keep the request as its input and fail on it again for ever. A target given as a profile
+    or a reference, not as a key, does that.
+    """
+    if strand := _strand_served():
+        c_int.from_address(strand + _STRAND_STATE).value = _DYING
+
+
 def drop_cancel_request() -> None:
     """Call this on the thread that is handling a CancelRequest.
 
     After one that ends a partly sent request, as Java's ORB sends, omniORB keeps the message as its input and
     would handle it again for ever.
     """
-    # Where a thread keeps its task depends on the size of a mutex, and so on the processor.
-    tasks = (_pointer(_this_thread() + offset).value for offset in _TASK)
-    worker = next((task for task in tasks if task and _pointer(task).value == _WORKER_CLASS), 0)
-    if not worker:
+    if not (strand := _strand_served()):
         return
-    streams = _pointer(worker + _WORKER_STRAND).value + _STREAMS
+    streams = strand + _STREAMS
     first, last = _pointer(streams).value, _pointer(streams + 8).value
     stream = first - _LINK
     if first == last and c_int.from_address(stream + _MESSAGE_TYPE).value == _CANCEL_REQUEST:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 import socket
 import threading
@@ -23,6 +24,9 @@ from eventservice.service.api import Service
 # Above the largest -edsize, so that a large event gets IMP_LIMIT; a larger message closes the connection.
 MAX_MESSAGE = MAX_EVENT_BYTES + (2 << 20)
 CONNECT_TIMEOUT_MS = 5000
+_REQUEST_FAILED = re.compile(
+    rb"omniORB: \(\d+\) [-\d :.]+: (Warning: method '.*' raised an |Error: upcall raised)", re.DOTALL
+)
 
 
 def published_addresses(host: str, port: int, publish: str) -> list[str]:
@@ -75,10 +79,12 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # type: ignore[untyped-decorator]
 def _on_orb_message(message: bytes) -> None:
-    """The ORB's log is the only hook for these two events. Its other lines are dropped."""
+    """The ORB's log is the only hook for these events. Its other lines are dropped."""
     try:
         if message.endswith(b": Received a CancelRequest message.\n"):
             giop.drop_cancel_request()
+        elif _REQUEST_FAILED.match(message):
+            giop.end_connection()
         elif b": Unable to start new thread. " in message:
             report_shortage("threads", "a call has to wait, or a connection was closed")
     except SystemError:  # omniORBpy logs its own failures with their exception still set

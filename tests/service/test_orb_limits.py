@@ -25,6 +25,7 @@ from tests.raw_giop import (
     FORWARD_PERM,
     FRAGMENT,
     NO_EXCEPTION,
+    REQUEST,
     SYSTEM_EXCEPTION,
     USER_EXCEPTION,
     Connection,
@@ -304,6 +305,19 @@ def test_cancelling_a_partly_sent_request_leaves_the_connection_working(service,
         for _ in range(3):
             connection.write(start, message(CANCEL, lambda cdr: cdr.put("I", number)))
             assert connection.call(b"EventService", "store_id", number=7).status == NO_EXCEPTION
+
+
+@pytest.mark.parametrize("flags", [0, 3], ids=["one-way", "two-way"])
+def test_a_target_given_as_a_profile_fails_once(service, flags):
+    def write(cdr):
+        profile = cdr.encapsulation().put("BB", 1, 0).string("127.0.0.1").put("H", 1).octets(b"EventService")
+        cdr.put("IBBBBHI", 1, flags, 0, 0, 0, 1, 0).octets(profile).string("store_id").put("I", 0)
+
+    with Connection(service.port, timeout=10) as connection:
+        connection.write(message(REQUEST, write))
+        first, second = connection.answer(), connection.answer()
+    assert (first is None or first.exception[0] == "UNKNOWN") and second is None
+    assert answers(service) is True
 
 
 def fill(service, stack):
