@@ -10,6 +10,7 @@ Raise CommandError to exit with 1, and UsageError to exit with 2. Printing is in
 """
 
 import functools
+import gc
 import io
 import os
 import re
@@ -103,6 +104,7 @@ def _is_option(word: str) -> bool:
 
 class _Program(Command):
     def main(self, *arguments: Any, **options: Any) -> NoReturn:
+        gc.freeze()  # collecting the imported modules at exit is a tenth of a short command's time
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot write
         options["standalone_mode"] = False
