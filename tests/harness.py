@@ -52,6 +52,19 @@ def wait_until(condition, seconds=30, what=""):
     return result
 
 
+def cpu_share(service):
+    """Of one core, over half a second."""
+
+    def ticks():
+        return sum(
+            map(int, Path(f"/proc/{service.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13])
+        )
+
+    before = ticks()
+    time.sleep(0.5)
+    return (ticks() - before) / os.sysconf("SC_CLK_TCK") / 0.5
+
+
 def freeze(pid):
     """SIGSTOP. Its threads stop one by one, and until then may still answer."""
 

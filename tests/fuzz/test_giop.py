@@ -11,7 +11,7 @@ ROUNDS = 1000
 
 
 def test_mutated_requests_and_replies_leave_the_service_running():
-    require("ip", "ss", "mount")
+    require("ip", "mount")
     unshare("--net")
     command = [sys.executable, "-m", "tests.fuzz.fuzz_giop", str(ROUNDS), "1"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=150)

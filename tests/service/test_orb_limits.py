@@ -9,7 +9,6 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 
 import pytest
 from omniORB import CORBA
@@ -17,7 +16,7 @@ from omniORB import CORBA
 from eventservice.errors import Cause
 from tests import notify
 from tests.callbacks import PushConsumer
-from tests.harness import refused, wait_until
+from tests.harness import cpu_share, refused, wait_until
 from tests.operations.network import Machine, Network, Program, ServiceOn
 from tests.raw_giop import (
     CANCEL,
@@ -284,17 +283,6 @@ def test_a_peer_that_vanishes_is_noticed_and_a_garbled_stranger_is_refused(tmp_p
 
 
 # ---- The process's limits ----
-
-
-def cpu_share(service):
-    def ticks():
-        return sum(
-            map(int, Path(f"/proc/{service.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13])
-        )
-
-    before = ticks()
-    time.sleep(0.5)
-    return (ticks() - before) / os.sysconf("SC_CLK_TCK") / 0.5
 
 
 @pytest.mark.parametrize("number", [1, 2**32 - 1])
