@@ -57,9 +57,13 @@ torture: $(VENV)/installed
 	TORTURE_ROUNDS=$(or $(ROUNDS),20) $(BIN)/pytest -n 3 tests/store/test_power_cuts.py tests/store/test_bit_flips.py
 
 # Random runs of the simulation until one fails, or for SECONDS. SEED replays one, with its trace.
-.PHONY: simulate
+.PHONY: simulate plant-bugs
 simulate: $(VENV)/installed
 	$(BIN)/python -m tests.simulation $(SEED:%=--seed=%) $(SECONDS:%=--seconds=%)
+
+# Shows that the simulation finds bugs.
+plant-bugs: $(VENV)/installed
+	$(BIN)/python -m tests.simulation.planted
 
 # The OMG modules stay top-level (-Wbextern): omniORBpy's type registry is global, so a private copy
 # would clash with an application's.

@@ -90,6 +90,7 @@ class Client:
                 self.scheduler.wait(lambda: process.dead)
             if process.dead and isinstance(error, Exception | Killed):
                 raise Lost from None
+            assert not isinstance(error.__cause__, LookupError), error  # a command has reported damage
             if isinstance(error, REFUSALS):
                 world.count(getattr(cause_of(error), "name", type(error).__name__))
                 self.model.end(intent, succeeded=False)
