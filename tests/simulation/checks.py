@@ -4,6 +4,7 @@ from eventservice.admin.audit import audit
 from eventservice.core import ledger, schema
 from eventservice.core.event import Delivery
 from eventservice.core.schema import rows_under, u64
+from eventservice.core.timers import NEVER
 from tests.simulation.model import DEAD, QUEUED, SCHEDULED, CopyId, number_of
 
 
@@ -72,6 +73,19 @@ def check_wake_ups(broker):
                     or (each.backoff.in_order and queue.delayed)
                     for each in consumers
                 ), f"a consumer of {clients.channel.path} sleeps while an event is ready"
+
+
+def check_timers(broker, model):
+    """What has a deadline has a timer. A later event could otherwise start it, and hide the lapse."""
+    for path in model.awaiting_expiry():
+        assert broker.channels[path].tidy_timer.due != NEVER, (
+            f"nothing will expire the keys or events of {path}"
+        )
+    for channel in broker.channels.values():
+        if any(queue.has_ready for queue in channel.scheduled.values()):
+            assert channel.schedule_timer.due != NEVER, (
+                f"nothing will release the postponed events of {channel.path}"
+            )
 
 
 def held(broker):

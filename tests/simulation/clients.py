@@ -398,6 +398,9 @@ class Link(PushConsumer):
             if refusal.cause is Cause.OUTCOME_UNKNOWN:
                 raise
             model.end(intent, succeeded=False)
+            # A full store stays full if the link's move would add deliveries, until an operator steps in.
+            grows = refusal.cause is Cause.OVER_QUOTA and len(target.channel.queues) > 1
+            self.leaving |= grows and self.world.draining
             dispatcher.rest(0.3)
         else:
             model.end(intent, succeeded=True)

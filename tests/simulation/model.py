@@ -24,6 +24,7 @@ from tests.simulation.machine import EPOCH
 QUEUED, SCHEDULED, DEAD = "queued", "scheduled", "dead"
 # Other changes. That of a checkpoint is its new bytes.
 ADDED, GONE, COMMITTED = "added", "gone", "committed"
+ROUNDING = 0.001  # seconds; stored times are in ms
 COLOURS = 3  # what filters select by
 
 
@@ -202,7 +203,7 @@ class Model:
             spec, self._key_forgotten[key] = self._specs[key[0]], step
             wiped = (restarted and not spec.persistent) or self.permits["remove channel", key[0]]
             age = self._clock.now - self._key_stored.pop(key)
-            assert wiped or age >= spec.settings["keytime"] - 0.001, f"a key was forgotten after {age} s"
+            assert wiped or age >= spec.settings["keytime"] - ROUNDING, f"a key was forgotten after {age} s"
         fresh = view.keys - before.keys
         for key in fresh:
             senders = [e for intent in self._intents for e in intent.events if e.key and e.key_id == key]
@@ -272,7 +273,7 @@ class Model:
                 "pushed": copy.delivered,
                 "unsubscribed": live and name[:2] not in self.subscriptions,
                 "expired": live
-                and now >= max(copy.may_expire_at, copy.due * (copy.place == SCHEDULED)) - 0.001,
+                and now >= max(copy.may_expire_at, copy.due * (copy.place == SCHEDULED)) - ROUNDING,
                 "discarded": live and copy.discardable,
                 "removed": self.permits["remove" if live else "remove dead", path],
             }
@@ -281,7 +282,7 @@ class Model:
         elif what == QUEUED:
             rules = {
                 "redone": not live and self.permits["redo", path],
-                "came due": copy.place == SCHEDULED and now >= copy.due - 0.001,
+                "came due": copy.place == SCHEDULED and now >= copy.due - ROUNDING,
             }
         else:
             rules = {}
@@ -407,7 +408,7 @@ class Model:
             assert copy and copy.place == QUEUED and not copy.delivered, f"{name} was delivered as {copy}"
             assert payload == copy.event.payload, f"the payload of {name} has changed"
             assert copy.event.passes(colour), f"{name} has passed its consumer's filter"
-            assert self._clock.now < copy.expired_at + 0.001, f"{name} was delivered after it had expired"
+            assert self._clock.now < copy.expired_at + ROUNDING, f"{name} was delivered after it had expired"
             overtaken = [
                 other
                 for other, each in self.copies.items()
@@ -427,6 +428,16 @@ class Model:
         for name in names:
             if (copy := self.copies.get(name)) and name.queue != SHARED:
                 copy.out = bool(self._excuse(name, copy, DEAD))
+
+    def awaiting_expiry(self):
+        """The paths of the channels that hold a key, or an event whose lifetime has yet to end."""
+        now = self._clock.now + ROUNDING
+        mortal = [
+            c
+            for c in self.copies.values()
+            if c.place == QUEUED and now < c.may_expire_at < NEVER and c.expired_at < NEVER
+        ]
+        return sorted({path for path, _ in self._view.keys} | {copy.event.path for copy in mortal})
 
     def overdue(self):
         """What the service has yet to do by itself."""

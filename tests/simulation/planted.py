@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 from tests.simulation.test_simulation import GROUPS, SEEDS_PER_GROUP
+from tests.simulation.world import simulate
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -36,7 +37,8 @@ def finds(bug):
     *_, complaint, replay = result.stderr.replace("\n\n", "\n").splitlines()
     if "SEED=" not in replay:
         sys.exit(result.stderr)
-    return f"seed {replay.partition('SEED=')[2]}: {complaint[:140]}"
+    simulate(seed := int(replay.partition("SEED=")[2]))  # it must pass without the bug
+    return f"seed {seed}: {complaint[:140]}"
 
 
 if __name__ == "__main__":

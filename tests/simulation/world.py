@@ -259,6 +259,7 @@ class World:
             return
         checks.check_room(broker, self.model.overdraft)
         checks.check_wake_ups(broker)
+        checks.check_timers(broker, self.model)
         # A queue counts a delivery that is being put back before its row is written.
         if self._audited_at != self.disk.writes and not (process.writing or self.model.returning):
             self._audited_at = self.disk.writes
