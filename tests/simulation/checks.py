@@ -1,10 +1,13 @@
 """Reading what the service holds, and checking that its parts agree with each other."""
 
+from dataclasses import replace
+
 from eventservice.admin.audit import audit
 from eventservice.core import ledger, schema
 from eventservice.core.event import Delivery
 from eventservice.core.schema import rows_under, u64
 from eventservice.core.timers import NEVER
+from eventservice.service.api import Service
 from tests.simulation.model import DEAD, QUEUED, SCHEDULED, CopyId, number_of
 
 
@@ -37,6 +40,27 @@ def check_rows(broker, disk):
     assert not problems, problems
 
 
+def check_reload(broker, disk):
+    """A restart would find the records that memory has."""
+
+    def records(broker):
+        channels = [channel for channel in broker.channels.values() if channel.persistent]
+        return {
+            "service": broker.record,
+            "channels": {key: channel.record for key, channel in broker.channels.items()},
+            "ledgers": {channel.path: channel.ledger for channel in channels},
+            "proxies": {k: p.record for k, p in broker.directory.proxies.items() if p.channel.persistent},
+            "filters": {k: f.record for k, f in broker.directory.filters.items() if f.channel.persistent},
+            # What was skipped on volatile channels is counted only in memory.
+            "sessions": {k: replace(s.record, skipped=0) for k, s in broker.sessions.by_token.items()},
+            "decisions": broker.sessions.decisions,
+        }
+
+    loaded = records(Service(disk, on_broken=None).broker)
+    for kind, in_memory in records(broker).items():
+        assert loaded[kind] == in_memory, f"memory has {in_memory}, and the store {loaded[kind]}"
+
+
 def check_ledger(channel, copies):
     queued = {name.event for name, (place, _) in copies.items() if place != DEAD}
     dead = {name.event for name in copies} - queued
@@ -61,18 +85,23 @@ def check_room(broker, overdraft):
 
 def check_wake_ups(broker):
     """No consumer sleeps next to an event that it could take, unless another is about to look."""
+
+    def will_look(proxy, queue):
+        call, backoff = proxy.consumer.call, proxy.consumer.backoff
+        if backoff.outage or (backoff.in_order and queue.delayed):
+            return True  # when its timer runs
+        return (
+            call
+            and call not in queue.waiters
+            and (call not in queue.watchers or "PacingInterval" in proxy.qos)
+        )
+
     for clients in broker.clients.values():
         for queue in clients.channel.queues.values():
             if queue.waiters and queue.has_ready:
-                consumers = [
-                    p.consumer for p in clients.proxies.values() if p.consumer and p.consumer.queue is queue
-                ]
-                assert any(
-                    (each.call and each.call not in queue.waiters and each.call not in queue.watchers)
-                    or each.backoff.outage
-                    or (each.backoff.in_order and queue.delayed)
-                    for each in consumers
-                ), f"a consumer of {clients.channel.path} sleeps while an event is ready"
+                readers = [p for p in clients.proxies.values() if p.consumer and p.consumer.queue is queue]
+                awake = any(will_look(proxy, queue) for proxy in readers)
+                assert awake, f"a consumer of {clients.channel.path} sleeps while an event is ready"
 
 
 def check_timers(broker, model):

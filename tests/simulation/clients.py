@@ -8,6 +8,7 @@ from greenlet import getcurrent
 from eventservice.core.backoff import Failure
 from eventservice.core.notification.filter import Constraint
 from eventservice.core.records import Branch
+from eventservice.core.routing import TICKS_PER_SECOND
 from eventservice.core.schema import SHARED
 from eventservice.core.session import Session, Work
 from eventservice.core.timers import NEVER
@@ -47,7 +48,7 @@ class Client:
                 self.act()
             except FAILURES as error:
                 self.failed(error)
-                self.scheduler.sleep(self.random.choice([0.01, 0.3]))
+                self.scheduler.sleep(self.random.choice([0.01, 0.3, 0.6]))
             self.dawdle()
 
     def act(self):
@@ -111,7 +112,7 @@ class Client:
             if self.sometimes("expiry", 0.3):
                 event.expires_at = self.scheduler.now + random.uniform(0, 3)
             if keyed and self.sometimes("keys", 0.4):
-                event.key = random.choice("abcd")
+                event.key = random.choice("abc")
             event.poison = self.sometimes("poison", 0.15)
             events.append(event)
         return events
@@ -133,6 +134,7 @@ class ProxyClient(Client):
     colour = None  # its filter
     ready = False  # False until it knows how its last change to the proxy ended
     leaving = False
+    troubled = False  # its transaction may be left open
 
     @property
     def token(self):
@@ -154,6 +156,7 @@ class ProxyClient(Client):
         raise NotImplementedError
 
     def failed(self, error):
+        self.troubled = True
         if self.key and cause_of(error) in (Cause.NO_SUCH_OBJECT, Cause.BAD_ARGUMENT):
             owed = self.model.subscriptions.get(self.queue) if self.queue and not self.spec.ptp else None
             assert not (owed and owed.durable and self.role == "consumer"), f"{self.name} has lost its proxy"
@@ -171,6 +174,8 @@ class ProxyClient(Client):
             owed.since = NEVER
         proxy = self.change(self._set_filter, colour if self.role == "consumer" else None)
         self.queue = proxy.channel.id, SHARED if self.spec.ptp else proxy.record.id
+        if proxy.qos.get("PacingInterval"):
+            self.may_reserve()
         if self.role == "consumer" and not self.spec.ptp:
             self.world.subscribed(self.queue, self.spec, colour, durable=self.spec.persistent)
         self.colour, self.ready = colour if self.spec.ptp else None, True
@@ -186,6 +191,8 @@ class ProxyClient(Client):
 
     def _set_filter(self, service, colour):
         proxy = service.find_proxy(self.key)
+        if self.role == "consumer" and self.sometimes("pacing", 0.5):
+            proxy.set_qos([("MaximumBatchSize", 3), ("PacingInterval", TICKS_PER_SECOND // 5)])
         proxy.detach_filter(None)
         if colour is not None:
             made = service.broker.clients_of(proxy.channel).filters.create("EXTENDED_TCL")
@@ -200,13 +207,19 @@ class ProxyClient(Client):
         self.change(lambda service: service.disconnect(service.find_proxy(self.key), "it has left"))
         self.key, self.queue, self.ready, self.leaving = "", None, False, False
 
+    def may_reserve(self):
+        if self.spec.ptp:
+            self.model.peekers.setdefault(self.queue, set()).add(self.name)
+
     def local(self, operation, intent=None):
         return self.call(operation, self.token, self.key, intent=intent)
 
     @contextmanager
     def transaction(self):
         """Commits the intent that it yields, or rolls back."""
-        self.local(Service.local_rollback)
+        if self.troubled:
+            self.local(Service.local_rollback)
+            self.troubled = False
         self.local(Service.local_begin)
         intent, deadline = Intent(), self.scheduler.now + self.spec.settings["ltrntime"]
         yield intent
@@ -278,7 +291,7 @@ class Puller(ProxyClient):
             self.pull(intent, intent)
             return
         if self.sometimes("pull_wait", 0.5):
-            self.model.peekers.setdefault(self.queue, set()).add(self.name)
+            self.may_reserve()
             self.local(Service.pull_wait)
             self.dawdle()
         with self.transaction() as intent:
@@ -433,12 +446,13 @@ class Worker(Client):
 
     def __init__(self, world, spec):
         super().__init__(world, spec)
-        self.reads = self.random.random() < 0.8
+        self.reads = self.random.random() < 0.7
         self.session = f"{spec.name}-{self.reads}" if self.random.random() < 0.85 else ""
         self.handle = self.queue = None
         self.number = 0
         self.held = {}  # CopyId by the event's id in its channel
         self.finished = []  # branches to report with the next commit
+        self.troubled = False  # its transaction may be left open, or rollback-only
         self.last = None  # a commit whose outcome it has yet to learn: its number and intent
 
     def act(self):
@@ -456,7 +470,7 @@ class Worker(Client):
             self.work()
 
     def failed(self, error):
-        self.held = {}
+        self.held, self.troubled = {}, True
         if isinstance(error, Fenced | NoSuchChannel) or cause_of(error) is Cause.NO_SUCH_OBJECT:
             self.handle = self.last = None
             self.scheduler.sleep(self.random.uniform(0, 2))
@@ -471,12 +485,17 @@ class Worker(Client):
 
     def work(self):
         random = self.random
-        if not self.held:
+        if self.troubled:
             self.call(Service.session_rollback, self.handle, None)
-        if self.reads and not self.held and not self.receive():
-            return
+            self.troubled = False
+        if self.reads and not self.held:
+            self.held = self.receive(self.handle)
+            if not self.held:
+                return
         if not self.reads:
             self.scheduler.sleep(random.random() * self.world.supplier_pause)
+        if self.reads and self.sometimes("cancels", 0.1):  # a call that the client has given up on
+            self.meanwhile(self.receive, self.handle)
         ahead = self.outgoing() if self.sometimes("send-ahead", 0.4) else []
         if ahead:
             self.call(Service.session_send, self.handle, [(e.path, e.pending()) for e in ahead])
@@ -485,15 +504,17 @@ class Worker(Client):
         if self.sometimes("broken connections", 0.05):
             self.break_connection()
         self.dawdle()
+        if self.held and self.sometimes("pauses", 0.2):
+            self.call(lambda service: service.run(self.verb(Session.keep_alive), service))
         if self.fails_on(self.held.values()):
             self.held = {}
             self.call(Service.session_rollback, self.handle, Failure("the handler raised", splits=True))
         else:
             self.commit(ahead, self.outgoing())
 
-    def receive(self):
-        received = self.call(Service.session_receive, self.handle, self.random.choice([1, 1, 3]), 1)
-        reader = self.world.service.broker.sessions.by_token[self.handle.token].reader
+    def receive(self, handle):
+        received = self.call(Service.session_receive, handle, self.random.choice([1, 1, 3]), 1)
+        reader = self.world.service.broker.sessions.by_token[handle.token].reader
         queue = reader.channel.id, reader.consumer.queue.id
         if queue not in self.model.subscriptions and not self.spec.ptp:
             self.world.subscribed(queue, self.spec, None, durable=bool(self.session) and self.spec.persistent)
@@ -502,8 +523,7 @@ class Worker(Client):
             copy = self.model.copies[name]
             assert checkpoint == copy.checkpoint, f"{name} came with the wrong checkpoint"
             assert delivery.failures < copy.handed, f"{name} has more failures than deliveries"
-            self.held[delivery.id] = name
-        return names
+        return {delivery.id: name for delivery, name in zip(received.deliveries, names, strict=True)}
 
     def outgoing(self):
         if self.world.draining:
@@ -648,3 +668,19 @@ class Operator(Client):
             known = any(getattr(client, "key", "") == proxy.record.key for client in self.world.clients)
             if not (known or proxy.record.session):
                 service.disconnect(proxy, "an operator has reclaimed it")
+
+
+class Meddler(Client):
+    """A busy operator, whose calls change no event but start timers and end transactions."""
+
+    def act(self):
+        random = self.random
+        self.scheduler.sleep(random.uniform(0, 2 if self.world.draining else 0.3))
+        if self.sometimes("settings", 1):
+            spec, texts = random.choice(list(self.world.specs.values())), {"wtime": random.choice("12")}
+            self.command("change_settings", texts=texts, group="g", channel=spec.name)
+        if self.sometimes("operator's rollbacks", 0.2) and (found := self.command("transactions")["open"]):
+            self.command("roll_back", transaction_id=random.choice(found)["id"])
+
+    def command(self, method, **arguments):
+        return self.call(lambda _: self.world.admin.call(method, arguments))

@@ -152,7 +152,7 @@ class Model:
         self.subscriptions = {}  # by (channel, queue). Nothing is owed to one that is not here.
         self.permits = Counter()  # (verb, channel's path) of operators' calls that are under way
         self.returning = {}  # consumed copies whose replies were lost, by CopyId
-        self.peekers = {}  # by (channel, queue): the clients for which pull_wait may be keeping a copy
+        self.peekers = {}  # by (channel, queue): clients for which pull_wait or pacing may keep a copy
         self.reads_fail = False  # so a call may take events and then fail to hand them over
         self.overdraft = Counter()  # what may exceed a limit: bytes by quota, and events by path
 
@@ -274,7 +274,7 @@ class Model:
                 "unsubscribed": live and name[:2] not in self.subscriptions,
                 "expired": live
                 and now >= max(copy.may_expire_at, copy.due * (copy.place == SCHEDULED)) - ROUNDING,
-                "discarded": live and copy.discardable,
+                "discarded": copy.discardable and (live or self.permits["redo", path]),
                 "removed": self.permits["remove" if live else "remove dead", path],
             }
         elif what == DEAD:
@@ -291,13 +291,13 @@ class Model:
     def _note_crowding(self):
         for path, spec in self._specs.items():
             if spec.discard_above:
-                live = [c for c in self.copies.values() if c.event.path == path and c.place != DEAD]
+                held = [c for c in (self.copies | self.returning).values() if c.event.path == path]
                 coming = [e for intent in self._intents for e in intent.events if e.path == path]
                 if (
-                    len({copy.event.number for copy in live} | {e.number for e in coming})
+                    len({copy.event.number for copy in held} | {e.number for e in coming})
                     > spec.discard_above
                 ):
-                    for copy in live:
+                    for copy in held:
                         copy.discardable = True
 
     def _check_unclaimed(self):
@@ -354,7 +354,6 @@ class Model:
         self._intents.clear()
         self._check_unclaimed()
         self.returning.clear()
-        self.peekers.clear()
         self.reads_fail = False
         for copy in self.copies.values():
             copy.out = copy.delivered = False

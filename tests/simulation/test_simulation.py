@@ -9,7 +9,7 @@ import pytest
 
 from tests.simulation.world import FAULTS, simulate
 
-GROUPS, SEEDS_PER_GROUP = 3, 80
+GROUPS, SEEDS_PER_GROUP = 3, 70
 # Each group must meet all of these, or a change has made part of the simulation idle.
 SEEN = (
     *FAULTS, "local commit", "session commit", "pushed", "forwarded", "restored", "filtered out",

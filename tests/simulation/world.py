@@ -27,7 +27,16 @@ from eventservice.home import Home
 from eventservice.service.api import Service
 from eventservice.service.monitor import Monitor
 from tests.simulation import checks
-from tests.simulation.clients import Link, Operator, Puller, PullSupplier, PushConsumer, Supplier, Worker
+from tests.simulation.clients import (
+    Link,
+    Meddler,
+    Operator,
+    Puller,
+    PullSupplier,
+    PushConsumer,
+    Supplier,
+    Worker,
+)
 from tests.simulation.machine import Disk, Killed, Process, Scheduler
 from tests.simulation.model import COLOURS, DEAD, Model, View, number_of
 
@@ -35,6 +44,7 @@ FEATURES = (
     "broken connections", "cancels", "channel removal", "checkpoints", "databases", "expiry", "filters",
     "keys", "leaving", "lost replies", "pauses", "poison", "postpone", "priorities", "pull_wait", "rejects",
     "removal", "repeats", "rollbacks", "send-ahead", "stops",
+    "operator's rollbacks", "pacing", "settings", "early timers",
 )  # fmt: skip
 FAULTS = ("crash", "stop", "fill_disk", "fail_writes", "break_store")
 # Pages and turns are made small, so that a few events cross their edges.
@@ -60,6 +70,7 @@ class Spec:
     ptp: bool
     persistent: bool
     tran: bool
+    autodiscon: bool
     settings: dict
     discard_above: int
     removing: bool = False
@@ -68,13 +79,21 @@ class Spec:
     def choose(cls, name, random):
         choice = random.choice
         settings = {
-            "wtime": 2, "ltrntime": choice([2, 5]), "edmax": choice([3, 8, 25]),
+            "wtime": 2, "ltrntime": choice([2, 5]), "edmax": choice([3, 8, 25, 25]),
             "ltime": choice([0, 0, 0, 3]), "redeliver": choice([0, 1, 2, 3]), "backoff": 0.1,
-            "backoffmax": 1, "contime": choice([2, 600]), "keytime": choice([1, 3]),
+            "backoffmax": 1, "contime": choice([2, 600]), "keytime": choice([1, 1, 3]),
             "chkcon": choice(["auto", "no"]),
         }  # fmt: skip
         ptp, persistent = random.random() < 0.5, random.random() < 0.75
-        return cls(name, ptp, persistent, random.random() < 0.5, settings, choice([0, 0, 0, 0, 0, 4]))
+        return cls(
+            name,
+            ptp,
+            persistent,
+            random.random() < 0.5,
+            random.random() < 0.2,
+            settings,
+            choice([0, 0, 0, 0, 0, 4]),
+        )
 
     @property
     def path(self):
@@ -87,7 +106,14 @@ class Spec:
     def record(self):
         qos = {"MaxQueueLength": self.discard_above, "RejectNewEvents": False} if self.discard_above else {}
         return ChannelRecord(
-            "g", self.name, self.ptp, self.persistent, self.tran, settings=self.settings, qos=qos
+            "g",
+            self.name,
+            self.ptp,
+            self.persistent,
+            self.tran,
+            self.autodiscon,
+            settings=self.settings,
+            qos=qos,
         )
 
 
@@ -98,7 +124,8 @@ class World:
         self._trace = trace
         self.counts = Counter()  # of what has happened, to show what the runs have covered
         self.scheduler, self.disk = Scheduler(random), Disk()
-        self.features = {feature for feature in FEATURES if random.random() < 0.55}
+        share = random.choice([0.3, 0.6, 0.9])
+        self.features = {feature for feature in FEATURES if random.random() < share}
         self.specs = {f"g/{name}": Spec.choose(name, random) for name in "abc"[: random.randint(1, 3)]}
         self.model = Model(self.scheduler, self.specs, self._look, self.count, self.trace)
         self.supplier_pause = random.choice([0, 0.3, 1])
@@ -163,25 +190,26 @@ class World:
     def _log(self, action, **fields):
         self.count(action)
         self.trace("logs", action, fields)
-        if action == "internal_error" and not self.process.dead:
-            self._errors.append(fields["trace"])
+        if action in ("internal_error", "damaged") and not self.process.dead:
+            self._errors.append(fields.get("trace", fields))
 
     def _set_up(self):
         random = self.random
         self._load()
         service, broker = self.service, self.service.broker
-        settings = {"quota": random.choice([3000, 8000, 1 << 30]), "keytime": 2}
+        settings = {"quota": random.choice([3000, 8000, 1 << 30, 1 << 30]), "keytime": 2}
         service.run_exclusive(broker.configure, service=replace(broker.record, settings=settings))
         for spec in self.specs.values():
             self.made(service.make_channel(spec.record()))
             consumers = [Puller, Puller, PushConsumer, Worker, Worker] + [Link] * 2 * bool(self.after(spec))
             kinds = [
                 Supplier,
-                *random.choices([Supplier, Worker, PullSupplier], [3, 3, 1], k=random.randint(0, 1)),
+                *random.choices([Supplier, Worker, PullSupplier], [1, 3, 1], k=random.randint(0, 2)),
             ]
             for kind in kinds + random.choices(consumers, k=random.randint(1, 3)):
                 self._add(kind, spec)
         self._add(Operator, None)
+        self._add(Meddler, None)
         self.trace(sorted(self.features), settings, *self.specs.values())
         self.trace(*(f"{client.name}:{client.spec.name}" for client in self.clients if client.spec))
 
@@ -200,6 +228,7 @@ class World:
         disk.full, disk.faults = troubles
         self.admin = Admin(service, Home(Path("/simulated")), None)
         self._read_at = self._audited_at = -1
+        process.on_write = self._hurry_timers
         monitor = Monitor(service)
 
         def watch():
@@ -207,6 +236,17 @@ class World:
                 monitor.run()
 
         self.scheduler.spawn(watch, "monitor")
+
+    def _hurry_timers(self):
+        """Setting the wall clock makes timers run early. The worst moment for that is during a write."""
+        if (
+            "early timers" in self.features
+            and not (self.paused or self.draining)
+            and self.random.random() < 0.3
+        ):
+            for channel in self.service.broker.channels.values():
+                channel.tidy_timer.start_in(0)
+                channel.schedule_timer.start_in(0)
 
     def _kill(self):
         process = self.process
@@ -309,6 +349,7 @@ class World:
         self._stop_faults()
         self.paused = True
         self._eventually(self._unfinished)
+        self.service.run_exclusive(checks.check_reload, self.service.broker, self.disk)
         self.paused = False
 
     def _drain(self):
