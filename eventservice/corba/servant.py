@@ -66,7 +66,8 @@ class Servant(Generic[Target]):
         super().__init_subclass__()
         if hasattr(cls, "_omni_op_d"):
             wire.patch_skeleton(cls)
-            for name in (*cls._omni_op_d, "_non_existent"):
+            # Our own calls, if a client's reference leads back here, reach any method whatever the interface.
+            for name in {*cls._omni_op_d, "_non_existent", "offer_change", "subscription_change"}:
                 if hasattr(cls, name):
                     setattr(cls, name, _guarded(getattr(cls, name)))
 
