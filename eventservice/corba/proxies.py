@@ -46,9 +46,7 @@ class ProxyServant(EndpointServant[Proxy]):
     def disconnect(self) -> None:
         self.change(self.service.disconnect, "the client disconnected", tell_client=True)
 
-    def accept(self, key: str, argument: Any = None) -> None:
-        if argument is None:  # a consumer has forwarded our own push back to us, so no key came first
-            raise Refused(Cause.WRONG_MODEL)
+    def accept(self, key: str, argument: Any) -> None:
         events = self.codec.events(argument)
         if self.codec.has_headers:
             check_headers(events, self.scope)

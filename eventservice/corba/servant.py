@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
 from omniORB import CORBA
 
-from eventservice import log, wire
+from eventservice import giop, log, wire
 from eventservice.corba.objects import Objects
 from eventservice.corba.text import garbled, refuse_if_garbled
 from eventservice.core.broker import Broker
@@ -38,6 +38,8 @@ def _translated(error: Exception) -> Any:
             return ES.Fenced()
         case NoSuchChannel():
             return ES.NoSuchChannel(error.name)
+        case TypeError() if not giop.current_request():  # a call of ours that a peer has led back to us
+            return system_exception(Cause.WRONG_MODEL)
         case CORBA.Exception():
             return error
     log.error("internal_error", trace=traceback.format_exc())
