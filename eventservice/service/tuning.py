@@ -8,6 +8,7 @@ the threads are then pinned to one core.
 import ctypes
 import gc
 import os
+import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ NEARLY_ALONE = 0.85
 YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, every batch of events starts several
 TRIM_AFTER_THREADS = 50  # have ended
 M_ARENA_MAX = -8
+SMALL_STACK = 2 << 20  # as glibc gives threads on x86-64 under `ulimit -s unlimited`
 
 
 class Pin(NamedTuple):
@@ -56,8 +58,17 @@ class Tuning:
         self._most_threads = 0
         self._libc = ctypes.CDLL(None)
         self._libc.mallopt(M_ARENA_MAX, 1)  # glibc trims only its main arena fully
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            self._shrink_stacks()
         gc.freeze()  # what has been loaded stays, so the collector need not walk it again
         gc.set_threshold(YOUNG_OBJECTS)
+
+    def _shrink_stacks(self) -> None:
+        """Each client has a thread. With the usual 8 MB stacks, `ulimit -v` of 4 GB would admit only 200."""
+        attributes = (ctypes.c_long * 32)()  # larger than any pthread_attr_t
+        self._libc.pthread_attr_init(attributes)
+        self._libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(SMALL_STACK))
+        self._libc.pthread_setattr_default_np(attributes)
 
     def review(self) -> None:
         """Call a few times a second."""

@@ -200,12 +200,20 @@ class DataFile:
             self._allocated = os.fstat(self._file).st_size  # a failed call may have allocated a part
 
 
-def _open(file: Path) -> lmdb.Environment:
+def map_size_within_limit(wanted: int, fraction: int) -> int:
+    """Under `ulimit -v`, no more than one `fraction`th of the address space."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    # Under `ulimit -v`, half of the address space is left for the heap and the threads' stacks.
-    share = MAP_SIZES[0] if limit == resource.RLIM_INFINITY else limit // 2 // GROWTH_STEP * GROWTH_STEP
+    return (
+        wanted
+        if limit == resource.RLIM_INFINITY
+        else min(wanted, limit // fraction // GROWTH_STEP * GROWTH_STEP)
+    )
+
+
+def _open(file: Path) -> lmdb.Environment:
     for size in MAP_SIZES:
-        size = max(min(size, share), file.stat().st_size)
+        # The other half is left for the heap and the threads' stacks.
+        size = max(map_size_within_limit(size, 2), file.stat().st_size)
         with suppress(lmdb.MemoryError):
             # lib_version pins the file format, which the environment could otherwise choose.
             return lmdb.open(str(file.parent), map_size=size, mode=0o600, lib_version=0, readahead=False)

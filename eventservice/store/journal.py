@@ -86,6 +86,11 @@ class Journal:
             raise SyncError(*error.args) from error
         self.generation, self.rows, self._offset = generation, end, self._offset + written
 
+    def free_space(self) -> None:
+        """Call this only when LMDB has all rows."""
+        os.ftruncate(self._file, 0)
+        self._file_size = 0
+
     def close(self) -> None:
         os.close(self._file)
 

@@ -33,6 +33,7 @@ FAILED_SYNC_SECONDS = 10.0  # how long a commit whose sync failed waits for the 
 MIN_WASTE = 32 << 20  # the file is compacted when its free pages exceed this plus half of its contents
 MAX_ROWS_COPIED_UNDER_LOCK = 5000
 MAX_COPY_ROUNDS = 10
+COMPACTION_RETRY_SECONDS = 30
 
 _FAILURES = (OSError, DamageError, lmdb.Error)
 
@@ -46,6 +47,7 @@ class LmdbStore:
         self._reading = threading.RLock()  # held throughout a read, so that it sees whole commits
         self._snapshots: set[lmdb.Transaction[bytes]] = set()
         self._closing = threading.Event()
+        self._no_compaction_until = 0.0
         try:
             folder.mkdir(mode=0o700, exist_ok=True)
             self._status = status.Status.open(folder / status.FILE_NAME)
@@ -234,7 +236,8 @@ class LmdbStore:
                         self._data.trim(self._data.reserve)
                     used, waste = self._data.used, self._data.extent - self._data.used
                 # While a backlog drains quickly, most of a copy would be wasted.
-                if waste > MIN_WASTE + used // 2 and used >= used_before * 0.9:
+                worthwhile = waste > MIN_WASTE + used // 2 and used >= used_before * 0.9
+                if worthwhile and time.monotonic() >= self._no_compaction_until:
                     self.compact()
                 used_before = used
             except OSError as error:
@@ -246,9 +249,7 @@ class LmdbStore:
         """Replace the LMDB file with a copy that has no free pages. Commits wait only for the last step."""
         old = self._data
         with self._writing:
-            if old.extent - old.used > 2 * old.reserve and not self._pending:
-                old.trim(0)  # its free pages serve as the reserve, and a full disk gains room for the copy
-            if shutil.disk_usage(self._folder).free < old.used:
+            if not self._make_room_for_copy():
                 return
             old.changed = set()
         try:
@@ -262,16 +263,30 @@ class LmdbStore:
                         new.copy_rows(old, keys)
                 with self._writing:
                     self._switch_to(new)
-        except (OSError, lmdb.Error) as error:
+        except _FAILURES as error:  # the old file is still whole
             log.warning("compaction_failed", file=old.path, error=_reason(error))
+            self._no_compaction_until = time.monotonic() + COMPACTION_RETRY_SECONDS
         finally:
             old.changed = None
+
+    def _make_room_for_copy(self) -> bool:
+        data = self._data
+        needed = data.used + data.reserve
+        if shutil.disk_usage(self._folder).free < needed and not self._pending:
+            self._journal.free_space()
+            if data.extent - data.used > data.reserve:  # then its free pages can serve as the reserve
+                data.trim(0)
+        return shutil.disk_usage(self._folder).free > data.used
 
     def _switch_to(self, new: NewFile) -> None:
         old = self._data
         if not self._usable:
             return
-        self._catch_up()
+        try:
+            self._catch_up()
+        except (DamageError, lmdb.Error) as error:  # the journal's generation may have ended
+            self._lose(Cause.STORE_UNAVAILABLE, error)
+            return
         new.copy_rows(old, old.changed or ())
         new.finish(old.generation + 1)
         with self._reading:

@@ -17,7 +17,7 @@ from eventservice.store.format import FORMAT_KEY, FORMAT_VALUE, seal
 from eventservice.store.status import COPIER
 
 FILE_NAME = "data.new"
-MAP_HEADROOM = 128 << 20
+MAP_HEADROOM = 16 << 30  # for the rows that are committed during a copy
 MAX_COMMIT_BYTES = 8 << 20  # LMDB keeps a transaction's pages on the heap
 
 
@@ -30,16 +30,15 @@ class NewFile:
         self._env: lmdb.Environment | None = None
 
     def start_empty(self, max_bytes: int) -> None:
-        self._env = lmdb.open(
-            str(self._path), max_bytes + MAP_HEADROOM, subdir=False, sync=False, lock=False, lib_version=0
-        )
+        size = max_bytes + datafile.map_size_within_limit(MAP_HEADROOM, 32)
+        self._env = lmdb.open(str(self._path), size, subdir=False, sync=False, lock=False, lib_version=0)
 
     def start_as_copy(self, source: DataFile) -> None:
         """Without the free pages. This takes long, and other threads may write to `source` meanwhile."""
         with source.in_lmdb(COPIER):
             source.env.copyfd(self._file, compact=True)
         os.fdatasync(self._file)
-        self.start_empty(os.fstat(self._file).st_size * 5 // 4)
+        self.start_empty(os.fstat(self._file).st_size)
 
     def put(self, rows: Iterable[tuple[bytes, bytes | None]]) -> None:
         """Values as they are stored, with their checksums. None deletes."""

@@ -43,6 +43,16 @@ def fill(supplier, size, cause):
     return accepted
 
 
+def fill_store(store):
+    """Write until refused, and return the keys."""
+    keys = []
+    with pytest.raises(Refused):
+        for number in count():
+            store.write({b"%06d" % number: bytes(900)}, grows=True)
+            keys.append(b"%06d" % number)
+    return keys
+
+
 def use_up(disk):
     with suppress(OSError), (disk / "other").open("ab", buffering=0) as file:
         while True:
@@ -125,11 +135,7 @@ def test_no_flood_of_connects_keeps_a_full_disk_from_being_drained(stopped, smal
 
 def test_a_backup_gives_way_to_draining(small_disk):
     store = LmdbStore(small_disk / "own", pytest.fail)
-    keys = []
-    with pytest.raises(Refused):
-        for number in count():
-            store.write({b"%06d" % number: bytes(900)}, grows=True)
-            keys.append(b"%06d" % number)
+    keys = fill_store(store)
     use_up(small_disk)
     snapshot = store.snapshot()
     next(snapshot)
@@ -137,4 +143,16 @@ def test_a_backup_gives_way_to_draining(small_disk):
         store.write({key: None}, grows=False)
     with pytest.raises(CommandError, match="disk filled up"):
         list(snapshot)
+    store.close()
+
+
+def test_a_drained_store_gives_its_space_back_even_on_a_full_disk(small_disk):
+    (small_disk / "store/data.mdb").unlink()  # so that this test's store has the whole disk
+    store = LmdbStore(small_disk / "own", pytest.fail)
+    keys = fill_store(store)
+    use_up(small_disk)
+    store.write(dict.fromkeys(keys[1:]), grows=False)
+    store.compact()
+    assert shutil.disk_usage(small_disk).free > 1 << 20
+    assert list(store.snapshot()) == [(keys[0], bytes(900))]
     store.close()

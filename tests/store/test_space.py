@@ -96,11 +96,11 @@ def test_the_service_and_its_commands_run_in_4_gb_of_address_space(stopped, tmp_
     try:
         assert resource.prlimit(stopped.admin("status")["pid"], resource.RLIMIT_AS)[0] == 4 << 30
         channel = stopped.make()
-        consumers = [channel.consumer() for _ in range(100)]
+        consumers = [channel.consumer() for _ in range(500)]
         pulls = [background(consumer.pull) for consumer in consumers]
-        wait_until(lambda: channel.waiting() == 100)
-        channel.supplier().push("x" * 1_000_000, "kept")
-        assert {len(pull.result(60)) for pull in pulls} == {1_000_000}
+        wait_until(lambda: channel.waiting() == 500)
+        channel.supplier().push("x" * 100_000, "kept")
+        assert {len(pull.result(60)) for pull in pulls} == {100_000}
         limited("esbackup", tmp_path / "copy")
         limited("esbackup", "--verify", tmp_path / "copy")
     finally:
