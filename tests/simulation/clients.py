@@ -411,8 +411,9 @@ class Link(PushConsumer):
             if refusal.cause is Cause.OUTCOME_UNKNOWN:
                 raise
             model.end(intent, succeeded=False)
-            # A full store stays full if the link's move would add deliveries, until an operator steps in.
-            grows = refusal.cause is Cause.OVER_QUOTA and len(target.channel.queues) > 1
+            # With several subscribers at either end a move needs room, so a full store needs an operator.
+            fans_out = len(target.channel.queues) > 1 or any(delivery.shared for delivery in taken)
+            grows = refusal.cause is Cause.OVER_QUOTA and fans_out
             self.leaving |= grows and self.world.draining
             dispatcher.rest(0.3)
         else:
@@ -632,9 +633,9 @@ class Operator(Client):
             dead = random.random() < 0.5
             self.admin("remove dead" if dead else "remove", spec, "remove_events", path=spec.path, dead=dead)
         elif random.random() < 0.3:
-            self.admin(
-                "list", spec, "stream_events", path=spec.path, dead=False, limit=5, ids=[], contents=True
-            )
+            rows, query = [], {"path": spec.path, "dead": False, "limit": 9, "ids": [], "contents": True}
+            self.admin("list", spec, "stream_events", emit=rows.extend, **query)
+            assert all(bytes.fromhex(row["payload"]) for row in rows), f"a listing reports damage: {rows}"
         else:
             self.admin("redo", spec, "redo_events", path=spec.path)
 
