@@ -106,6 +106,8 @@ class Cause(Enum):
     NOT_OWNER = ("NO_PERMISSION", OURS | 39,
         "a proxy that was looked up on a default admin can only be inspected",
         "use the reference that obtain returned, or an admin of your own")
+    PREPARED_WORK = ("BAD_INV_ORDER", OURS | 28,
+        "a prepared transaction uses the channel", "finish it first; estran list shows it")
     OVERLOADED = ("TRANSIENT", OURS | 40,
         "the service's process has as many threads or open files as it may",
         "call again later; the service's log says which limit to raise")

@@ -8,6 +8,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from eventservice.core import history
 from eventservice.core.broker import Broker
 from eventservice.core.channel import Channel
 from eventservice.core.event import SMALL_PAYLOAD, Delivery
@@ -55,7 +56,7 @@ class _ChannelAudit:
         self._lengths: Counter[int] = Counter()
         self._states: Counter[int] = Counter()
         self._totals: Counter[str] = Counter()
-        self._size = 0
+        self._size = self._history_size = 0
         self._damaged_rows = 0
         self._bad_rows = 0
         self._bad_payloads = 0
@@ -84,6 +85,8 @@ class _ChannelAudit:
                     self._size += ROW_BYTES
                 case b"t":
                     self._tally("keys", -1, row)
+                case b"y":
+                    self._history_row(row)
                 case b"z":
                     ProxyRecord.decode(row)
                 case _:
@@ -115,6 +118,14 @@ class _ChannelAudit:
             payload = delivery.payload or b""
             self._bad_payloads += len(payload) != delivery.size or not self._readable(payload)
 
+    def _history_row(self, row: bytes) -> None:
+        self._history_size += len(row) + history.ROW_OVERHEAD
+        for entry in history.decode(row):
+            self._bad_payloads += entry.payload is not None and not self._readable(entry.payload)
+            if entry.flags & history.FINAL and entry.payload is None:
+                self._history_size += entry.size
+                self._tally("payloads", 1, self.channel.keys.payloads + u64(entry.id), entry.size)
+
     def _shared_event(self, event_id: int, refcount: RefCount) -> None:
         (payload,) = self.channel.store.get_many([self.channel.keys.payloads + u64(event_id)])
         size = len(payload or b"")
@@ -139,6 +150,8 @@ class _ChannelAudit:
                 found.append(f"the ledger has {recorded} {STATES[state]} and the rows {seen}")
         if ledger.size != self._size:
             found.append(f"the ledger has {ledger.size} bytes and the rows {self._size}")
+        if self.channel.history.size != self._history_size:
+            found.append(f"history has {self.channel.history.size} bytes and its rows {self._history_size}")
         for queue_id in sorted({*self._queues, *self._lengths}):
             recorded = self._queues[queue_id].length if queue_id in self._queues else 0
             if recorded != self._lengths[queue_id]:

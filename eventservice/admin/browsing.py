@@ -55,7 +55,9 @@ class Browsing(Part):
         for queue, page in self._pages(channel, dead, ids):
             free = [delivery for delivery in page if delivery.key not in queue.in_flight]
             if free:
-                self._service.commit(channel.dispose([(queue, free)], REMOVED))
+                commit = channel.dispose([(queue, free)], REMOVED)
+                commit.erased = {delivery.id for delivery in free}
+                self._service.commit(commit)
             counts["removed"] += len(free)
             counts["held"] += len(page) - len(free)
             yield len(page) or None
@@ -68,7 +70,8 @@ class Browsing(Part):
         channel = self._channel(path)
         for queue, page in self._pages(channel, True, ids):
             free = [letter for letter in page if letter.key not in queue.in_flight]
-            wanted = [letter for letter in free if letter.origin in channel.queues]
+            heirs = self._broker.clients_of(channel).heirs()
+            wanted = [(letter, heirs[letter.origin]) for letter in free if letter.origin in heirs]
             if letters := wanted[: channel.room_for_redo]:
                 self._service.commit(channel.redo(letters))
             counts["redone"] += len(letters)
@@ -79,7 +82,9 @@ class Browsing(Part):
 
     def _pages(self, channel: Channel, dead: bool, ids: Sequence[int], size: int = PAGE) -> Iterator[Page]:
         """The deliveries that are there at the start. An id that is not there fails before any is given."""
-        queues = [channel.dead_letters] if dead else [*channel.queues.values(), *channel.scheduled.values()]
+        queues = (
+            [channel.dead_letters] if dead else [*channel.queues.values(), *channel.schedule.queues.values()]
+        )
         newest = channel.ledger.next_id
         if not ids:
             for queue in queues:

@@ -152,7 +152,7 @@ class _ChannelRepair:
             return
         self._referred_to.update(parts)
         self._lengths[queue_id] += 1
-        for index_key in index_keys(self.keys.queue(queue_id)[1], delivery):
+        for index_key in index_keys(queue_id, self.keys.queue(queue_id)[1], delivery):
             self._put(index_key, key)
         ledger.size += (
             ROW_BYTES + delivery.checkpoint_size + delivery.size * (delivery.id not in self._shared)

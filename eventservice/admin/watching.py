@@ -8,8 +8,9 @@ from eventservice.admin.base import Json, Part, Steps, exclusive, streamed, unlo
 from eventservice.admin.disk import disk_status
 from eventservice.admin.pressure import Pressure, pressures
 from eventservice.core.channel import Channel
-from eventservice.core.proxy import DORMANT, NEW, Proxy
-from eventservice.core.records import Branch
+from eventservice.core.clients import Clients
+from eventservice.core.proxy import ABSENT, DORMANT, NEW, Proxy
+from eventservice.core.records import Branch, Succession
 from eventservice.core.transaction import OPEN
 from eventservice.errors import CommandError
 
@@ -27,6 +28,8 @@ class Watching(Part):
             "store_id": self._broker.record.store_id,
             "codeset": self._broker.record.stored_codeset,
             "stored_bytes": self._broker.disk.used,
+            "history_bytes": self._broker.history_limit.size,
+            "keepsize": self._broker.history_limit.keepsize,
             "quota": self._broker.disk.limit,
             "disk_bytes": self._service.store.disk_bytes(),
             **disk_status(self._home),
@@ -59,6 +62,10 @@ class Watching(Part):
             "autodiscon": record.autodiscon,
             **channel.ledger.summary(),
             "deliveries": sum(map(channel.backlog, channel.queues.values())),
+            "delayed": channel.schedule.length,
+            "history": channel.history.count,
+            "history_bytes": channel.history.size,
+            "absent": sum(bool(p.consumer) and p.state is ABSENT for p in clients.proxies.values()),
             "dead_letters": channel.dead_letters.length,
             "max_clients": channel.limits.max_clients,
             "edmax": channel.limits.edmax,
@@ -90,6 +97,8 @@ class Watching(Part):
             state = "not connected"
         elif proxy.stalled:
             state = "stalled"
+        elif proxy.state is ABSENT and not proxy.link_state:
+            state = "absent"
         else:
             state = proxy.link_state or (
                 "paused" if record.suspended else "waiting" if waiting else "connected"
@@ -102,6 +111,10 @@ class Watching(Part):
             "session": record.session,
             "address": record.address,
             "state": state,
+            "absent": proxy.state is ABSENT,
+            "claimed": proxy.durable and not proxy.can_be_replaced,
+            "subscription": record.subscription,
+            "member_of": record.member_of or None,
             "durable": proxy.durable,
             "backlog": proxy.channel.backlog(consumer.queue) if consumer else None,
             "in_transaction": proxy.transaction.running,
@@ -113,27 +126,42 @@ class Watching(Part):
 
     @streamed
     @exclusive
-    def reclaim(self, *, path: str, client_id: int) -> Steps[int]:
-        """Remove a client with its backlog, and return the size of that."""
+    def reclaim(self, *, path: str, client_id: int, to: int | None = None) -> Steps[int]:
+        """Remove a client, and return the size of its backlog, which is removed or handed `to` another."""
         channel = self._channel(path)
-        proxies = self._broker.clients_of(channel).proxies.values()
-        proxy = next((each for each in proxies if each.record.id == client_id), None)
-        if proxy is None:
-            listing = self._home.command(
-                "esmonitorchnl", "-g", channel.record.group, "-c", channel.record.name
+        clients = self._broker.clients_of(channel)
+        proxy = self._client(clients, client_id)
+        heir = None if to is None else self._client(clients, to)
+        if heir and (
+            heir is proxy or not all(each.consumer and not each.shares_queue for each in (proxy, heir))
+        ):
+            raise CommandError(
+                "--to hands one MultiCast subscription's backlog to another; name two of those"
             )
-            raise CommandError(f"{path} has no client {client_id}; see which it has: {listing}")
         backlog = proxy.own_backlog
-        session = self._broker.sessions.by_name.get(proxy.record.session)
-        if session and session.record.source == channel.key:
+        for session in [each for each in self._broker.sessions.by_name.values() if each.is_read_by(proxy)]:
             session.fence(None, source="")
-        self._service.disconnect(proxy, "removed by an operator", tell_client=True)
+        if heir:
+            succession = Succession(heir.record.id, heir.record.first_id, hand_over=True)
+            clients.bequeath(proxy, heir, f"handed to {heir.label} by an operator", succession)
+        else:
+            self._service.disconnect(proxy, "removed by an operator", tell_client=True)
         yield None
         while not channel.removed and (removed := channel.clear_abandoned()):
             self._service.flush()
             yield removed
         self._service.flush()
         return backlog
+
+    def _client(self, clients: Clients, client_id: int) -> Proxy:
+        found = next((each for each in clients.proxies.values() if each.record.id == client_id), None)
+        if found is None:
+            record = clients.channel.record
+            listing = self._home.command("esmonitorchnl", "-g", record.group, "-c", record.name)
+            raise CommandError(
+                f"{clients.channel.path} has no client {client_id}; see which it has: {listing}"
+            )
+        return found
 
     @exclusive
     def tidy(self, *, path: str) -> Json:
@@ -157,6 +185,21 @@ class Watching(Part):
                 }
                 for transaction in self._broker.directory.transactions.all
             ],
+            "prepared": [
+                {
+                    "xid": each.xid,
+                    "name": each.by.name,
+                    "client": each.by.label,
+                    "epoch": each.by.epoch,
+                    "number": each.by.number,
+                    "age": wall - each.prepared_at,
+                    "channels": [channel.path for channel in self._broker.prepared.channels_of(each)],
+                    "held": sum(len(deliveries) for _, deliveries in each.held),
+                    "pushed": sum(map(len, each.work.publishes.values())),
+                }
+                for each in self._broker.prepared.by_xid.values()
+                if each.stored
+            ],
             "in_doubt": [
                 {**branch._asdict(), "age": wall - sessions.decisions[branch[:3]].decided_at}
                 for branch in sessions.unfinished()
@@ -168,6 +211,14 @@ class Watching(Part):
         if not found:
             raise CommandError(f"no transaction {transaction_id} is open; estran list shows them")
         found[0].abort()
+
+    @unlocked
+    def commit_prepared(self, *, xid: str) -> bool:
+        return self._service.finish_prepared(xid, commit=True, by_client=False)
+
+    @unlocked
+    def rollback_prepared(self, *, xid: str) -> bool:
+        return self._service.finish_prepared(xid, commit=False, by_client=False)
 
     @exclusive
     def resolve(self, *, branch: list[str | int]) -> bool | None:

@@ -11,6 +11,7 @@ from eventservice.core.clients import Clients
 from eventservice.core.ledger import QUEUED
 from eventservice.core.notification import qos
 from eventservice.core.records import DEFAULT_ADMIN, ROLES, Role
+from eventservice.core.transaction import ROLLED_BACK
 from eventservice.errors import Cause, Refused
 from eventservice.stubs import ES, ES__POA
 
@@ -128,10 +129,28 @@ class UtilServant(Servant[Clients], ES__POA.ChannelUtil):
     def local_begin(self, proxy: Reference) -> None:
         self.service.local_begin(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
 
-    def local_commit(self, proxy: Reference) -> None:
+    def local_commit(self, proxy: Reference, xid: str | None = None) -> None:
         key = self.objects.key_of(proxy, PROXY_KINDS)
         replies.before_commit(key)
-        self.service.local_commit(self.key(), key)
+        self.service.local_commit(self.key(), key, xid)
+
+    local_prepare = local_commit
+
+    def commit_prepared(self, xid: str) -> bool:
+        self.target()
+        return self.service.finish_prepared(xid, commit=True)
+
+    def rollback_prepared(self, xid: str) -> bool:
+        self.target()
+        return self.service.finish_prepared(xid, commit=False, failure=ROLLED_BACK)
+
+    def prepared_ids(self) -> list[str]:
+        channel, channels_of = self.target().channel, self.service.broker.prepared.channels_of
+        return [each.xid for each in self.service.list_prepared() if channel in channels_of(each)]
+
+    def last_details(self, proxy: Reference) -> list[Any]:
+        found = self.service.run(self.service.find_proxy, self.objects.key_of(proxy, PROXY_KINDS), self.key())
+        return [ES.Detail(order_key, bool(replayed)) for order_key, replayed in found.last_pulled]
 
     def local_rollback(self, proxy: Reference) -> None:
         self.service.local_rollback(self.key(), self.objects.key_of(proxy, PROXY_KINDS))

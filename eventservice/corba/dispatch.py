@@ -103,7 +103,7 @@ class CorbaDispatcher(Dispatcher):
         reason = callbacks.describe(error)
         vanished = isinstance(error, CORBA.OBJECT_NOT_EXIST)
         if isinstance(error, CosEventComm.Disconnected) or (vanished and not self.proxy.durable):
-            self.client_left(f"it raised {reason}")
+            self.client_left(f"it raised {reason}", on_purpose=not vanished)
         elif vanished:
             self.missed(SUSPENDED, reason)
         elif callbacks.connection_failed(error) and self.proxy.ends_with_connection and not self.answers():

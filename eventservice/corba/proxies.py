@@ -15,7 +15,7 @@ from eventservice.corba.replies import Reply, track_results
 from eventservice.corba.threads import require_callback_thread
 from eventservice.corba.updates import from_types
 from eventservice.core.notification import qos
-from eventservice.core.proxy import CONNECTED, NEW, Proxy
+from eventservice.core.proxy import ABSENT, CONNECTED, NEW, Proxy
 from eventservice.core.records import Role
 from eventservice.errors import Cause, Disconnected, Refused
 
@@ -32,7 +32,7 @@ class ProxyServant(EndpointServant[Proxy]):
 
     def connect(self, client: Reference) -> None:
         proxy = self.target()
-        again = proxy.is_callback and proxy.durable and proxy.state is CONNECTED
+        again = proxy.is_callback and proxy.durable and proxy.state in (CONNECTED, ABSENT)
         if client is not None and again and not proxy.link_state:
             # Its owner may have restarted, with no event to show that the old address is dead.
             callbacks.probe(self.objects, proxy, self.read(Proxy.start_probe))

@@ -1,8 +1,10 @@
 """ES::Service and ES::Session."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 from eventservice import wire
 from eventservice.corba.events import NO_ANY, any_event, check_headers, structured_event
@@ -10,13 +12,16 @@ from eventservice.corba.objects import Reference
 from eventservice.corba.servant import Servant, SingletonServant
 from eventservice.core.backoff import Failure
 from eventservice.core.broker import Broker
-from eventservice.core.event import Delivery
+from eventservice.core.event import MAX_ORDER_KEY, Delivery
 from eventservice.core.notification.qos import Scope
 from eventservice.core.records import SERVICE_OBJECT, Branch
-from eventservice.core.session import Session, Work, key_digest
+from eventservice.core.session import Session, SourceOptions, Work, key_digest
 from eventservice.errors import Cause, Fenced, NoSuchChannel, Refused
+from eventservice.filters import InvalidConstraint, compile_constraint
 from eventservice.service.api import Handle, Outgoing
 from eventservice.stubs import ES, ES__POA
+
+import CosNotifyFilter
 
 T = TypeVar("T")
 
@@ -49,13 +54,12 @@ def _work(changes: Any) -> Work:
 
 class SessionServant(Servant[Session], ES__POA.Session):
     def _handle(self) -> Handle:
-        token, _, rest = self.key().partition(".")
-        epoch, _, store_id = rest.partition(".")
+        token, epoch, store_id, name, *_ = [*self.key().split("."), "", "", ""]
         if (
             store_id != self.service.broker.record.store_id
-        ):  # a backup knows the session, but not its later commits
+        ):  # a backup knows the session, not its later commits
             raise Refused(Cause.NO_SUCH_OBJECT)
-        return Handle(token, int(epoch) if epoch.isdecimal() else 0)
+        return Handle(token, int(epoch) if epoch.isdecimal() else 0, unquote(name))
 
     def find(self) -> Session:
         return self.service.find_session(self._handle())
@@ -63,39 +67,62 @@ class SessionServant(Servant[Session], ES__POA.Session):
     def _non_existent(self) -> bool:
         return self.key().partition(".")[0] not in self.service.broker.sessions.by_token
 
+    def receive_detailed(self, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
+        return self._receive(self._handle(), max_events, wait_ms)
+
     def receive(self, max_events: int, wait_ms: int) -> list[Any]:
-        return list(map(_received, *self.service.session_receive(self._handle(), max_events, wait_ms / 1000)))
+        return self._receive(self._handle(), max_events, wait_ms)[0]
 
-    def send(self, events: Sequence[Any]) -> None:
-        self.service.session_send(self._handle(), self._decode(self._outgoing, events))
+    def _receive(self, handle: Handle, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
+        received = self.service.session_receive(handle, max_events, wait_ms / 1000)
+        taken, details = received.deliveries, []
+        if any(each.order_key or each.replayed for each in taken):
+            details = [ES.Detail(each.order_key, bool(each.replayed)) for each in taken]
+        return list(map(_received, *received)), details
 
-    def commit_and_count(self, changes: Any) -> int:
-        work, outgoing = self._decode(_work, changes), self._decode(self._outgoing, changes.sent)
-        return self.service.session_commit(self._handle(), work, outgoing)
+    def send(self, events: Sequence[Any], places: Sequence[Any] = ()) -> None:
+        self.service.session_send(self._handle(), self._decode(self._outgoing, events, places))
+
+    send_placed = send
+
+    def _commit(
+        self, handle: Handle, changes: Any, places: Sequence[Any] = (), xid: str | None = None
+    ) -> int:
+        work, outgoing = self._decode(_work, changes), self._decode(self._outgoing, changes.sent, places)
+        return self.service.session_commit(handle, work, outgoing, xid)
 
     def commit(self, changes: Any) -> None:
-        self.commit_and_count(changes)
+        self._commit(self._handle(), changes)
+
+    def commit_and_count(self, changes: Any) -> int:
+        return self._commit(self._handle(), changes)
+
+    def prepare(self, changes: Any, places: Sequence[Any], xid: str) -> None:
+        self._commit(self._handle(), changes, places, xid)
+
+    def commit_placed(
+        self, changes: Any, places: Sequence[Any], max_events: int, wait_ms: int
+    ) -> tuple[list[Any], list[Any], int]:
+        skipped = self._commit(handle := self._handle(), changes, places)
+        try:
+            return *(self._receive(handle, max_events, wait_ms) if max_events else ([], [])), skipped
+        except (Refused, Fenced, NoSuchChannel):
+            return [], [], skipped  # an exception would say that the commit had failed
 
     def commit_and_receive(self, changes: Any, max_events: int, wait_ms: int) -> list[Any]:
-        self.commit_and_count(changes)
-        try:
-            return list(
-                map(_received, *self.service.session_receive(self._handle(), max_events, wait_ms / 1000))
-            )
-        except (Refused, Fenced, NoSuchChannel):
-            return []  # an exception would say that the commit had failed
+        return self.commit_placed(changes, (), max_events, wait_ms)[0]
 
-    def _decode(self, convert: Callable[[Any], T], argument: Any) -> T:
+    def _decode(self, convert: Callable[..., T], *arguments: Any) -> T:
         """A transaction must not commit without what was refused."""
         try:
-            return convert(argument)
+            return convert(*arguments)
         except Exception as error:
             failure = Failure(f"an event that it sent was refused: {error}", splits=True, certain=True)
             blamed = not isinstance(error, NoSuchChannel)
             self.service.session_rollback(self._handle(), failure if blamed else None, asked=False)
             raise
 
-    def _outgoing(self, events: Sequence[Any]) -> Outgoing:
+    def _outgoing(self, events: Sequence[Any], places: Sequence[Any]) -> Outgoing:
         outgoing = []
         for each in events:
             if each.body._d is ES.ANY_FORM:
@@ -106,6 +133,14 @@ class SessionServant(Servant[Session], ES__POA.Session):
             if each.key:
                 event.key = key_digest(each.key)
             outgoing.append((each.channel, event))
+        if places and len(places) != len(events):
+            raise Refused(Cause.BAD_ARGUMENT)
+        for (_, event), place in zip(outgoing, places, strict=False):
+            if len(place.order_key) > MAX_ORDER_KEY:
+                raise Refused(Cause.BAD_ARGUMENT)
+            event.order_key = place.order_key or event.order_key
+            if place.delay_ms:
+                event.due_rank = self.service.rank_after(place.delay_ms / 1000)
         return outgoing
 
     def _scope(self, channel: str) -> Scope:
@@ -157,9 +192,49 @@ class ServiceServant(SingletonServant, ES__POA.Service):
         return self.open_session_once(name, source, None)
 
     def open_session_once(self, name: str, source: str, request: int | None) -> Any:
-        (token, epoch), last_number = self.service.open_session(name, source, request)
-        handle = self.objects.reference("session", f"{token}.{epoch}.{self.store_id()}")
-        return ES.OpenedSession(handle, self.store_id(), epoch, last_number)
+        return self._open(name, source, request, SourceOptions())
+
+    def open_session_with(self, name: str, source: str, request: int, options: Any) -> Any:
+        try:
+            compile_constraint([], options.constraint)
+        except InvalidConstraint:
+            raise CosNotifyFilter.InvalidConstraint(
+                CosNotifyFilter.ConstraintExp([], options.constraint)
+            ) from None
+        chosen = SourceOptions(options.subscription, options.constraint.strip(), options.since_ms / 1000)
+        return self._open(name, source, request, chosen)
+
+    def _open(self, name: str, source: str, request: int | None, options: SourceOptions) -> Any:
+        handle, last_number = self.service.open_session(name, source, request, options)
+        # With its name, a handle can be told that it is fenced even after its session has been removed.
+        key = f"{handle.token}.{handle.epoch}.{self.store_id()}.{quote(name).replace('.', '%2E')}"
+        return ES.OpenedSession(
+            self.objects.reference("session", key), self.store_id(), handle.epoch, last_number
+        )
+
+    def list_prepared(self, store_id: str) -> list[Any]:
+        self._check(store_id, [])
+        now = time.time()
+        return [
+            ES.Prepared(
+                each.xid,
+                each.by.name,
+                each.by.epoch,
+                each.by.number,
+                int(max(now - each.prepared_at, 0) * 1000),
+            )
+            for each in self.service.list_prepared()
+        ]
+
+    def commit_prepared(self, store_id: str, xid: str) -> bool:
+        self._check(store_id, [])
+        return self.service.finish_prepared(xid, commit=True)
+
+    def rollback_prepared(self, store_id: str, xid: str, failed: bool, reason: str) -> bool:
+        self._check(store_id, [])
+        return self.service.finish_prepared(
+            xid, commit=False, failure=Failure(reason, splits=True) if failed else None
+        )
 
     def resolve(self, store_id: str, prepared: Any) -> Any:
         self._check(store_id, [prepared])

@@ -132,7 +132,8 @@ class Backoff:
             self._accused = failing[0] if failing else b""
         self._rounds += self._accused in failing
 
-        if self._strikes >= OUTAGE_STRIKES and not self.in_order and (self._probing or not self.outage):
+        passed = not self.in_order or deliveries[0].order_key  # by other events, while it waits
+        if self._strikes >= OUTAGE_STRIKES and passed and (self._probing or not self.outage):
             self._probing = False
             self._pauses += 1
             if not self.outage:

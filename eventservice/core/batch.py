@@ -7,12 +7,16 @@ from functools import partial
 from itertools import repeat
 
 from eventservice import log
-from eventservice.core.channel import TIDY_SECONDS, Channel, due_time
+from eventservice.core.channel import TIDY_SECONDS, Channel
 from eventservice.core.commit import Commit, Move
-from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent
-from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED, RefCount
+from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent, Target
+from eventservice.core.history import FINAL, UNWANTED, HistoryDelta, HistoryLimit
+from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED, REMOVED, SEEN, RefCount
+from eventservice.core.prepared import PreparedTransactions
 from eventservice.core.queue import Queue
 from eventservice.core.quota import NEARLY_FULL
+from eventservice.core.records import Succession
+from eventservice.core.schedule import HELD_BACK
 from eventservice.core.schema import DEAD_LETTERS, LEDGER_ROW, POSITION, REFCOUNT_ROW, SCHEDULED, Rows, u64
 from eventservice.core.session import Sessions
 from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
@@ -24,8 +28,10 @@ FLUSH_SECONDS = 0.1  # the longest that a deferred commit waits to share another
 class ChannelDelta:
     """What a batch does to one channel. It works on a copy of the ledger, and changes memory in `apply`."""
 
-    def __init__(self, channel: Channel, commits: Sequence[Commit], rows: Rows) -> None:
-        """Add the rows of the commits' parts on this channel to `rows`."""
+    def __init__(
+        self, channel: Channel, commits: Sequence[Commit], rows: Rows, recording: bool = False
+    ) -> None:
+        """Add the rows of the commits' parts on this channel to `rows`. History may be `recording`."""
         self._channel = channel
         self._rows = rows
         self._wall = channel.runtime.wall()
@@ -37,23 +43,21 @@ class ChannelDelta:
         self._refcounts: dict[int, RefCount] = {}  # the stored ones that it changes
         self._checkpoints: list[tuple[Delivery, int]] = []
         self._tidy_at = math.inf  # when the first new event or key expires
+        self._recording = recording and bool(channel.history.keep)
+        self._history_delta: HistoryDelta | None = None
 
         for commit in commits:
             if commit.source == channel.id:
                 for queue, deliveries, outcome in commit.acks:
-                    self._withdraw(queue, deliveries, outcome)
-                if (
-                    commit.moves
-                    or commit.updates
-                    or commit.checkpoint
-                    or commit.restores
-                    or commit.expired_keys
-                ):
+                    self._withdraw(queue, deliveries, outcome, None if commit.erased else commit.actor)
+                if commit.erased or commit.bequests or not commit.acks or commit.moves or commit.checkpoint:
                     self._edit(commit)
             for event in commit.publishes.get(channel.id, ()):
                 if event.key and not self._remember(event.key):
                     commit.skipped += 1
                 else:
+                    if commit.xid and not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
+                        event.rejection = Cause.NO_CONSUMER.meaning  # it can no longer be refused
                     self._publish(event)
         if not channel.persistent:
             return
@@ -65,6 +69,14 @@ class ChannelDelta:
         for queue in self._added | self._gone:
             length = queue.length + len(self._added.get(queue, ())) - len(self._gone.get(queue, ()))
             rows[queue.length_key] = u64(length) if length else None
+
+    @property
+    def _history(self) -> HistoryDelta:
+        if self._history_delta is None:
+            self._history_delta = HistoryDelta(
+                self._channel.history, self._rows, self._wall, recording=self._recording
+            )
+        return self._history_delta
 
     def _edit(self, commit: Commit) -> None:
         """The rarer parts of a commit."""
@@ -79,15 +91,21 @@ class ChannelDelta:
         for by_age, by_key in commit.expired_keys:
             self._rows[by_age] = self._rows[by_key] = None
             self._size -= self._channel.quota.row_bytes
+        for bequest in commit.bequests:
+            self._bequeath(*bequest)
+        if commit.trimmed:
+            self._history.trim(commit.trimmed)
+        if commit.erased and self._channel.persistent:
+            self._history.erase(commit.erased)
 
     def _publish(self, event: PendingEvent) -> None:
         channel, rows = self._channel, self._rows
         if event.router is not channel.router:
             (channel.router or channel.make_router()).route([event], self._wall)
         self._accepted += 1
-        targets = event.targets
+        targets = event.targets or ([Target(DEAD_LETTERS)] if event.rejection else ())
         if not targets:
-            self._counts[DISCARDED] += 1
+            self._discard(event)
             return
 
         event_id, size, shared = self._next_id, len(event.payload), len(targets) > 1
@@ -106,37 +124,83 @@ class ChannelDelta:
         for queue_id, rank, expires_at, discard_rank in targets:
             if discard_rank == NEWEST_FIRST:
                 discard_rank -= event_id
-            queue = channel.queues[queue_id]
-            key = queue.prefix + POSITION.pack(rank, event_id)
             delivery = Delivery(
-                key, event_id, size, self._wall, shared, queue_id, payload, expires_at, discard_rank
+                b"", event_id, size, self._wall, shared, queue_id, payload, expires_at, discard_rank
             )
-            delivery.refcount = refcount
+            delivery.refcount, delivery.order_key, delivery.replayed = (
+                refcount,
+                event.order_key,
+                event.replayed,
+            )
             if event.rejection:
                 delivery.reason = event.rejection
                 self._append(channel.dead_letters, delivery, PLAIN_RANK)
                 continue
+            queue = channel.queues[queue_id]
+            if event.due_rank or (queue_id in channel.schedule.held_back and not event.only):
+                queue, delivery.rank, rank = (
+                    channel.schedule.queue_for(queue_id),
+                    rank,
+                    event.due_rank or HELD_BACK,
+                )
+            delivery.key = queue.prefix + POSITION.pack(rank, event_id)
             self._added.setdefault(queue, []).append(delivery)
             if channel.persistent:
-                rows[key] = delivery.encode()
-            if rank != PLAIN_RANK or expires_at or discard_rank:
+                rows[delivery.key] = delivery.encode()
+            if rank != PLAIN_RANK or expires_at or discard_rank or event.order_key:
                 self._index(queue, delivery)
 
-    def _move(self, move: Move) -> None:
-        source, deliveries, target, due = move
-        self._withdraw(source, deliveries, DEAD if target.id == DEAD_LETTERS else QUEUED)
+    def _discard(self, event: PendingEvent) -> None:
+        """No subscription wants it, so it goes straight to history."""
+        self._counts[DISCARDED] += 1
+        if self._channel.persistent:
+            ended = Delivery(b"", self._next_id, len(event.payload), self._wall, False, 0, event.payload)
+            ended.order_key, ended.replayed = event.order_key, event.replayed
+            self._next_id += 1
+            if self._recording and ended.size > SMALL_PAYLOAD:
+                self._rows[self._channel.keys.payloads + u64(ended.id)] = event.payload
+            self._history.add([(ended, FINAL | (0 if event.wanted else UNWANTED))], DISCARDED, "")
+
+    def _move(self, move: Move, reason: str = "") -> None:
+        source, deliveries, target, due_rank = move
+        dying = target.id == DEAD_LETTERS
+        self._withdraw(source, deliveries, DEAD if dying else QUEUED, "")
         for old in deliveries:
             new = copy(old)
-            if due:  # rounded up, so that it is never early
-                new.rank, rank = int.from_bytes(old.key[-16:-8]), math.ceil(due * 1000)
-            elif source.id & SCHEDULED and target.id != DEAD_LETTERS:
-                new.rank, rank = 0, old.rank
-            else:
-                new.rank, rank = 0, PLAIN_RANK
-                new.accepted_at, new.retry_alone = self._wall, False
-                if source.id == DEAD_LETTERS:
-                    new.failures, new.reason = 0, ""
+            new.pushed_at, new.accepted_at, new.not_before = old.pushed_at or old.accepted_at, self._wall, 0
+            new.rank, rank = 0, PLAIN_RANK
+            if due_rank:
+                new.rank, rank = old.rank or old.position_rank, due_rank
+            elif source.id & SCHEDULED and not dying:
+                rank = old.rank
+            elif not dying:
+                new.failures, new.reason, new.retry_alone = 0, "", False
+            new.origin, new.reason = old.origin if dying else target.id & ~SCHEDULED, reason or new.reason
+            if new.checkpoint_size and new.origin != old.origin:
+                keys = self._channel.keys
+                self._rows[keys.checkpoint(new.origin, new.id)] = self._channel.checkpoints([old])[0]
+                self._rows[keys.checkpoint(old.origin, old.id)] = None
             self._append(target, new, rank)
+
+    def _bequeath(self, queue: Queue, deliveries: Sequence[Delivery], succession: Succession) -> None:
+        """Deal with the backlog of a subscriber that has gone, so that no event is lost unseen."""
+        channel = self._channel
+        self._read_refcounts(deliveries)
+        kept: list[Delivery] = []
+        others: list[Delivery] = []
+        for each in deliveries:
+            refcount = each.refcount or self._refcounts.get(each.id) or RefCount(1)
+            (kept if each.id < succession.missed_before or refcount.is_last_chance else others).append(each)
+        heir = channel.queues.get(succession.heir) if succession.hand_over else None
+        if heir and queue.id & SCHEDULED:
+            for each in kept:
+                due_rank = 1 if each.position_rank == HELD_BACK else each.position_rank
+                self._move(Move(queue, [each], channel.schedule.queue_for(heir.id), due_rank))
+        elif kept:
+            reason = "" if heir else "its subscriber went away without it"
+            self._move(Move(queue, kept, heir or channel.dead_letters), reason=reason)
+        if others:
+            self._withdraw(queue, others, REMOVED, "its subscriber has gone", lapsed=bool(succession.heir))
 
     def _append(self, queue: Queue, delivery: Delivery, rank: int) -> None:
         """Give a delivery a new position, after all others of its rank."""
@@ -156,13 +220,28 @@ class ChannelDelta:
         self._size += self._channel.quota.index_bytes * len(keys)
         self._tidy_at = min(self._tidy_at, delivery.expires_at or math.inf)
 
-    def _withdraw(self, queue: Queue, deliveries: Sequence[Delivery], state: int) -> None:
-        """Take deliveries out of their queue, into this state of the ledger."""
+    def _read_refcounts(self, deliveries: Sequence[Delivery]) -> None:
+        unread = [d.id for d in deliveries if d.shared and not d.refcount and d.id not in self._refcounts]
+        self._refcounts |= self._channel.refcounts(unread)
+
+    def _withdraw(
+        self,
+        queue: Queue,
+        deliveries: Sequence[Delivery],
+        state: int,
+        actor: str | None,
+        *,
+        lapsed: bool = False,
+    ) -> None:
+        """Take deliveries out of their queue, into this state of the ledger. No `actor` is no history."""
         channel, rows, counts = self._channel, self._rows, self._counts
-        quota = channel.quota
+        quota, persistent = channel.quota, channel.persistent
+        # A move is noted on MultiCast, where a subscription that catches up has to find the event by its id.
+        noted = persistent and actor is not None and (state > DEAD or not channel.record.ptp)
+        ended: dict[int, list[tuple[Delivery, int]]] = {}  # by origin, which dead letters differ in
         self._gone.setdefault(queue, []).extend(deliveries)
         for delivery in deliveries:
-            if channel.persistent:
+            if persistent:
                 rows[delivery.key] = None
             if queue.indexed:
                 keys = queue.index_keys(delivery)
@@ -175,9 +254,10 @@ class ChannelDelta:
             before, after = DEAD if queue.id == DEAD_LETTERS else QUEUED, state
             if delivery.shared:
                 if not delivery.refcount and delivery.id not in self._refcounts:
-                    unread = [d.id for d in deliveries if d.shared and d.id not in self._refcounts]
-                    self._refcounts |= channel.refcounts(unread)
-                before, after = (delivery.refcount or self._refcounts[delivery.id]).move(before, after)
+                    self._read_refcounts(deliveries)
+                before, after = (delivery.refcount or self._refcounts[delivery.id]).move(
+                    before, after, lapsed
+                )
             if counts[before]:
                 counts[before] -= 1
             else:  # damage hid that it was shared, so its event has been counted twice
@@ -185,13 +265,23 @@ class ChannelDelta:
             counts[after] += 1
             if after > DEAD:
                 self._size -= delivery.size + quota.event_bytes
-                if channel.persistent and (delivery.shared or delivery.size > SMALL_PAYLOAD):
+                if (
+                    persistent
+                    and (delivery.shared or delivery.size > SMALL_PAYLOAD)
+                    and not (noted and self._recording)
+                ):
                     rows[channel.keys.payloads + u64(delivery.id)] = None
+            if noted:
+                ended.setdefault(delivery.origin, []).append((delivery, FINAL if after > DEAD else 0))
+        for each in ended.values():
+            self._history.add(each, state, actor or "")
 
     def _restore(self, queue: Queue, deliveries: Sequence[Delivery], payloads: Sequence[bytes]) -> None:
         """Undo their acks. The queue already counts them, as in flight."""
         channel, rows, counts = self._channel, self._rows, self._counts
         self._gone.setdefault(queue, [])  # so that its length is written
+        if channel.persistent:
+            self._history.erase({delivery.id for delivery in deliveries}, queue.id)
         for delivery, payload in zip(deliveries, payloads, strict=True):
             before = CONSUMED
             if delivery.shared:
@@ -199,7 +289,7 @@ class ChannelDelta:
                     (row,) = channel.store.get_many([channel.keys.refcounts + u64(delivery.id)])
                     self._refcounts |= channel.refcounts([delivery.id]) if row else {delivery.id: RefCount(0)}
                 refcount = delivery.refcount or self._refcounts[delivery.id]
-                before = QUEUED if refcount.queued else DEAD if refcount.dead else refcount.outcome
+                before = QUEUED if refcount.queued else DEAD if refcount.dead else refcount.outcome & ~SEEN
                 refcount.queued += 1
             if not counts[
                 before
@@ -239,7 +329,7 @@ class ChannelDelta:
         self._tidy_at = min(self._tidy_at, self._wall + channel.limits.keytime)
         return True
 
-    def apply(self, crowded: dict[Channel, None]) -> None:
+    def apply(self, crowded: dict[Channel, None], limit: HistoryLimit) -> None:
         channel = self._channel
         ledger, quota = channel.ledger, channel.quota
         quota.used += self._size - ledger.size
@@ -247,6 +337,10 @@ class ChannelDelta:
         ledger.counts = self._counts
         if self._rows and not channel.persistent:
             channel.store.write(self._rows, grows=False)
+        if self._history_delta:
+            limit.size += self._history_delta.apply()
+        if limit.size and limit.size > min(limit.keepsize, limit.disk.limit - limit.disk.used):
+            limit.timer.start_in(0)
         for delivery, size in self._checkpoints:
             delivery.checkpoint_size = size
         for queue, deliveries in self._gone.items():
@@ -278,7 +372,8 @@ class ChannelDelta:
                     failures=letter.failures, reason=letter.reason,
                 )  # fmt: skip
         elif channel.is_live(queue):
-            channel.schedule_timer.start_at_wall(min(map(due_time, deliveries)))
+            for delivery in deliveries:
+                channel.schedule.wake_for(delivery)
         else:
             channel.abandon(queue)  # its subscriber left while the commit waited
 
@@ -287,6 +382,8 @@ class Committer:
     """The commits that wait for a write. Only one batch may be between `stage` and `apply`."""
 
     sessions: Sessions
+    prepared: PreparedTransactions
+    history_limit: HistoryLimit
 
     def __init__(
         self, channels: Mapping[int, Channel], timers: Timers, is_locked: Callable[[], bool]
@@ -332,7 +429,9 @@ class Committer:
         staged = []
         parts: dict[Channel, list[Commit]] = {}
         for commit in commits:
-            if (commit.publishes or commit.moves or commit.session) and (error := self._refusal(commit)):
+            if (commit.publishes or commit.moves or commit.session or commit.xid) and (
+                error := self._refusal(commit)
+            ):
                 self.fail(commit, error)
                 continue
             staged.append(commit)
@@ -341,7 +440,9 @@ class Committer:
             for channel_id in {commit.source: None, **commit.publishes}:
                 if (channel := self._channels.get(channel_id)) and channel.persistent:
                     parts.setdefault(channel, []).append(commit)
-        deltas = list(map(ChannelDelta, parts, parts.values(), repeat(rows)))
+        deltas = list(
+            map(ChannelDelta, parts, parts.values(), repeat(rows), repeat(not self.history_limit.suspended))
+        )
         for commit in staged:
             if commit.records:
                 rows.update(commit.records)
@@ -351,12 +452,19 @@ class Committer:
 
     def _refusal(self, commit: Commit) -> Exception | None:
         """Check what may have changed since the commit was submitted."""
-        for channel_id in commit.publishes:
+        work = self.prepared.work_to_check(commit) if commit.xid else commit
+        if work is None:
+            return None
+        if commit.xid and work.source and work.source not in self._channels:
+            return Refused(Cause.ROLLED_BACK, "the channel was removed")
+        for channel_id, events in work.publishes.items():
             channel = self._channels.get(channel_id)
             if channel is None:
                 return Refused(Cause.ROLLED_BACK, "the channel was removed")
-            if not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
+            if not channel.queues and (channel.limits.chkcon or work.needs_consumer):
                 return Refused(Cause.NO_CONSUMER)
+            if events and events[0].only and events[0].only not in channel.queues:
+                return Refused(Cause.ROLLED_BACK, "the subscriber has left")
         if commit.moves and (source := self._channels.get(commit.source)):
             for move in commit.moves:
                 if move.source is source.dead_letters and not source.is_live(move.target):
@@ -366,14 +474,14 @@ class Committer:
     def apply(self, commits: Sequence[Commit], deltas: Sequence[ChannelDelta]) -> None:
         """Bring memory up to date, and finish the commits. Failed ones only give back their room."""
         for delta in deltas:
-            delta.apply(self.crowded)
+            delta.apply(self.crowded, self.history_limit)
         for commit in commits:
             for channel_id, events in {commit.source: (), **commit.publishes}.items():
                 if channel := self._channels.get(channel_id):
                     # The volatile part cannot fail, so it has waited until the stored part was safe.
                     if not (channel.persistent or commit.error):
-                        ChannelDelta(channel, [commit], {}).apply(self.crowded)
-                    if events:
+                        ChannelDelta(channel, [commit], {}).apply(self.crowded, self.history_limit)
+                    if events and not (commit.xid and commit.error):  # a prepared one keeps its room
                         channel.release(events)
             for move in commit.moves:
                 if move.source.id == DEAD_LETTERS and (channel := self._channels.get(commit.source)):
@@ -381,20 +489,24 @@ class Committer:
             commit.done = True
             if commit.session:
                 self.sessions.finish(commit)
+            if commit.xid:
+                self.prepared.finish(commit)
 
     def fail(self, commit: Commit, error: Exception) -> None:
         commit.error = error
-        if not commit.retried:
+        if commit.xid:
+            pass  # what it holds is its prepared transaction's
+        elif not commit.retried:
             for queue, deliveries, _ in commit.acks:
                 queue.requeue(deliveries)
             for move in commit.moves:
                 move.source.requeue(move.deliveries)
             if commit.checkpoint:
                 commit.checkpoint[0].requeue([commit.checkpoint[1]])
-        elif commit.acks or commit.moves:
+        elif commit.acks or commit.moves or commit.bequests:
             # Its deliveries stay in flight, or a consumer would get them again for as long as writes fail.
             again = Commit({}, commit.source, commit.acks)
-            again.moves = commit.moves
+            again.moves, again.bequests, again.actor = commit.moves, commit.bequests, commit.actor
             Timer(self._timers, partial(self._retry, again)).start_in(RETRY_SECONDS)
         self.apply([commit], ())
 

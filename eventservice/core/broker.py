@@ -11,7 +11,9 @@ from eventservice.core.batch import Committer
 from eventservice.core.channel import Channel
 from eventservice.core.clients import Clients, Directory
 from eventservice.core.commit import Commit, Runtime
+from eventservice.core.history import HistoryLimit
 from eventservice.core.ledger import DEAD, QUEUED
+from eventservice.core.prepared import PreparedTransactions
 from eventservice.core.proxy import Proxy
 from eventservice.core.quota import MAX_IN_MEMORY, NEARLY_FULL, disk_quota, memory_quota
 from eventservice.core.records import (
@@ -26,6 +28,7 @@ from eventservice.core.records import (
     ProxyRecord,
     ServiceRecord,
     SessionRecord,
+    Succession,
     token_of,
 )
 from eventservice.core.routing import PayloadReader
@@ -91,6 +94,13 @@ class Broker:
             pressure=Timer(timers, self._review_pressure),
         )  # fmt: skip
         self.sessions = self.committer.sessions = Sessions(self.runtime, self.directory.transactions)
+        self.prepared = self.committer.prepared = PreparedTransactions(
+            self._by_id, self.sessions, self.runtime
+        )
+        self.history_limit = self.committer.history_limit = HistoryLimit(
+            lambda: (channel.history for channel in self.channels.values()), self.disk, self.runtime
+        )
+        timers.on_clock_set = self._note_clock
         self.sessions.subscribed = lambda: {p.record.session for p in self.directory.proxies.values()} - {""}
 
     # ---- Finding things ----
@@ -138,6 +148,7 @@ class Broker:
 
     def _load_records(self) -> None:
         parts: list[tuple[bytes, int, bytes, bytes]] = []
+        prepared = []
         for key, row in rows_under(self._store, schema.RECORDS):
             if not schema.is_sound(row) and key != schema.PROBE_KEY:
                 raise ValueError(f"{key!r} fails its checksum")
@@ -159,11 +170,18 @@ class Broker:
                 self.tombstones.append(int.from_bytes(key[-4:]))
             elif key == schema.EPOCHS_KEY:
                 self.sessions.epochs = EpochRecord.decode(row)
+            elif key.startswith(schema.PREPARED):
+                prepared.append((key[len(schema.PREPARED) :].decode(), row))
+            elif key == schema.CLOCK_KEY:
+                self.runtime.timers.steady_lead = float(row)
             elif key == SERVICE_KEY:
                 self.record = ServiceRecord.decode(row)
         self._apply_settings(self.channels.values())
         # Each kind needs those before it in the alphabet, of every channel: admins, filters, proxies, queues.
-        for kind, channel_id, part, row in sorted(parts):
+        # A shared subscription's members come after it, as their ids are higher.
+        parts.sort(key=lambda each: (each[0], each[0] == b"p" and ProxyRecord.decode(each[3]).id))
+        with_totals = {channel_id for kind, channel_id, _, _ in parts if kind == b"h"}
+        for kind, channel_id, part, row in parts:
             channel = self._by_id[channel_id]
             clients = self.clients_of(channel)
             if kind == b"a":
@@ -173,6 +191,13 @@ class Broker:
             elif kind == b"l":
                 channel.ledger.load(row)
                 channel.quota.used += channel.ledger.size
+                if channel_id not in with_totals and any(channel.ledger.counts[DEAD + 1 :]):
+                    channel.history.complete_from = channel.ledger.next_id  # format 1 kept no history
+            elif kind == b"h":
+                channel.history.load(row)
+                self.history_limit.size += channel.history.size
+            elif kind == b"o":
+                channel.successions[int.from_bytes(part[1:])] = Succession.decode(row)
             elif kind == b"p":
                 clients.load_proxy(ProxyRecord.decode(row))
             elif kind == b"q":
@@ -182,18 +207,30 @@ class Broker:
             clients.channel.configure(clients.channel.limits)
             for admin in clients.admins.values():
                 admin.refilter()
+        for xid, row in prepared:
+            self.prepared.load(xid, row)
+        self._apply_settings(())
+
+    def _note_clock(self) -> None:
+        log.warning("clock_set", note="delays keep their length")
+        self.runtime.defer(Commit.of_records({schema.CLOCK_KEY: b"%f" % self.runtime.timers.steady_lead}))
 
     def start_serving(self) -> str:
         """End the proxies that ended with their connections. Returns the code set to serve with."""
         for clients in self.clients.values():
             if temporary := [proxy for proxy in clients.proxies.values() if proxy.record.temporary]:
-                clients.disconnect(temporary, "the service restarted")
+                clients.disconnect(temporary, "the service restarted", succession=Succession())
         wanted, stored = self.settings["codeset"], self.record.stored_codeset
         if wanted != stored:  # stored payloads are in the old one, and do not say so themselves
-            if any(each.ledger.counts[QUEUED] or each.ledger.counts[DEAD] for each in self.channels.values()):
+            channels = self.channels.values()
+            if self.prepared.by_xid or any(
+                each.ledger.counts[QUEUED] or each.ledger.counts[DEAD] for each in channels
+            ):
                 cure = f"empty every channel and restart to change to {wanted}"
                 log.warning("codeset_kept", codeset=stored, cure=cure)
             else:
+                while commit := self.history_limit.giving_way():  # it could not be read any more
+                    self.runtime.write(commit)
                 self.configure(service=replace(self.record, stored_codeset=wanted))
         return self.record.stored_codeset
 
@@ -266,6 +303,10 @@ class Broker:
         settings = self.settings = DEFAULTS | self.record.settings
         self.allowed = networks(settings["allow"])
         self.disk.limit, self.memory.limit = settings["quota"], min(settings["quota"], MAX_IN_MEMORY)
+        self.history_limit.keepsize = settings["keepsize"]
+        if self.history_limit.size:
+            self.history_limit.timer.start_in(0)
+        self.prepared.configure(settings["2pctime"])
         self.sessions.configure(settings["keytime"], settings["2pctime"])
         for channel in channels:
             group = self.groups.get(channel.record.group)
@@ -277,6 +318,9 @@ class Broker:
 
     def remove_channels(self, channels: Sequence[Channel]) -> None:
         """Remove channels with all that they hold. Their bulk rows are cleared later, by `purge`."""
+        for prepared in self.prepared.by_xid.values():
+            if prepared.stored and set(self.prepared.channels_of(prepared)).intersection(channels):
+                raise Refused(Cause.PREPARED_WORK)
         rows: Rows = {}
         for channel in channels:
             rows.update((key, None) for key, _ in rows_under(self._store, channel.keys.record))
@@ -297,6 +341,7 @@ class Broker:
             self.groups.pop(name, None)
         for channel in channels:
             channel.close()
+            self.history_limit.size -= channel.history.size
             del self.channels[channel.key], self._by_id[channel.id]
             self.clients.pop(channel.record.token).close()
             if channel.persistent:

@@ -1,6 +1,6 @@
 """A channel's events: its queues, its ledger, what it admits, and what it removes by itself."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, takewhile
 from operator import attrgetter
@@ -10,10 +10,11 @@ from eventservice import log
 from eventservice.core.backoff import Backoff
 from eventservice.core.commit import Commit, Move, Runtime
 from eventservice.core.event import DAMAGED_REASON, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent
+from eventservice.core.history import History
 from eventservice.core.ledger import DEAD, DISCARDED, EXPIRED, QUEUED, REMOVED, Ledger, RefCount
 from eventservice.core.queue import Queue
 from eventservice.core.quota import Quota
-from eventservice.core.records import FACTORY_GROUPS, ChannelRecord
+from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, Succession
 from eventservice.core.routing import (
     ANY_ORDER,
     DEADLINE_ORDER,
@@ -24,6 +25,7 @@ from eventservice.core.routing import (
     Router,
     SupplierRules,
 )
+from eventservice.core.schedule import Schedule
 from eventservice.core.schema import (
     BY_DISCARD,
     BY_EXPIRY,
@@ -83,7 +85,11 @@ class Channel:
         self._reserved_bytes = 0
         self.dead_letters = self._new_queue(DEAD_LETTERS)
         self.queues: dict[int, Queue] = {}  # of the subscriptions, by id
-        self.scheduled: dict[int, Queue] = {}  # by the id of the subscription that their events wait for
+        self.schedule = Schedule(record.id, self.queues, self._new_queue, runtime)
+        self.history = History(record.id, self.keys, store, runtime)
+        self.successions: dict[int, Succession] = {}  # by the id of an abandoned queue
+        # The longest backlog of a subscriber that is there, or None if no absent one has any.
+        self.present_backlog: Callable[[], int | None] = lambda: None
         self.abandoned: dict[int, Queue] = {}  # their subscribers have left, and they are being emptied
         self.router: Router | None = None  # None after any change that it depends on
         self.max_queued = 0  # where pushes are refused
@@ -94,7 +100,6 @@ class Channel:
         self.has_damaged_letters = False  # made by this process
         self._missing_found = 0
         self.tidy_timer = Timer(runtime.timers, self._tidy)
-        self.schedule_timer = Timer(runtime.timers, self._release_due)
         self._routes: dict[int, Route] = {}
         self._supplier_rules: dict[str, SupplierRules] = {}
         self.shared_backoff = (
@@ -116,7 +121,8 @@ class Channel:
 
     def configure(self, limits: Limits) -> None:
         """Take up new settings or a new record."""
-        self.limits = limits
+        self.limits, self.router = limits, None
+        self.history.configure(limits.keep if self.persistent else 0)
         qos = self.record.qos
         length, rejects = qos.get("MaxQueueLength", 0), qos.get("RejectNewEvents", True)
         self.max_queued = min(limits.edmax, length) if length and rejects else limits.edmax
@@ -127,15 +133,16 @@ class Channel:
         if self.ledger.size:
             self.tidy_timer.start_in(0)
             self.runtime.pressure.start_in(0)
-        if self.scheduled:
-            self.schedule_timer.start_in(0)
+        if self.schedule.queues:
+            self.schedule.timer.start_in(0)
 
     def close(self) -> None:
         self.removed = True
         self.quota.used -= self.ledger.size
         self.quota.reserved -= self._reserved_bytes
         self.tidy_timer.stop()
-        self.schedule_timer.stop()
+        self.schedule.timer.stop()
+        self.history.timer.stop()
 
     # ---- Subscriptions ----
 
@@ -148,10 +155,11 @@ class Channel:
         return queue
 
     def unsubscribe(self, queue: Queue) -> None:
-        del self.queues[queue.id], self._routes[queue.id]
-        self.router = None
+        del self.queues[queue.id]
+        self.drop_route(queue.id)
+        self.schedule.held_back.discard(queue.id)
         self.abandon(queue)
-        if scheduled := self.scheduled.pop(queue.id, None):
+        if scheduled := self.schedule.queues.pop(queue.id, None):
             self.abandon(scheduled)
 
     def abandon(self, queue: Queue) -> None:
@@ -159,15 +167,10 @@ class Channel:
             self.abandoned[queue.id] = queue
             self.tidy_timer.start_in(0)
 
-    def schedule_of(self, queue_id: int) -> Queue:
-        if queue_id not in self.scheduled:
-            self.scheduled[queue_id] = self._new_queue(queue_id | SCHEDULED)
-        return self.scheduled[queue_id]
-
     def load_queue(self, queue_id: int, length: int) -> None:
         """Call this after the subscriptions have been loaded."""
         if queue_id & SCHEDULED and queue_id ^ SCHEDULED in self.queues:
-            queue: Queue | None = self.schedule_of(queue_id ^ SCHEDULED)
+            queue: Queue | None = self.schedule.queue_for(queue_id ^ SCHEDULED)
         else:
             queue = self.dead_letters if queue_id == DEAD_LETTERS else self.queues.get(queue_id)
         if queue is None:
@@ -184,18 +187,27 @@ class Channel:
                 raise ValueError(f"the length of a queue of {self.path} is missing")
 
     def all_queues(self) -> list[Queue]:
-        return [self.dead_letters, *self.queues.values(), *self.scheduled.values(), *self.abandoned.values()]
+        return [
+            self.dead_letters,
+            *self.queues.values(),
+            *self.schedule.queues.values(),
+            *self.abandoned.values(),
+        ]
 
     def is_live(self, queue: Queue) -> bool:
         return queue is self.dead_letters or queue.id & ~SCHEDULED in self.queues
 
     def backlog(self, queue: Queue) -> int:
-        scheduled = self.scheduled.get(queue.id)
+        scheduled = self.schedule.queues.get(queue.id)
         return queue.length + (scheduled.length if scheduled else 0)
 
     def set_route(self, route: Route) -> None:
         self._routes[route.queue_id] = route
         self.router = None
+
+    def drop_route(self, queue_id: int) -> None:
+        if self._routes.pop(queue_id, None):
+            self.router = None
 
     def set_supplier_rules(self, key: str, rules: SupplierRules | None) -> None:
         # Open transactions filter their events again for each new router, so make none without need.
@@ -205,7 +217,13 @@ class Channel:
             self._supplier_rules[key] = rules
 
     def make_router(self) -> Router:
-        self.router = Router(self._routes.values(), self._supplier_rules, self.record.only_type, self.reader)
+        self.router = Router(
+            self._routes.values(),
+            self._supplier_rules,
+            self.record.only_type,
+            self.limits.orderby,
+            self.reader,
+        )
         return self.router
 
     # ---- Admitting events ----
@@ -218,47 +236,41 @@ class Channel:
             raise Refused(Cause.SERVICE_STOPPING)
 
     def admit(
-        self,
-        events: Sequence[PendingEvent],
-        *,
-        needs_consumer: bool = False,
-        credit: Credit | None = None,
-        forced: bool = False,
+        self, events: Sequence[PendingEvent], *, needs_consumer: bool = False, credit: Credit | None = None
     ) -> None:
-        """Reserve room for all the routed events, or refuse them all.
-
-        `forced` is for events that their supplier has already let go of: they may overdraw.
-        """
+        """Reserve room for all the routed events, or refuse them all."""
         record, quota = self.record, self.quota
         if self.removed:
             raise Refused(Cause.ROLLED_BACK, f"{self.path} was removed")
-        if (record.stopped or record.blocked or self.removing) and not forced:
+        if record.stopped or record.blocked or self.removing:
             raise Refused(Cause.CHANNEL_STOPPED if record.stopped or self.removing else Cause.CHANNEL_BLOCKED)
-        size = 0
-        for event in events:
-            if len(event.payload) > self.limits.edsize:
-                if not forced:
-                    raise Refused(Cause.EVENT_TOO_LARGE)
-                event.rejection = Cause.EVENT_TOO_LARGE.meaning
-            rows = (len(event.targets) or 1) + bool(event.key)
-            event.charge = len(event.payload) + quota.event_bytes + quota.row_bytes * rows
-            size += event.charge
-        self.reserved += len(events)
-        self._reserved_bytes += size
-        quota.reserved += size
-        if forced:
-            return
+        size, largest = self.reserve(events)
         try:
-            if (
-                self.ledger.counts[QUEUED] + self.reserved > self.max_queued
-                or quota.used + quota.reserved > quota.limit
-            ):
+            if largest > self.limits.edsize:
+                raise Refused(Cause.EVENT_TOO_LARGE)
+            queued = self.ledger.counts[QUEUED] + self.reserved
+            if queued > self.max_queued or quota.used + quota.reserved > quota.limit:
                 self.check_room(size, credit)
             if not self.queues and (self.limits.chkcon or needs_consumer):
                 raise Refused(Cause.NO_CONSUMER)
         except Exception:
             self.release(events)
             raise
+
+    def reserve(self, events: Sequence[PendingEvent]) -> tuple[int, int]:
+        """Whether there is room or not. Returns the bytes reserved, and the size of the largest payload."""
+        quota, size, largest = self.quota, 0, 0
+        for event in events:
+            rows = (len(event.targets) or 1) + bool(event.key)
+            event.charge = len(event.payload) + quota.event_bytes + quota.row_bytes * rows
+            size += event.charge
+            if len(event.payload) > largest:
+                largest = len(event.payload)
+        if not self.removed:
+            self.reserved += len(events)
+            self._reserved_bytes += size
+            quota.reserved += size
+        return size, largest
 
     def check_room(self, size: int, credit: Credit | None) -> None:
         """Raise unless what is reserved fits, or the commit that adds `size` bytes frees as much."""
@@ -270,6 +282,12 @@ class Channel:
     def _lack_of_room(self, size: int, credit: Credit | None) -> Cause | None:
         quota = self.quota
         excess = self.ledger.counts[QUEUED] + self.reserved - self.max_queued
+        if (
+            excess > 0
+            and self.max_queued == self.limits.edmax
+            and (present := self.present_backlog()) is not None
+        ):
+            excess = present + self.reserved - self.max_queued
         if excess > 0 and not (
             credit and credit.source is self and excess <= self.freed_by([*credit.acked, *credit.rejected])[0]
         ):
@@ -406,43 +424,55 @@ class Channel:
 
     # ---- Ending and moving events that no consumer has ----
 
-    def dispose(self, found: Iterable[tuple[Queue, Sequence[Delivery]]], outcome: int) -> Commit:
+    def dispose(
+        self, found: Iterable[tuple[Queue, Sequence[Delivery]]], outcome: int, actor: str = ""
+    ) -> Commit:
         """The commit that ends deliveries which are not in flight."""
         acks = [
             (queue, list({d.key: d for d in listed}.values()), outcome) for queue, listed in found if listed
         ]
         for queue, deliveries, _ in acks:
             queue.take(deliveries)
-        return Commit({}, self.id, acks)
-
-    def moving(self, *moves: Move) -> Commit:
-        commit = Commit({}, self.id)
-        commit.moves = moves
+        commit = Commit({}, self.id, acks)
+        commit.actor = actor
         return commit
 
     @property
     def room_for_redo(self) -> int:
         return max(self.limits.edmax - self.ledger.counts[QUEUED] - self.reserved, 0)
 
-    def redo(self, letters: Sequence[Delivery]) -> Commit:
-        """The commit that returns dead letters to their subscriptions, which must still exist."""
+    def redo(self, letters: Sequence[tuple[Delivery, Queue]]) -> Commit:
+        """The commit that gives each dead letter to a subscription."""
         assert len(letters) <= self.room_for_redo
-        self.dead_letters.take(letters)
+        self.dead_letters.take(letter for letter, _ in letters)
         self.reserved += len(letters)
-        return self.moving(*(Move(self.dead_letters, [each], self.queues[each.origin]) for each in letters))
+        return Commit.of_moves(
+            self.id, *(Move(self.dead_letters, [letter], queue) for letter, queue in letters)
+        )
 
     def clear_abandoned(self, limit: int = PER_TURN) -> int:
-        """Remove some deliveries of subscribers that have left, and say how many."""
-        found = []
+        """Deal with some deliveries of subscribers that have left, and say how many."""
+        found, bequests = [], []
         left = limit
         for queue in list(self.abandoned.values()):
             if not queue.length:
                 del self.abandoned[queue.id]
             elif left and (page := [*queue.delayed.values(), *queue.ready_after(queue.prefix, left)][:left]):
-                found.append((queue, page))
                 left -= len(page)
-        if found:
-            self.runtime.defer(self.dispose(found, REMOVED))
+                if succession := self.successions.get(queue.id & ~SCHEDULED):
+                    queue.take(page)
+                    bequests.append((queue, page, succession))
+                else:
+                    found.append((queue, page))
+        commit = self.dispose(found, REMOVED, "its subscriber has left")
+        commit.bequests = bequests
+        done = [each for each in self.successions if not {each, each | SCHEDULED} & self.abandoned.keys()]
+        for queue_id in done:
+            del self.successions[queue_id]
+        if self.persistent:
+            commit.records = {self.keys.succession(queue_id): None for queue_id in done}
+        if found or bequests or commit.records:
+            self.runtime.defer(commit)
         return limit - left
 
     def expiry_of(self, delivery: Delivery) -> float:
@@ -501,25 +531,6 @@ class Channel:
         self.runtime.defer(commit)
         return wall if count == PER_TURN else wall + TIDY_SECONDS
 
-    def _release_due(self) -> None:
-        """Move the scheduled events that are due into their queues. Their rank is their time, in ms."""
-        wall, moves, left = self.runtime.wall(), [], PER_TURN
-        for queue_id, schedule in self.scheduled.items():
-            due: list[Delivery] = []
-            for count in (1, left + 1):  # a whole page is read only if its first event is due
-                page = schedule.ready_after(schedule.prefix, count)
-                due = list(takewhile(lambda delivery: due_time(delivery) <= wall, page[:left]))
-                if not due:
-                    break
-            if len(due) < len(page):
-                self.schedule_timer.start_at_wall(due_time(page[len(due)]))
-            if due:
-                schedule.take(due)
-                moves.append(Move(schedule, due, self.queues[queue_id]))
-                left -= len(due)
-        if moves:
-            self.runtime.defer(self.moving(*moves))
-
     def discard_excess(self) -> None:
         """Enforce the bounds that clients have asked for. Events in flight neither count nor go."""
         found = []
@@ -537,7 +548,7 @@ class Channel:
     def _excess_across_queues(self) -> list[tuple[Queue, list[Delivery]]]:
         """With filters, queues that are each within the bound can exceed it together."""
         queues = self.queues.values()
-        exempt = sum(len(q.in_flight) for q in queues) + sum(q.length for q in self.scheduled.values())
+        exempt = sum(len(q.in_flight) for q in queues) + self.schedule.length
         excess = self.ledger.counts[QUEUED] - exempt - self.discard_above
         if any(queue.length for queue in self.abandoned.values()) or excess <= 0:
             return []
@@ -551,10 +562,6 @@ class Channel:
         ids = (delivery.id for delivery in sorted(chain(*heads.values()), key=order))
         chosen = set(islice(dict.fromkeys(ids), excess))
         return [(queue, [each for each in head if each.id in chosen]) for queue, head in heads.items()]
-
-
-def due_time(scheduled: Delivery) -> float:
-    return int.from_bytes(scheduled.key[-16:-8]) / 1000
 
 
 def _to_discard(queue: Queue, policy: int, count: int) -> list[Delivery]:

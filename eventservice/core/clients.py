@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from eventservice import log
+from eventservice.core.catch_up import CatchUp
 from eventservice.core.channel import Channel
 from eventservice.core.notification.endpoint import Admin
 from eventservice.core.notification.filter import EVERYTHING, Filter, Filters, Types
 from eventservice.core.notification.qos import Request, Scope, Table
 from eventservice.core.notification.vendors import log_ignored
-from eventservice.core.proxy import CLOSED, CONNECTED, DORMANT, NEW, Proxy, Verdict
+from eventservice.core.proxy import ABSENT, CLOSED, CONNECTED, DORMANT, NEW, Proxy, Verdict
+from eventservice.core.queue import Queue
 from eventservice.core.records import (
     DEFAULT_ADMIN,
     ROLES,
@@ -19,9 +22,11 @@ from eventservice.core.records import (
     Mode,
     ProxyRecord,
     Role,
+    Succession,
     new_key,
 )
 from eventservice.core.schema import Rows, end_of, is_sound, rows_under
+from eventservice.core.succession import Lineages, Step
 from eventservice.core.timers import Timer
 from eventservice.core.transaction import IDLE, OpenTransactions
 from eventservice.errors import AlreadyConnected, Cause, Refused
@@ -29,6 +34,8 @@ from eventservice.errors import AlreadyConnected, Cause, Refused
 MAX_PROXIES = 100_000  # of one channel
 MAX_ADMINS = 10_000  # of one channel
 FORGET_SECONDS = 30 * 86_400  # of silence, after which a supplier or an admin that holds nothing is removed
+STEPS_PER_TURN = 20  # of succession
+MAX_INHERITED = 2000  # subscriptions whose dead letters one successor gets
 
 RECLAIMED = "reclaimed after its silence"
 CONNECTION_FAILED = "its connection failed"
@@ -54,14 +61,26 @@ class Clients:
         self.admins: dict[tuple[Role, int], Admin] = {}
         self.filters = Filters(channel, directory.filters)
         self._lonefilter = False  # the setting that its proxies' tests were made with
-        self._silent: dict[Proxy, None] = {}  # gathered, so that many share one write
-        self._silent_timer = Timer(channel.runtime.timers, self._settle_silent, writes_records=True)
+        self._noted: dict[Proxy, None] = {}  # gathered, so that many share one write
+        self._review_timer = Timer(channel.runtime.timers, self._review, writes_records=True)
         self._admin_timer = Timer(channel.runtime.timers, self._forget_admins, writes_records=True)
+        self._lineages = Lineages()
+        channel.present_backlog = self._present_backlog
         for role in ROLES:
             self.load_admin(AdminRecord(id=DEFAULT_ADMIN, role=role))
 
     def connected(self, role: Role) -> list[Proxy]:
-        return [p for p in self.proxies.values() if p.record.role == role and p.state is CONNECTED]
+        return [p for p in self.proxies.values() if p.record.role == role and p.counts]
+
+    def _present_backlog(self) -> int | None:
+        subscribers = [proxy for proxy in self.proxies.values() if proxy.own_backlog]
+        present = [proxy.own_backlog for proxy in subscribers if proxy.state is not ABSENT]
+        return max(present, default=0) if len(present) < len(subscribers) else None
+
+    def heirs(self) -> dict[int, Queue]:
+        """By a dead letter's origin, the queue that it goes back to."""
+        queues = self.channel.queues
+        return {old: queues[p.record.id] for p in self.proxies.values() for old in p.record.inherits} | queues
 
     # ---- The channel as a whole ----
 
@@ -103,7 +122,7 @@ class Clients:
         for admin in self.admins.values():
             admin.release_filters()
         self.filters.close()
-        self._silent_timer.stop()
+        self._review_timer.stop()
         self._admin_timer.stop()
 
     def event_types(self, role: Role) -> Types:
@@ -111,7 +130,7 @@ class Clients:
         endpoints = [*self.admins.values(), *self.proxies.values()]
         named = Types().union(*(each.event_types() for each in endpoints if each.record.role == role))
         # Suppliers may hold back what nobody wants, so a consumer that gets everything must say so.
-        if role == "consumer" and not all(proxy.test() for proxy in self.connected(role)):
+        if role == "consumer" and not all(proxy.test() for proxy in self.proxies.values() if proxy.consumer):
             return named | EVERYTHING
         return named
 
@@ -206,11 +225,14 @@ class Clients:
             "MaxNumProxies"
         )  # omniEvents'
         if limit or pull_limit:
-            awake = [p for p in self.proxies.values() if p.record.role == role and p.state is not DORMANT]
+            awake = [
+                p for p in self.proxies.values() if p.record.role == role and p.state in (NEW, CONNECTED)
+            ]
             if (limit and len(awake) >= limit) or (pull_limit and sum(p.pulls for p in awake) >= pull_limit):
                 raise Refused(Cause.TOO_MANY_CLIENTS)
         if len(self.proxies) >= MAX_PROXIES:
             raise Refused(Cause.TOO_MANY_CLIENTS)
+        fields.setdefault("claimed", form == "session")
         record = ProxyRecord(
             id=channel.record.last_node + 1,
             key=new_key(channel.record),
@@ -221,6 +243,7 @@ class Clients:
         )
         if record.connected_at:
             self._check_group_limit()
+            record = replace(record, first_id=channel.ledger.next_id)
         self._take_id(channel.keys.proxy(record.key), record.encode(), grows=role == "supplier")
         proxy = self.load_proxy(record)
         proxy.refilter()
@@ -228,77 +251,193 @@ class Clients:
 
     def load_proxy(self, record: ProxyRecord) -> Proxy:
         directory, admin = self._directory, self.admins[record.role, record.admin]
-        proxy = Proxy(admin, record, directory.filters, directory.transactions, self._note_silent)
+        proxy = Proxy(admin, record, directory.filters, directory.transactions, self._note)
         self.proxies[record.key] = directory.proxies[record.key] = proxy
         self._group[proxy] = None
         if record.connected_at:
-            proxy.connected()
+            owner = self._with_id(record.member_of) if record.member_of else None
+            proxy.connected(owner.consumer if owner else None)
+            self._lineages.add(proxy)
+        if record.subscription:
+            proxy.has_members = lambda: bool(self.members_of(proxy))
+        if record.missed_before:
+            proxy.mark_absent()
+        if record.catch_up:
+            CatchUp(proxy, self._lose)
         if proxy.pulls:
             self._runtime.notices.append(("puller_added",))
         return proxy
 
-    def check_connect(self, proxy: Proxy, callback: str) -> None:
+    def _with_id(self, number: int) -> Proxy:
+        return next(proxy for proxy in self.proxies.values() if proxy.record.id == number)
+
+    def members_of(self, subscription: Proxy) -> list[Proxy]:
+        return [proxy for proxy in self.proxies.values() if proxy.record.member_of == subscription.record.id]
+
+    def check_connect(self, proxy: Proxy, callback: str, address: str) -> None:
         """A durable client that the service cannot reach may connect again, to give its new address."""
         self.channel.check_open()
         if proxy.is_callback and not callback:
             raise Refused(Cause.BAD_ARGUMENT)
+        for earlier in self._lineages.predecessors(proxy, address):  # its client may have restarted
+            if earlier.is_callback:
+                earlier.ask_if_there()
+            elif not earlier.peer and earlier.can_be_replaced:
+                earlier.mark_absent()
         if proxy.state is NEW:
             self._check_group_limit()
         elif not (proxy.is_callback and proxy.durable and proxy.link_state):
             raise AlreadyConnected
 
     def connect(self, proxy: Proxy, address: str, callback: str = "", link: str = "") -> None:
-        """`link` is the key of the proxy that the callback refers to, if that is one of this service's."""
-        self.check_connect(proxy, callback)
-        grows = proxy.record.role == "supplier"
+        """`link` is the key of the proxy that the callback refers to, if that is one of this service's.
+
+        Call `check_connect` first.
+        """
+        grows, first_id = (
+            proxy.record.role == "supplier",
+            proxy.record.first_id or self.channel.ledger.next_id,
+        )
         proxy.save(
-            connected_at=self._runtime.wall(), address=address, callback=callback, link=link, grows=grows
+            connected_at=self._runtime.wall(),
+            address=address,
+            callback=callback,
+            link=link,
+            first_id=first_id,
+            grows=grows,
         )
         proxy.connected()
+        self._lineages.add(proxy)
+        self._note(proxy)
         log.info("connected", channel=self.channel.path, client=proxy.label)
         self._runtime.notices.append(("proxy_connected", proxy))
 
     def _check_group_limit(self) -> None:
         limit = self.channel.limits.max_clients
-        if limit and sum(proxy.state is CONNECTED for proxy in self._group) >= limit:
+        if limit and sum(proxy.counts for proxy in self._group) >= limit:
             raise Refused(Cause.TOO_MANY_CLIENTS)
 
-    def disconnect(self, proxies: Iterable[Proxy], reason: str, *, tell_clients: bool = False) -> None:
-        """End the proxies. Their subscriptions' backlogs are removed afterwards."""
+    def disconnect(
+        self,
+        proxies: Iterable[Proxy],
+        reason: str,
+        *,
+        tell_clients: bool = False,
+        succession: Succession | None = None,
+        rows: Rows | None = None,
+    ) -> None:
+        """End the proxies. Afterwards their backlogs are removed, or follow the `succession`."""
+        channel = self.channel
         proxies = [proxy for proxy in proxies if proxy.state is not CLOSED]
-        self.channel.save_parts({proxy.row_key: None for proxy in proxies})
-        for proxy in proxies:
+        proxies = [m for each in proxies if each.record.subscription for m in self.members_of(each)] + proxies
+        if not (channel.persistent or (succession and succession.hand_over)):
+            succession = None
+        successions = {each.record.id: succession for each in proxies if succession and each.own_backlog}
+        stored: Rows = {
+            channel.keys.succession(number): each.encode() for number, each in successions.items()
+        }
+        channel.save_parts({proxy.row_key: None for proxy in proxies} | stored | (rows or {}))
+        channel.successions |= successions
+        for proxy in dict.fromkeys(proxies):
             backlog = proxy.own_backlog
             self._unload(proxy, tell_client=tell_clients)
             report = log.warning if backlog else log.info
-            report(
-                "disconnected", channel=self.channel.path, client=proxy.label, reason=reason, removed=backlog
-            )
+            counts = {"backlog" if succession else "removed": backlog}
+            report("disconnected", channel=channel.path, client=proxy.label, reason=reason, **counts)
+
+    def bequeath(
+        self, proxy: Proxy, heir: Proxy, reason: str, succession: Succession, rows: Rows | None = None
+    ) -> None:
+        """End a subscription, and let another have its dead letters."""
+        inherits = [*heir.record.inherits, *proxy.record.inherits, proxy.record.id][-MAX_INHERITED:]
+        record = replace(heir.record, inherits=inherits)
+        rows = {heir.row_key: record.encode(), **(rows or {})}
+        self.disconnect([proxy], reason, tell_clients=succession.hand_over, succession=succession, rows=rows)
+        heir.record = record
 
     def _unload(self, proxy: Proxy, *, tell_client: bool) -> None:
         proxy.close()
+        self._lineages.remove(proxy)
         del self.proxies[proxy.record.key], self._directory.proxies[proxy.record.key], self._group[proxy]
         if tell_client:
             self._runtime.notices.append(("proxy_closed", self.channel, proxy.record))
 
     # ---- Silent clients ----
 
-    def _note_silent(self, proxy: Proxy) -> None:
-        self._silent[proxy] = None
-        self._silent_timer.start_in(0.05)
+    def _note(self, proxy: Proxy) -> None:
+        self._noted[proxy] = None
+        self._review_timer.start_in(0.05)
 
-    def _settle_silent(self) -> None:
+    def _review(self) -> None:
         now = self._runtime.now()
-        verdicts = {
-            proxy: verdict for proxy in self._silent for due, verdict in [proxy.verdict()] if due <= now
-        }
-        self._silent = {}
+        noted, self._noted = self._noted, {}
+        verdicts = {proxy: verdict for proxy in noted for due, verdict in [proxy.verdict()] if due <= now}
         self._put_to_sleep([proxy for proxy in verdicts if verdicts[proxy] is Verdict.SLEEP])
-        self.disconnect([proxy for proxy in verdicts if verdicts[proxy] is Verdict.RECLAIM], RECLAIMED)
+        gone = [proxy for proxy in verdicts if verdicts[proxy] is Verdict.RECLAIM]
+        self.disconnect(gone, RECLAIMED, succession=Succession())
+        for proxy in noted:
+            if proxy.state is CONNECTED and (
+                proxy.record.missed_before or proxy.came_back > proxy.record.claimed
+            ):
+                self._welcome_back(proxy)
+        for step in list(islice(self._lineages.steps(), STEPS_PER_TURN)):
+            self._supersede(step)
+
+    def _supersede(self, step: Step) -> None:
+        proxy, channel = step.proxy, self.channel
+        record, next_id = proxy.record, channel.ledger.next_id
+        if proxy.state is not ABSENT:  # its owner came back during the last step's write
+            return
+        if proxy.absent_for_long and proxy.consumer:
+            queue = proxy.consumer.queue
+            waiting = channel.schedule.queues.get(queue.id)
+            heads = [d for q in filter(None, (queue, waiting)) for d in (*q.oldest(1), *q.in_flight.values())]
+            lacks = min([record.resume_from or next_id, *(delivery.id for delivery in heads)])
+            left = replace(record, resume_from=lacks, dormant_since=self._runtime.wall())
+            succession = Succession(step.heir.record.id, step.missed_before)
+            reason = f"replaced by {step.heir.label}"
+            self.bequeath(
+                proxy, step.heir, reason, succession, {channel.keys.dormant(record.key): left.encode()}
+            )
+        else:
+            park = step.park and channel.history.keep and not record.catch_up
+            proxy.save(missed_before=step.missed_before, resume_from=next_id if park else 0)
+            proxy.refresh()
+        if proxy.record is not record or proxy.state is CLOSED:
+            self._note(proxy)  # there may be more
+
+    def _welcome_back(self, proxy: Proxy) -> None:
+        record = proxy.record
+        if record.resume_from and self.channel.history.complete_from > record.resume_from:
+            self._lose(proxy)
+            return
+        catch_up = self._catch_up_from(record.resume_from) if record.resume_from else record.catch_up
+        claimed = record.claimed or proxy.came_back or bool(record.resume_from)
+        proxy.save(claimed=claimed, missed_before=0, resume_from=0, catch_up=catch_up)
+        proxy.refresh()
+        if record.resume_from:
+            CatchUp(proxy, self._lose)
+
+    def _catch_up_from(self, cursor: int, since: float = 0, former_id: int = 0) -> dict[str, float]:
+        return {"cursor": cursor, "end": self.channel.ledger.next_id, "since": since, "former_id": former_id}
+
+    def catch_up_since(self, wall: float) -> dict[str, float]:
+        """For the record of a subscription that is about to be made."""
+        history = self.channel.history
+        first = max(history.first_id_since(wall, self.channel.ledger.next_id), history.complete_from, 1)
+        return self._catch_up_from(first, wall)
+
+    def _lose(self, proxy: Proxy) -> None:
+        """History lacks some of what it has missed. Its owner must learn of the gap."""
+        left = replace(proxy.record, resume_from=1, catch_up={}, dormant_since=self._runtime.wall())
+        rows: Rows = {self.channel.keys.dormant(left.key): left.encode()}
+        self.disconnect(
+            [proxy], "history lacks what it missed", tell_clients=True, succession=Succession(), rows=rows
+        )
 
     def retire(self, proxy: Proxy) -> None:
         """Free a push supplier's place for someone who takes it for dead. If it is not, it loses nothing."""
-        if proxy.state is CONNECTED:
+        if proxy.state in (CONNECTED, ABSENT):
             self._put_to_sleep([proxy])
 
     def _put_to_sleep(self, proxies: list[Proxy]) -> None:
@@ -350,9 +489,31 @@ class Clients:
     def wake(self, key: str) -> Proxy:
         """The proxy with this key, brought back if it is dormant."""
         if proxy := self.proxies.get(key):
-            if proxy.state is DORMANT and not proxy.is_callback:
+            if proxy.state in (ABSENT, DORMANT) and not proxy.is_callback:
                 proxy.connected()
             return proxy
         record, keys = self.dormant_record(key), self.channel.keys
+        if record.resume_from:
+            return self._reinstate(record)
         self._write_bulk({keys.dormant(key): None}, {keys.proxy(key): record.encode()})
         return self.load_proxy(record)
+
+    def _reinstate(self, old: ProxyRecord) -> Proxy:
+        """The owner of a replaced subscription has come back. It gets a new one, under the same reference."""
+        channel, has_admin = self.channel, (old.role, old.admin) in self.admins
+        record = replace(
+            old, id=channel.record.last_node + 1, missed_before=0, resume_from=0, inherits=[], claimed=True
+        )
+        if has_admin and channel.history.keep and channel.history.complete_from <= old.resume_from:
+            record = replace(record, catch_up=self._catch_up_from(old.resume_from, former_id=old.id))
+        elif old.mode == "pull":  # unconnected, so that its pulls raise Disconnected
+            record = replace(record, connected_at=0, admin=old.admin if has_admin else DEFAULT_ADMIN)
+        else:
+            raise Refused(Cause.NO_SUCH_OBJECT)
+        rows: Rows = {channel.keys.dormant(record.key): None, channel.keys.proxy(record.key): record.encode()}
+        channel.save(rows, last_node=record.id)
+        proxy = self.load_proxy(record)
+        if record.connected_at:
+            log.info("reinstated", channel=channel.path, client=proxy.label)
+            self._runtime.notices.append(("proxy_connected", proxy))
+        return proxy

@@ -1,12 +1,12 @@
 """Every write is a Commit: plain data that says what is to happen, whole or not at all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.queue import Queue
-from eventservice.core.records import Branch
+from eventservice.core.records import Branch, Succession
 from eventservice.core.schema import Rows
 from eventservice.core.timers import Timer, Timers
 
@@ -17,7 +17,7 @@ class Move(NamedTuple):
     source: Queue
     deliveries: Sequence[Delivery]
     target: Queue
-    due: float = 0  # wall time, if they are being scheduled
+    due_rank: int = 0  # if they are being scheduled
 
 
 class SessionStep(NamedTuple):
@@ -40,9 +40,14 @@ class Commit:
     checkpoint: tuple[Queue, Delivery, bytes] | None = None
     restores: tuple[Queue, Sequence[Delivery], Sequence[bytes]] | None = None  # consumed, but never sent
     expired_keys: Sequence[tuple[bytes, bytes]] = ()  # remembered keys' rows by age
+    bequests: Sequence[tuple[Queue, Sequence[Delivery], Succession]] = ()  # of subscribers that have gone
+    trimmed: Sequence[bytes] = ()  # rows of history
+    erased: Collection[int] = ()  # events to be taken out of history; its own acks are then not recorded
+    actor = ""  # who ends its acks, for history
 
     records: Rows | None = None
     session: SessionStep | None = None
+    xid = ""  # if it stores or finishes a prepared transaction
     grows = False  # as `Store.write` takes it; publishing implies it
     needs_consumer = False  # whatever -chkcon says
     retried = False  # nobody waits for it, so its acks and moves are tried again if the write fails
@@ -67,6 +72,12 @@ class Commit:
     def of_records(cls, records: Rows, *, grows: bool = False) -> "Commit":
         commit = cls({})
         commit.records, commit.grows = records, grows
+        return commit
+
+    @classmethod
+    def of_moves(cls, source: int, *moves: Move) -> "Commit":
+        commit = cls({}, source)
+        commit.moves = moves
         return commit
 
 

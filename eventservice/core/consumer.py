@@ -1,14 +1,17 @@
 """The receiving end of a proxy or session: which events it gets next, and what becomes of them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from eventservice.core.backoff import Backoff, Failure
 from eventservice.core.channel import PER_TURN, Channel
 from eventservice.core.commit import Commit, Move
 from eventservice.core.event import Delivery
 from eventservice.core.ledger import CONSUMED, EXPIRED
+from eventservice.core.ordering import HeldKeys
 from eventservice.core.queue import Queue
 from eventservice.core.routing import Test
+from eventservice.core.schedule import rank_after, seconds_until
 from eventservice.core.selector import Selector
 from eventservice.core.timers import Timer
 from eventservice.errors import Disconnected
@@ -29,11 +32,15 @@ class Call:
 
 
 class Consumer:
-    def __init__(self, channel: Channel, queue: Queue) -> None:
+    def __init__(self, channel: Channel, queue: Queue, shared: Backoff | None) -> None:
+        """`shared` is the queue's own back-off, if it competes for that queue's events."""
         self.channel = channel
         self.queue = queue
+        self.label = ""  # for history
         self._timers = channel.runtime.timers
-        self.backoff = channel.shared_backoff or Backoff(queue, self._timers, in_order=True)
+        self._shared = shared
+        self.backoff = shared or Backoff(queue, self._timers, in_order=True)
+        self._held = HeldKeys(queue.chains)
         self.selector: Selector | None = None
         self.call: Call | None = None
         self.behind = False  # the last look for events stopped early, to give other callers their turn
@@ -48,8 +55,8 @@ class Consumer:
         if self.selector:
             self.queue.on_ready.remove(self.selector.on_ready)
             self.backoff.resume_all()
-        assert self.channel.shared_backoff
-        self.selector, self.backoff = None, self.channel.shared_backoff
+        assert self._shared
+        self.selector, self.backoff = None, self._shared
         if test:
             self.selector = Selector(
                 self.queue, lambda delivery: self._passes(test, delivery), self._timers.now
@@ -69,7 +76,7 @@ class Consumer:
     def close(self) -> None:
         self.closed = True
         self.interrupt(Disconnected())
-        if self.channel.record.ptp:
+        if self._shared:
             self.select(None)
         else:
             self.channel.unsubscribe(self.queue)
@@ -112,26 +119,32 @@ class Consumer:
         taken: list[Delivery] = []
         expired: list[Delivery] = []
         source, size = self.selector or queue, 0
-        # A subscription is delivered in order, so an event that awaits a retry holds back the later ones.
-        barrier = min(queue.delayed) if backoff.in_order and queue.delayed else None
-        while len(taken) < max_events and (delivery := source.take_first()):
-            if (channel.limits.ltime or delivery.expires_at) and channel.expiry_of(
-                delivery
-            ) <= self._timers.wall():
-                expired.append(delivery)
-                self.behind = len(expired) == PER_TURN
-                if self.behind:
-                    break
-                continue
+        held = self._held if queue.indexed else None
+        if held and held.last:
+            (held.refresh if continuing else held.clear)()
+        barrier = None
+        if backoff.in_order and queue.delayed:
+            # An event that awaits a retry holds back the subscription's later ones, or only those of its key.
+            barrier = min((key for key, each in queue.delayed.items() if not each.order_key), default=None)
+        lifetime = channel.limits.ltime
+        while len(taken) < max_events and not self.behind and (delivery := source.take_first(held)):
             size += delivery.size + delivery.checkpoint_size + ENVELOPE_BYTES
-            if (taken and (delivery.retry_alone or size > MAX_BATCH_BYTES)) or (
-                barrier and delivery.key > barrier
-            ):
+            is_full = taken and (delivery.retry_alone or size > MAX_BATCH_BYTES)
+            if (lifetime or delivery.expires_at) and channel.expiry_of(delivery) <= self._timers.wall():
+                expired.append(delivery)
+                size -= delivery.size + delivery.checkpoint_size + ENVELOPE_BYTES
+                self.behind = len(expired) == PER_TURN
+            elif is_full or (barrier and delivery.key > barrier):
                 queue.requeue([delivery], wake=not backoff.in_order)
                 break
-            taken.append(delivery)
-            if delivery.retry_alone:
-                break
+            elif delivery.not_before and self._put_off(delivery):
+                continue
+            else:
+                taken.append(delivery)
+                if delivery.retry_alone:
+                    max_events = 0
+            if held and delivery.order_key and not peek:
+                held.add(delivery)
 
         if expired:
             channel.runtime.defer(Commit({}, channel.id, [(queue, expired, EXPIRED)]))
@@ -143,12 +156,12 @@ class Consumer:
         if reserved and reserved.key not in queue.in_flight:
             queue.wake()
         if not taken:
-            searching = bool(self.selector and self.selector.unfinished())
+            searching = self.selector.unfinished() if self.selector else queue.unread and not barrier
             self.behind = self.behind or searching or (probing and backoff.offer_probe())
             return taken
         if probing and not reserved:
             backoff.probe_sent(channel.limits)
-        if peek and channel.record.ptp:
+        if peek and self._shared:
             self._reserved, self._reserved_until = taken[0], self._timers.now() + RESERVATION_SECONDS
             if self._reserved_until < self._reservation.due:
                 self._reservation.start(self._reserved_until)
@@ -187,22 +200,28 @@ class Consumer:
 
     # ---- Settling what it took ----
 
-    def ack(self, deliveries: Sequence[Delivery]) -> Commit:
-        """The commit that consumes them."""
-        if not self.backoff.healthy:
+    def ack(self, deliveries: Sequence[Delivery], *, succeeded: bool = True) -> Commit:
+        """The commit that consumes them. If that is only being prepared, they have not yet `succeeded`."""
+        if succeeded and not self.backoff.healthy:
             self.backoff.succeeded()
-        return Commit({}, self.channel.id, [(self.queue, deliveries, CONSUMED)])
+        commit = Commit({}, self.channel.id, [(self.queue, deliveries, CONSUMED)])
+        commit.actor = self.label
+        return commit
 
     def requeue(self, deliveries: Sequence[Delivery], failure: Failure | None = None) -> bool:
         """With no failure, nothing is counted against them. Returns whether any became a dead letter."""
         channel = self.channel
+        for delivery in deliveries if self._held.last else ():
+            self._held.last.pop(delivery.order_key, None)
         if failure is None or not deliveries or channel.removed or not channel.is_live(self.queue):
             self.queue.requeue(deliveries)
             return False
         # They can be taken again before their counts are written. That is safe: commits are written in
         # order, so this update cannot undo a later deletion.
         updated, dead = self.backoff.failed(deliveries, failure, channel.limits)
-        commit = channel.moving(*([Move(self.queue, dead, channel.dead_letters)] if dead else []))
+        commit = Commit.of_moves(
+            channel.id, *([Move(self.queue, dead, channel.dead_letters)] if dead else [])
+        )
         commit.updates = updated
         channel.runtime.defer(commit)
         return bool(dead)
@@ -228,15 +247,35 @@ class Consumer:
 
     def postpone(self, delivery: Delivery, seconds: float) -> Commit:
         """The commit that offers it again after this long, uncounted."""
-        schedule = self.channel.schedule_of(self.queue.id)
-        return self.channel.moving(Move(self.queue, [delivery], schedule, self._timers.wall() + seconds))
+        channel, rank = self.channel, rank_after(self._timers, seconds)
+        if not delivery.order_key:
+            waiting = channel.schedule.queue_for(self.queue.id)
+            return Commit.of_moves(channel.id, Move(self.queue, [delivery], waiting, rank))
+        # It keeps its place, so that it holds back its key.
+        delivery.not_before = rank
+        self._held.last.pop(delivery.order_key, None)
+        if not self._put_off(delivery):
+            self.queue.requeue([delivery])
+        commit = Commit({}, channel.id)
+        commit.updates = [delivery]
+        return commit
+
+    def _put_off(self, delivery: Delivery) -> bool:
+        """Delay an in-flight delivery until its `not_before`. False if that has come."""
+        seconds = seconds_until(self._timers, delivery.not_before)
+        if seconds > 0:
+            self.queue.delay(delivery)
+            Timer(self._timers, partial(self.queue.resume, [delivery.key])).start_in(seconds)
+        return seconds > 0
 
     # ---- Its blocked call ----
 
     def listen(self, call: Call, *, watching: bool) -> None:
         """Have the call woken, once, when there may be an event. A watcher uses up no other's wake-up."""
         self.queue.waiters.pop(call, None)  # it may have gained a filter
-        (self.queue.watchers if watching or self.selector else self.queue.waiters)[call] = None
+        (self.queue.watchers if watching or self.selector or self._held.last else self.queue.waiters)[
+            call
+        ] = None
 
     def leave(self, call: Call) -> None:
         queue = self.queue

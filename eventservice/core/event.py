@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from eventservice.core.ledger import RefCount
-from eventservice.core.schema import DAMAGED, DELIVERY_ROW, HAS_RANK, RETRY_ALONE, u64
+from eventservice.core.schema import DAMAGED, DELIVERY_EXTRA, DELIVERY_ROW, HAS_EXTRA, RETRY_ALONE
 
 SMALL_PAYLOAD = 1024  # up to this, a payload stays in memory with its delivery
 PLAIN_RANK = 1 << 63  # lower ranks go first
 NEWEST_FIRST = (1 << 64) - 1  # as a target's discard rank: use the sequence, reversed
 DAMAGED_REASON = "damaged"
 MAX_REASON = 500  # characters
+MAX_ORDER_KEY = 1024  # characters
+# An event from another channel's history, and one whose original is in this channel's.
+REPLAYED, COPY = 1, 2
 
 
 class Target(NamedTuple):
@@ -25,7 +28,11 @@ class Target(NamedTuple):
 class PendingEvent:
     wanted = True  # False if the supplier's own filters dropped it
     rejection = ""  # if set, it is stored as a dead letter with this reason
-    router: object = None  # the one that worked out `targets`
+    order_key = ""
+    due_rank = 0  # if it is delayed; see schedule.py
+    replayed = 0
+    only = 0  # if set, the one subscription that may get it
+    router: object = ()  # the one that worked out `targets`
     targets: Sequence[Target] = ()
     charge = 0  # the bytes reserved for it
 
@@ -41,7 +48,8 @@ class PendingEvent:
 class Delivery:
     __slots__ = (
         "accepted_at", "checkpoint_size", "damaged", "discard_rank", "expires_at", "failures", "id", "key",
-        "loaded", "origin", "payload", "rank", "reason", "refcount", "retry_alone", "shared", "size",
+        "loaded", "not_before", "order_key", "origin", "payload", "pushed_at", "rank", "reason", "refcount",
+        "replayed", "retry_alone", "shared", "size",
     )  # fmt: skip
 
     def __init__(
@@ -51,7 +59,11 @@ class Delivery:
         self.key = key
         self.id = event_id
         self.size = size
-        self.accepted_at = accepted_at
+        self.accepted_at = accepted_at  # by this queue
+        self.pushed_at = 0.0  # if that was earlier
+        self.order_key = ""
+        self.not_before = 0  # of a postponed event that keeps its place: a rank as in schedule.py
+        self.replayed = 0
         self.shared = shared  # other queues have the event too
         self.origin = origin  # its queue's id; for a dead letter or a scheduled event, that of its subscriber
         self.payload = payload  # None when it has to be read from the store
@@ -75,18 +87,26 @@ class Delivery:
         """Whether it can be delivered with no read of the store."""
         return self.payload is not None and not (self.checkpoint_size or self.damaged)
 
+    @property
+    def position_rank(self) -> int:
+        return int.from_bytes(self.key[-16:-8])
+
     def encode(self) -> bytes:
         reason = self.reason.encode(errors="replace")
-        flags = self.retry_alone | (self.rank and HAS_RANK) | (self.damaged and DAMAGED)
+        extra = b""
+        if self.order_key or self.rank or self.pushed_at or self.replayed:
+            key = self.order_key.encode(errors="replace")
+            extra = (
+                DELIVERY_EXTRA.pack(self.rank, self.pushed_at, self.not_before, self.replayed, len(key)) + key
+            )
+        flags = self.retry_alone | (HAS_EXTRA if extra else 0) | (self.damaged and DAMAGED)
         row = DELIVERY_ROW.pack(
             self.id, self.size, self.accepted_at, self.expires_at, self.discard_rank, self.origin,
             self.failures, self.checkpoint_size, flags, self.shared, len(reason),
         )  # fmt: skip
-        if self.rank:
-            row += u64(self.rank)
         # Keeping a small payload here halves the rows of the common case.
         inline = not self.shared and self.size <= SMALL_PAYLOAD
-        return row + reason + (self.payload or b"") if inline else row + reason
+        return b"".join((row, extra, reason, self.payload or b"" if inline else b""))
 
     @classmethod
     def decode(cls, key: bytes, row: bytes) -> Self:
@@ -94,14 +114,18 @@ class Delivery:
             event_id, size, accepted_at, expires_at, discard_rank, origin,
             failures, checkpoint_size, flags, shared, reason_size,
         ) = DELIVERY_ROW.unpack_from(row)  # fmt: skip
-        reason_at = DELIVERY_ROW.size + (8 if flags & HAS_RANK else 0)
-        payload_at = reason_at + reason_size
-        payload = row[payload_at:] or None
-        delivery = cls(key, event_id, size, accepted_at, shared, origin, payload, expires_at, discard_rank)
-        delivery.rank = int.from_bytes(row[DELIVERY_ROW.size : reason_at])
-        delivery.failures = failures
-        delivery.reason = row[reason_at:payload_at].decode()
-        delivery.retry_alone = bool(flags & RETRY_ALONE)
-        delivery.damaged = bool(flags & DAMAGED)
-        delivery.checkpoint_size = checkpoint_size
-        return delivery
+        self = cls(key, event_id, size, accepted_at, shared, origin, None, expires_at, discard_rank)
+        at = DELIVERY_ROW.size
+        if flags & HAS_EXTRA:
+            self.rank, self.pushed_at, self.not_before, self.replayed, length = DELIVERY_EXTRA.unpack_from(
+                row, at
+            )
+            at += DELIVERY_EXTRA.size + length
+            self.order_key = row[at - length : at].decode()
+        self.failures = failures
+        self.reason = row[at : at + reason_size].decode()
+        self.payload = row[at + reason_size :] or None
+        self.retry_alone = bool(flags & RETRY_ALONE)
+        self.damaged = bool(flags & DAMAGED)
+        self.checkpoint_size = checkpoint_size
+        return self

@@ -6,6 +6,7 @@ from eventservice.core.schema import LEDGER_ROW
 
 STATES = ("queued", "dead", "consumed", "expired", "discarded", "removed")
 QUEUED, DEAD, CONSUMED, EXPIRED, DISCARDED, REMOVED = range(len(STATES))
+SEEN = 0x80  # added to a shared event's outcome once any subscriber has consumed it
 
 
 @dataclass(slots=True)
@@ -34,8 +35,11 @@ class RefCount:
     dead: int = 0
     outcome: int = CONSUMED
 
-    def move(self, source: int, target: int) -> tuple[int, int]:
-        """Move one delivery between states. Returns the event's state before and after."""
+    def move(self, source: int, target: int, lapsed: bool = False) -> tuple[int, int]:
+        """Move one delivery between states. Returns the event's state before and after.
+
+        A delivery has `lapsed` if its subscriber's successor has the event, so that it is no loss.
+        """
         before = QUEUED if self.queued else DEAD
         if source == QUEUED:
             self.queued -= 1
@@ -45,6 +49,13 @@ class RefCount:
             self.queued += 1
         elif target == DEAD:
             self.dead += 1
-        elif self.outcome == CONSUMED:
-            self.outcome = target
-        return before, QUEUED if self.queued else DEAD if self.dead else self.outcome
+        elif target == CONSUMED:
+            self.outcome |= SEEN
+        elif self.outcome & ~SEEN == CONSUMED and not lapsed:
+            self.outcome += target - CONSUMED
+        return before, QUEUED if self.queued else DEAD if self.dead else self.outcome & ~SEEN
+
+    @property
+    def is_last_chance(self) -> bool:
+        """Whether one delivery is left, and no subscriber has got the event."""
+        return self.queued == 1 and not self.dead and not self.outcome & SEEN

@@ -9,11 +9,11 @@ from eventservice.core.commit import Commit
 from eventservice.core.consumer import Consumer
 from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.ledger import QUEUED
-from eventservice.core.notification.endpoint import Admin, Endpoint
+from eventservice.core.notification.endpoint import Admin, Endpoint, any_of
 from eventservice.core.notification.filter import Filter
 from eventservice.core.quota import NEARLY_FULL
 from eventservice.core.records import PERSISTENT, Properties, ProxyRecord
-from eventservice.core.routing import MAX_PRIORITY, MAX_TICKS, MappingRules, Route, SupplierRules
+from eventservice.core.routing import MAX_PRIORITY, MAX_TICKS, MappingRules, Route, SupplierRules, Test
 from eventservice.core.schema import SHARED
 from eventservice.core.timers import NEVER, Timer
 from eventservice.core.transaction import (
@@ -26,6 +26,7 @@ from eventservice.core.transaction import (
     Transaction,
 )
 from eventservice.errors import Cause, Disconnected, Refused
+from eventservice.filters import compile_constraint
 
 TIMED_OUT = Failure("the transaction timed out", prompt=True)
 PROBES_PER_CONTIME = 3
@@ -37,14 +38,16 @@ UNREACHABLE, SUSPENDED = "unreachable", "suspended"  # link states; empty while 
 class State(StrEnum):
     NEW = auto()  # obtained, and not yet connected
     CONNECTED = auto()
-    DORMANT = auto()  # silent for long, so it holds no place under -m; its next call wakes it
+    ABSENT = auto()  # its client seems to have gone, so it holds no place under -m
+    DORMANT = auto()  # silent for long, and holding nothing; its next call wakes it
     CLOSED = auto()
 
 
-NEW, CONNECTED, DORMANT, CLOSED = State
+NEW, CONNECTED, ABSENT, DORMANT, CLOSED = State
 TRANSITIONS = {
     NEW: (CONNECTED, CLOSED),
-    CONNECTED: (CONNECTED, DORMANT, CLOSED),  # a durable client may connect again, from a new address
+    CONNECTED: (CONNECTED, ABSENT, DORMANT, CLOSED),  # a durable client may connect again, from a new address
+    ABSENT: (CONNECTED, DORMANT, CLOSED),
     DORMANT: (CONNECTED, CLOSED),
     CLOSED: (),
 }
@@ -54,6 +57,8 @@ class Verdict(StrEnum):
     """What is to be done about a silent client."""
 
     PROBE = auto()
+    MARK_ABSENT = auto()
+    REPLACE = auto()  # if it has a successor
     SLEEP = auto()
     RECLAIM = auto()
 
@@ -67,9 +72,9 @@ class Proxy(Endpoint):
         record: ProxyRecord,
         filters: Mapping[str, Filter],
         transactions: OpenTransactions,
-        on_silent: Callable[["Proxy"], None],
+        needs_review: Callable[["Proxy"], None],
     ) -> None:
-        """`on_silent` is called when `verdict` says to put it to sleep or to reclaim it."""
+        """`needs_review` is called when its coming, going or silence may call for a change of records."""
         super().__init__(admin.channel, filters)
         self.admin = admin
         self.record = record
@@ -83,19 +88,26 @@ class Proxy(Endpoint):
         # A session's reader is given the session's.
         self.transaction = Transaction(self, transactions, runtime.timers, TIMED_OUT)
         self.on_change: Callable[[], None] = lambda: None  # wakes the thread that calls its client
+        self.has_members: Callable[[], bool] = bool  # for a shared subscription
         self.peer = ""  # the connection that it was last used over, where that matters
         self.last_seen = self.probed_at = runtime.now()
+        self.last_call = runtime.wall()  # unless it is a callback, set only when it becomes absent
+        self._absent_since = 0.0
+        self._died = False  # its absence began with a failure, not with silence
+        self.came_back = False  # after it had died, which claims its subscription
+        self.last_pulled: Sequence[tuple[str, int]] = ()  # each event's order key and `replayed`
         self.stalled = False  # the process has no thread to call its client on
         self._link_state = ""
         self._isolated = 0  # the last transaction in which `try_pull` kept an event alone
-        self._on_silent = on_silent
+        self._needs_review = needs_review
         self._timer = Timer(runtime.timers, self._review)
         admin.members[record.key] = self
 
     @property
     def label(self) -> str:
         record = self.record
-        return f"{record.role} {record.id} ({record.session or record.address or 'not connected'})"
+        name = record.session or record.subscription or record.address or "not connected"
+        return f"{record.role} {record.id} ({name})"
 
     @property
     def qos(self) -> Properties:
@@ -106,7 +118,26 @@ class Proxy(Endpoint):
         if self.record.temporary or not self.channel.persistent:
             return False
         default = PERSISTENT if self.channel.static else None
-        return bool(self.record.session) or self.qos.get("ConnectionReliability", default) == PERSISTENT
+        named = self.record.session or self.record.subscription
+        return bool(named) or self.qos.get("ConnectionReliability", default) == PERSISTENT
+
+    @property
+    def shares_queue(self) -> bool:
+        return super().shares_queue or bool(self.record.member_of)
+
+    @property
+    def counts(self) -> bool:
+        """Whether it holds a place under -m. A shared subscription's places are its members'."""
+        return self.state is CONNECTED and not self.record.subscription
+
+    @property
+    def has_own_subscription(self) -> bool:
+        return self.record.role == "consumer" and not self.shares_queue and not self.record.link
+
+    @property
+    def can_be_replaced(self) -> bool:
+        claimed = self.record.claimed or self.came_back or self.admin.record.claims or not self.channel.static
+        return self.has_own_subscription and self.durable and not claimed
 
     @property
     def own_backlog(self) -> int:
@@ -119,14 +150,24 @@ class Proxy(Endpoint):
         assert state in TRANSITIONS[self.state], (self.state, state)
         self.state = state
 
-    def connected(self) -> None:
-        """Its record says that it is connected."""
+    def connected(self, shared: Consumer | None = None) -> None:
+        """Its record says that it is connected. A member of a subscription passes its owner."""
+        channel = self.channel
+        if self.state is ABSENT:
+            self.returned()
         self.enter(CONNECTED)
-        self._link_state, self.last_seen = "", self._runtime.now()
+        self._link_state, self.last_seen, self.last_call = "", self._runtime.now(), self._runtime.wall()
         if self.record.role == "consumer" and not self.consumer:
-            channel = self.channel
-            queue = channel.queues[SHARED] if channel.record.ptp else channel.subscribe(self.record.id)
-            self.consumer = self.transaction.consumer = Consumer(channel, queue)
+            if shared:
+                self.consumer = Consumer(channel, shared.queue, shared.backoff)
+            elif channel.record.ptp:
+                self.consumer = Consumer(channel, channel.queues[SHARED], channel.shared_backoff)
+            else:
+                self.consumer = Consumer(channel, channel.subscribe(self.record.id), None)
+                self.consumer.backoff.in_order = not self.record.subscription
+            self.transaction.consumer = self.consumer
+        if self.consumer:
+            self.consumer.label = self.label
         self.refilter()
 
     def close(self) -> None:
@@ -155,6 +196,8 @@ class Proxy(Endpoint):
             defaults = self.admin.record.qos | self.record.qos
             rules = SupplierRules(self.test(), defaults.get("Priority"), defaults.get("Timeout"))
             self.channel.set_supplier_rules(self.record.key, None if rules == (None, None, None) else rules)
+        elif self.record.resume_from:
+            self.channel.drop_route(self.record.id)
         elif self.consumer and not self.shares_queue:
             priorities = self._mapping("priority_filter", -MAX_PRIORITY, MAX_PRIORITY)
             lifetimes = self._mapping("lifetime_filter", 0, MAX_TICKS)
@@ -170,9 +213,17 @@ class Proxy(Endpoint):
         elif self.consumer and self.consumer.call:
             self.consumer.call.wake()
 
+    def test(self) -> Test | None:
+        if self.record.constraints:
+            return any_of([compile_constraint([], each) for each in self.record.constraints])
+        return super().test()
+
     def _mapping(self, attribute: str, low: int, high: int) -> MappingRules | None:
         found = self.admin.mapping_filter(attribute) or self.mapping_filter(attribute)
         return found.mapping(low, high) if found else None
+
+    def claim(self) -> None:
+        self.save(claimed=True)
 
     def suspend(self, suspended: bool) -> bool:
         """Pause or resume the service's calls to its client. False if that was so already."""
@@ -279,7 +330,9 @@ class Proxy(Endpoint):
         return self.channel.record.autodiscon and not subscribed and not self.record.link
 
     def answered(self) -> None:
-        self.last_seen = self._runtime.now()
+        self.last_seen, self.last_call = self._runtime.now(), self._runtime.wall()
+        if self.state is ABSENT:
+            self.returned()
         if self._link_state:
             self._link_state = ""
             log.info("reachable", channel=self.channel.path, client=self.label)
@@ -293,7 +346,39 @@ class Proxy(Endpoint):
         if link_state != self._link_state:
             self._link_state = link_state
             log.warning(link_state, channel=self.channel.path, client=self.label, reason=reason)
+        self.mark_absent(died=True)
         self._watch()
+
+    def mark_absent(self, *, died: bool = False) -> None:
+        self._died |= died and self.state in (CONNECTED, ABSENT)
+        if self.state is CONNECTED:
+            self.enter(ABSENT)
+            self._absent_since = self._runtime.now()
+            if not self.is_callback:
+                self.last_call = self._runtime.wall() - (self._absent_since - self.last_seen)
+            if self.can_be_replaced:
+                self._needs_review(self)
+            self._watch()
+
+    @property
+    def absent_for_long(self) -> bool:
+        return (
+            self.state is ABSENT and self._runtime.now() >= self._absent_since + self.channel.limits.contime
+        )
+
+    def returned(self) -> None:
+        """Its absent client has called or answered."""
+        record = self.record
+        if self.can_be_replaced and (self._died or record.missed_before):
+            self.came_back = self._died or bool(record.resume_from)
+            self._needs_review(self)
+        self._died, self.last_seen = False, self._runtime.now()
+        self.enter(CONNECTED)
+        self._watch()
+
+    def ask_if_there(self) -> None:
+        """Of a client that the service calls. The answer comes to `probed`."""
+        self._runtime.notices.append(("probe", self, self.start_probe()))
 
     def start_probe(self) -> float:
         self._link_state = self.link_state
@@ -323,6 +408,11 @@ class Proxy(Endpoint):
         if self.peer != peer or self.state is CLOSED:
             return False
         self.peer = ""
+        if self.is_callback:  # it may well be called over another connection
+            if self.state is CONNECTED and not self.record.link:
+                self.ask_if_there()
+            return False
+        self.mark_absent(died=True)
         if self.channel.record.autodiscon:
             self.transaction.rollback(CONNECTION_FAILED)
             if not self.ends_with_connection:
@@ -334,10 +424,18 @@ class Proxy(Endpoint):
         record, contime = self.record, self.channel.limits.contime
         if self.state in (DORMANT, CLOSED) or record.link:
             return NEVER, Verdict.RECLAIM
-        if self.transaction.running or (self.consumer and self.consumer.call and not self.is_callback):
+        blocked = self.consumer and self.consumer.call and not self.is_callback
+        if self.transaction.running or blocked or (record.subscription and self.has_members()):
             self.last_seen = self._runtime.now()
         silent_at = self.last_seen + contime
-        if record.callback and not self.durable and (self.is_callback or record.role == "consumer"):
+        if self.state is ABSENT and self.can_be_replaced:
+            return self._absent_since + contime, Verdict.REPLACE
+        probed = self.is_callback or record.role == "consumer"
+        if (
+            record.callback
+            and probed
+            and (not self.durable or (self.is_callback and self.state is CONNECTED))
+        ):
             due = max(self.last_seen, self.probed_at) + contime / PROBES_PER_CONTIME
             last_chance = self.link_state and self.probed_at < silent_at
             return min(due, silent_at) if last_chance else due, Verdict.PROBE
@@ -347,15 +445,17 @@ class Proxy(Endpoint):
             return silent_at if self._link_state and record.role == "supplier" else NEVER, Verdict.SLEEP
         if record.role == "supplier" or (self.shares_queue and (self.durable or record.session)):
             return silent_at, Verdict.SLEEP
+        if self.state is CONNECTED and (self.durable or not self._is_filling()):
+            return silent_at, Verdict.MARK_ABSENT
         if self.durable:
             return NEVER, Verdict.RECLAIM
-        filling = self._share_of_room() >= NEARLY_FULL
-        return silent_at if filling else self.last_seen + SILENT_CONSUMER_SECONDS, Verdict.RECLAIM
+        return silent_at if self._is_filling() else self.last_seen + SILENT_CONSUMER_SECONDS, Verdict.RECLAIM
 
-    def _share_of_room(self) -> float:
+    def _is_filling(self) -> bool:
+        """Whether its backlog takes most of the channel's room."""
         channel, backlog = self.channel, self.own_backlog
         size = channel.ledger.size * backlog / max(channel.ledger.counts[QUEUED], 1)
-        return max(backlog / channel.max_queued, size / channel.quota.limit)
+        return max(backlog / channel.max_queued, size / channel.quota.limit) >= NEARLY_FULL
 
     def _watch(self) -> None:
         self._timer.start(self.verdict()[0])
@@ -371,7 +471,9 @@ class Proxy(Endpoint):
             self._timer.start(due)
             return
         if verdict is Verdict.PROBE:
-            self._runtime.notices.append(("probe", self, self.start_probe()))
+            self.ask_if_there()
+        elif verdict is Verdict.MARK_ABSENT:
+            self.mark_absent()
         else:
-            self._on_silent(self)
+            self._needs_review(self)
         self._timer.start_in(self.channel.limits.contime / PROBES_PER_CONTIME)

@@ -5,31 +5,40 @@
              └─ resume ─ delayed <┘ delay
 
 Every ready delivery up to `horizon` is in memory, and those beyond it are only in the store. A volatile
-queue has no stored deliveries, so its horizon never leaves the end.
+queue has no stored deliveries, so its horizon never leaves the end. An event that follows another of its
+order key is not ready but *blocked*: see ordering.py.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from hashlib import blake2b
+from heapq import heappop, merge
 from itertools import islice
 from typing import Protocol
 
-from sortedcontainers import SortedList
+from sortedcontainers import SortedDict, SortedList
 
 from eventservice.core.event import PLAIN_RANK, Delivery
 from eventservice.core.ledger import Ledger
+from eventservice.core.ordering import Chains, HeldKeys
 from eventservice.core.schema import (
     BY_AGE,
     BY_DISCARD,
     BY_EXPIRY,
+    BY_ORDER_KEY,
+    DEAD_LETTERS,
     POSITION,
+    SCHEDULED,
     ChannelKeys,
     Store,
     end_of,
+    is_sound,
     rows_under,
     u64,
 )
 from eventservice.errors import Damaged
 
 WINDOW = 256  # ready deliveries that a persistent queue keeps in memory
+PAGES_PER_TURN = 4  # of blocked events, after which other callers get the lock
 
 
 class Waiter(Protocol):
@@ -60,6 +69,9 @@ class Queue:
         self._ready: dict[bytes, Delivery] = {}
         self.in_flight: dict[bytes, Delivery] = {}  # with a transaction, a call, or a commit being written
         self.delayed: dict[bytes, Delivery] = {}  # awaiting a retry
+        self._ordered = _keeps_order(queue_id)
+        self._blocked: MutableMapping[bytes, Delivery] = {} if persistent else SortedDict()
+        self.chains = Chains(self._blocked, self._read_chain if persistent else None)
         self.length = 0
         self.indexed = False  # whether it may have index entries
         self.waiters: dict[Waiter, None] = {}  # any event suits them, so they are woken one at a time
@@ -84,7 +96,7 @@ class Queue:
     def missing(self) -> int:
         """How many deliveries the length counts that have no row. That shows once all rows have been read."""
         known = len(self._ready) + len(self.in_flight) + len(self.delayed)
-        return self.length - known if self._horizon == self._end else 0
+        return self.length - known if self._horizon == self._end and not self.chains.members else 0
 
     # ---- Moving deliveries ----
 
@@ -96,31 +108,69 @@ class Queue:
             self.length += new
             for tell in self.on_ready:
                 tell(key)
-            if key <= self._horizon:
+            if key > self._horizon:
+                if delivery.order_key:
+                    self.chains.cut(delivery)
+            elif not (delivery.order_key and self._ordered) or self._joins_as_head(delivery):
                 ready[key] = delivery
                 order.add(key)
                 if len(ready) > WINDOW and self._persistent:
-                    del ready[order.pop()]
+                    if (evicted := ready.pop(order.pop())).order_key:
+                        self.chains.cut(evicted)
                     self._horizon = order[-1]
         if wake and (self.waiters or self.watchers):
             self.wake()
 
-    def take_first(self) -> Delivery | None:
-        while not self._ready:
-            if self._horizon == self._end:
+    def _joins_as_head(self, delivery: Delivery) -> bool:
+        head = self.chains.join(delivery, waiting=True)
+        if head is None:
+            return True
+        if delivery.key < head.key and head.key in self._ready:  # an earlier one has come back
+            del self._ready[head.key]
+            self._order.remove(head.key)
+            self._blocked[head.key] = head
+        return delivery.key <= head.key
+
+    def take_first(self, held: HeldKeys | None = None) -> Delivery | None:
+        """With None, `unread` says whether to look again. A consumer may also take what follows its `held`."""
+        pages = 0
+        while not (self._ready or (held and held.followers)):
+            if self._horizon == self._end or pages == PAGES_PER_TURN:
                 return None
-            page, self._horizon = self._read(self._horizon, WINDOW)
-            self._ready = {delivery.key: delivery for delivery in page}
-            self._order.update(self._ready)
-        key = self._order.pop(0)
-        delivery = self.in_flight[key] = self._ready.pop(key)
+            pages += 1
+            self._page_in()
+            if held:
+                held.refresh()
+        if held and held.followers and not (self._order and self._order[0] < held.followers[0]):
+            delivery = self._blocked.pop(heappop(held.followers), None)
+            if delivery is None:  # reading on has cut its chain
+                return self.take_first(held)
+        else:
+            delivery = self._ready.pop(self._order.pop(0))
+        self.in_flight[delivery.key] = delivery
         return delivery
 
+    @property
+    def unread(self) -> bool:
+        return self._horizon != self._end
+
+    def _page_in(self) -> None:
+        page, self._horizon = self._read(self._horizon, WINDOW)
+        for delivery in page:
+            waiting = self._is_waiting(delivery.key)
+            head = (
+                self.chains.join(delivery, waiting=waiting) if delivery.order_key and self._ordered else None
+            )
+            if waiting and (head is None or head.key >= delivery.key):
+                self._ready[delivery.key] = delivery
+        self._order.update(self._ready)
+
     def take(self, deliveries: Iterable[Delivery]) -> None:
-        """Take ready or delayed deliveries that `find` or a listing has just returned."""
+        """Take waiting or delayed deliveries that `find` or a listing has just returned."""
         for delivery in deliveries:
             key = delivery.key
             assert key not in self.in_flight
+            self._blocked.pop(key, None)
             if self._ready.pop(key, None):
                 self._order.remove(key)
             elif self.delayed.pop(key, None):
@@ -128,10 +178,21 @@ class Queue:
             self.in_flight[key] = delivery
 
     def remove(self, deliveries: Iterable[Delivery]) -> None:
-        """Forget in-flight deliveries whose rows have been deleted."""
+        """Forget in-flight deliveries whose rows have been deleted. Their keys' next events become ready."""
+        by_key: dict[str, list[Delivery]] = {}
         for delivery in deliveries:
             del self.in_flight[delivery.key]
             self.length -= 1
+            if delivery.order_key and self._ordered:
+                by_key.setdefault(delivery.order_key, []).append(delivery)
+        for order_key, gone in by_key.items():
+            if head := self.chains.leave(order_key, gone, self._is_waiting):
+                self.put([head], new=False)
+            elif self.on_ready and order_key not in self.chains.members:  # it may lie beyond the horizon
+                for key in self._first_of(order_key, 1):
+                    for tell in self.on_ready:
+                        tell(key)
+                    self.wake()
 
     def restore(self, deliveries: Iterable[Delivery]) -> None:
         """The reverse of `remove`."""
@@ -163,24 +224,54 @@ class Queue:
     # ---- Looking without taking ----
 
     def find(self, key: bytes) -> Delivery | None:
-        known = self._ready.get(key) or self.in_flight.get(key) or self.delayed.get(key)
-        if known or key <= self._horizon:
+        known = self._known(key)
+        if known or not self._persistent or (key <= self._horizon and not self.chains.members):
             return known
         (row,) = self._store.get_many([key])
         return self._decode(key, row) if row and self._is_applied(key) else None
 
+    def _known(self, key: bytes) -> Delivery | None:
+        return (
+            self._ready.get(key) or self.in_flight.get(key) or self.delayed.get(key) or self._blocked.get(key)
+        )
+
+    def _is_waiting(self, key: bytes) -> bool:
+        return key not in self.in_flight and key not in self.delayed
+
+    def find_ready(self, key: bytes) -> Delivery | None:
+        if key <= self._horizon or not self._is_waiting(key):
+            return self._ready.get(key)
+        found = self.find(key)
+        return None if found and found.order_key and self._first_of(found.order_key, 1) != [key] else found
+
     def has_ready_before(self, key: bytes) -> bool:
         """May be true when there is none."""
-        return self._order[0] < key if self._order else self._horizon < key
+        return self._order[0] < key if self._order else self._horizon < min(key, self._end)
 
     def ready_after(self, cursor: bytes, limit: int) -> list[Delivery]:
-        keys = self._order.irange(cursor, inclusive=(False, True))
-        found = [self._ready[key] for key in islice(keys, limit)]
-        cursor = max(cursor, self._horizon)
+        """The ready deliveries after a position, and the blocked ones."""
+        keys: Iterable[bytes] = self._order.irange(cursor, inclusive=(False, True))
+        if isinstance(self._blocked, SortedDict):
+            keys = merge(keys, self._blocked.irange(cursor, inclusive=(False, True)))
+            return [self._ready.get(key) or self._blocked[key] for key in islice(keys, limit)]
+        found = []
+        if not self.chains.members:  # otherwise some before the horizon are only in the store
+            found, cursor = [self._ready[key] for key in islice(keys, limit)], max(cursor, self._horizon)
         while len(found) < limit and cursor != self._end:
-            page, cursor = self._read(cursor, limit - len(found))
-            found += page
-        return found
+            page, cursor = self._read(cursor, max(limit - len(found), min(len(self.in_flight), WINDOW)))
+            found += [delivery for delivery in page if self._is_waiting(delivery.key)]
+        return found[:limit]
+
+    def between(self, start: int, stop: int) -> list[Delivery]:
+        """Of a persistent queue: the events with ids in this range that are where they were first put."""
+        plain, by_age = self.prefix + u64(PLAIN_RANK), self._index_prefix + BY_AGE
+        rows = self._store.scan(plain + u64(start), plain + u64(stop), stop - start) if self.length else []
+        found = [self._decode(key, row) for key, row in rows]
+        ranked = (
+            self._store.scan(by_age + u64(start), by_age + u64(stop), stop - start) if self.indexed else []
+        )
+        found += filter(None, (self.find(key) for _, key in ranked))
+        return [delivery for delivery in found if delivery.id == delivery.sequence]
 
     def listing(self, cursor: bytes, limit: int) -> list[Delivery]:
         """Deliveries in every state, in the queue's order."""
@@ -203,16 +294,26 @@ class Queue:
                     yield delivery
 
     def index_keys(self, delivery: Delivery) -> list[bytes]:
-        return index_keys(self._index_prefix, delivery)
+        return index_keys(self.id, self._index_prefix, delivery)
+
+    def _first_of(self, order_key: str, limit: int) -> list[bytes]:
+        prefix = _order_prefix(self._index_prefix, order_key)
+        return [key for _, key in self._store.scan(prefix, end_of(prefix), limit) if self._is_applied(key)]
+
+    def _read_chain(self, order_key: str, limit: int) -> tuple[list[Delivery], bool]:
+        keys = [key for key in self._first_of(order_key, limit) if key <= self._horizon]
+        rows = zip(keys, self._store.get_many(keys), strict=True)
+        return [self._known(key) or self._decode(key, row) for key, row in rows if is_sound(row)], len(
+            keys
+        ) == limit
 
     def _read(self, cursor: bytes, limit: int) -> tuple[list[Delivery], bytes]:
-        """The ready deliveries among the next `limit` rows, and the key up to which the store was read."""
+        """The deliveries of the next `limit` rows, in any state, and the key up to which it has read."""
         rows = self._store.scan(cursor + b"\0", self._end, limit)
-        page = [
-            self._decode(key, row)
-            for key, row in rows
-            if key not in self.in_flight and key not in self.delayed and self._is_applied(key)
-        ]
+        known = (
+            self._known if self._ready or self.in_flight or self.delayed or self._blocked else self._ready.get
+        )
+        page = [known(key) or self._decode(key, row) for key, row in rows if self._is_applied(key)]
         return page, rows[-1][0] if len(rows) == limit else self._end
 
     def _decode(self, key: bytes, row: bytes) -> Delivery:
@@ -224,7 +325,12 @@ class Queue:
         return int.from_bytes(key[-8:]) < self._ledger.next_id and len(key) == self._key_size
 
 
-def index_keys(prefix: bytes, delivery: Delivery) -> list[bytes]:
+def _keeps_order(queue_id: int) -> bool:
+    """Whether order keys count in this queue."""
+    return queue_id != DEAD_LETTERS and not queue_id & SCHEDULED
+
+
+def index_keys(queue_id: int, prefix: bytes, delivery: Delivery) -> list[bytes]:
     """Indexes give a queue's other orders. A plain delivery is in none of them."""
     rank, sequence = POSITION.unpack(delivery.key[-16:])
     keys = []
@@ -234,4 +340,10 @@ def index_keys(prefix: bytes, delivery: Delivery) -> list[bytes]:
         keys.append(prefix + BY_EXPIRY + POSITION.pack(int(delivery.expires_at * 1000), sequence))
     if delivery.discard_rank:
         keys.append(prefix + BY_DISCARD + POSITION.pack(delivery.discard_rank, sequence))
+    if delivery.order_key and _keeps_order(queue_id):
+        keys.append(_order_prefix(prefix, delivery.order_key) + delivery.key[-8:])
     return keys
+
+
+def _order_prefix(prefix: bytes, order_key: str) -> bytes:
+    return prefix + BY_ORDER_KEY + blake2b(order_key.encode(errors="replace"), digest_size=16).digest()

@@ -98,6 +98,7 @@ class EndpointRecord(Record):
 @dataclass(frozen=True, kw_only=True)
 class AdminRecord(EndpointRecord):
     either: bool = False  # OR_OP: this admin's filters or the proxy's are enough
+    claims: bool = False  # its owner has asked for a Persistent connection, which claims its subscriptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,29 @@ class ProxyRecord(EndpointRecord):
     session: str = ""  # the session's name
     temporary: bool = False  # ends with its client's connection
     dormant_since: float = 0  # wall time, in the row of a dormant client
+    constraints: list[str] = field(default_factory=list)  # a session's filter: any one must match
+    subscription: str = ""  # the name of a shared one, whose queue this proxy owns
+    member_of: int = 0  # or the id of that proxy, for a session that competes for its events
+
+    # A durable MultiCast subscription that nobody has claimed can be replaced: see succession.py.
+    claimed: bool = True  # as are all of format 1
+    first_id: int = 0  # of the events that it has collected
+    missed_before: int = 0  # once it has a successor: that one's first_id
+    resume_from: int = 0  # once it has stopped collecting: the first event that it lacks
+    inherits: list[int] = field(default_factory=list)  # the subscriptions whose dead letters it gets
+    catch_up: dict[str, float] = field(default_factory=dict)  # cursor, end, since, former_id: see catch_up.py
+
+
+@dataclass(frozen=True)
+class Succession(Record):
+    """What becomes of the backlog of a subscriber that has gone, if it is not simply removed.
+
+    The events that its heir has missed, and those that nobody else gets, become dead letters.
+    """
+
+    heir: int = 0  # a subscription's id; 0 for none
+    missed_before: int = 0
+    hand_over: bool = False  # they go to the heir's queue instead
 
 
 @dataclass(frozen=True)
@@ -136,6 +160,8 @@ class SessionRecord(Record):
     name: str
     epoch: int = 1
     source: str = ""  # the channel's key
+    subscription: str = ""  # this and the next are as in ES::SourceOptions
+    constraint: str = ""
     used: int = 0  # the highest commit number that is committed or spent
     committed: int = 0
     skipped: int = 0  # events of that commit whose keys were known

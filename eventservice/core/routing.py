@@ -1,12 +1,14 @@
 """Which queues get an event, and at what rank. A Router never changes, so it can run outside the lock."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
-from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, PendingEvent, Target
+from eventservice.core.event import MAX_ORDER_KEY, NEWEST_FIRST, PLAIN_RANK, PendingEvent, Target
 from eventservice.core.records import Properties
 from eventservice.core.timers import NEVER
-from eventservice.filters import FilterInput
+from eventservice.filters import FilterInput, compile_path
+from eventservice.values import Enumerator
 
 # CosNotification's OrderPolicy and DiscardPolicy values.
 ANY_ORDER, FIFO_ORDER, PRIORITY_ORDER, DEADLINE_ORDER, LIFO_ORDER = range(5)
@@ -48,6 +50,22 @@ def expiry(wall: float, ticks: int) -> float:
     return wall + ticks / TICKS_PER_SECOND if ticks else NEVER
 
 
+def order_key_of(value: object) -> str:
+    """The same for the same value, whether it comes as a number or as its text."""
+    if value is None:
+        return ""
+    text = (
+        value.name
+        if isinstance(value, Enumerator)
+        else value.hex()
+        if isinstance(value, bytes)
+        else str(value)
+    )
+    if len(text) > MAX_ORDER_KEY:
+        return text[:100] + hashlib.sha256(text.encode(errors="replace")).hexdigest()
+    return text or '""'
+
+
 class Route:
     """The filters and QoS on the way into one queue."""
 
@@ -84,7 +102,9 @@ class Route:
             expires_at = 0
 
         rank = PLAIN_RANK
-        if self._order == DEADLINE_ORDER:
+        if event.order_key or event.replayed:
+            pass  # these keep the order of their commits
+        elif self._order == DEADLINE_ORDER:
             rank = int(expires_at * 1000) or PLAIN_RANK
         elif self._order != FIFO_ORDER:
             rank -= priority
@@ -100,16 +120,20 @@ class Router:
         routes: Iterable[Route],
         suppliers: Mapping[str, SupplierRules],
         only_type: str,
+        order_by: str,
         reader: PayloadReader,
     ) -> None:
         self.routes = list(routes)
         self._suppliers = dict(suppliers)  # by proxy key
         self._only_type = only_type
         self._reader = reader
+        self._order_by = order_by
+        self._find_key = compile_path(order_by) if order_by not in ("", "all") else None
         self._plain_targets = [Target(route.queue_id) for route in self.routes]
         self._plain = all(route.plain for route in self.routes)
         self._consumers_read = any(route.reads_payloads for route in self.routes)
-        self.runs_filters = self._consumers_read or any(rules.test for rules in suppliers.values())
+        tests = self._consumers_read or any(rules.test for rules in suppliers.values())
+        self.runs_filters = bool(tests or self._find_key)
         self.has_bounds = any(route.max_events for route in self.routes)
 
     def route(self, events: Iterable[PendingEvent], wall: float, supplier: str = "") -> None:
@@ -127,14 +151,24 @@ class Router:
                     event.priority = rules.priority
                 if rules.timeout is not None and not event.expires_at:
                     event.expires_at = expiry(wall, rules.timeout)
+            if self._order_by and not event.order_key:
+                if self._find_key:
+                    contents = contents or self._reader.filter_input(event.payload)
+                event.order_key = (
+                    order_key_of(self._find_key(contents)) if self._find_key and contents else "all"
+                )
             if not event.wanted:
                 event.targets = ()
-            elif self._plain and not event.priority and not event.expires_at:
+            elif self._plain and not (event.priority or event.expires_at or event.only):
                 event.targets = self._plain_targets
-            elif self._consumers_read:
-                seen = contents or self._reader.filter_input(event.payload)
-                routes = [route for route in self.routes if not route.test or route.test(seen)]
-                event.targets = [route.target(event, seen, wall) for route in routes]
             else:
-                event.targets = [route.target(event, None, wall) for route in self.routes]
+                routes = (
+                    [each for each in self.routes if each.queue_id == event.only]
+                    if event.only
+                    else self.routes
+                )
+                if self._consumers_read:
+                    seen = contents = contents or self._reader.filter_input(event.payload)
+                    routes = [route for route in routes if not route.test or route.test(seen)]
+                event.targets = [route.target(event, contents, wall) for route in routes]
             event.router = self

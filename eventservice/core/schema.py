@@ -6,16 +6,19 @@ channel's bulk rows are only read in pages, so neither memory nor start-up time 
     r s                            ServiceRecord          r g NAME           GroupRecord
     r n TOKEN                      SessionRecord          r d EPOCH N NAME   Decision
     r e                            EpochRecord            r h                the health check's probe
+    r x XID                        a prepared transaction      r k           the steady clock's lead, in ASCII
     r t CHANNEL                    a removed channel whose bulk rows are still to be cleared
     r o                            where this store and those that it was copied from have been served
     r c CHANNEL                    ChannelRecord, and under it:
         a ID  AdminRecord    f KEY  FilterRecord    p KEY  ProxyRecord    l  LEDGER_ROW    q QUEUE  its length
+        h  HISTORY_TOTALS    o QUEUE  Succession: what becomes of the backlog of a subscriber that has gone
     b CHANNEL                      the bulk rows:
         q QUEUE RANK SEQUENCE      DELIVERY_ROW, its reason, and the payload if that is small and not shared
         x QUEUE INDEX VALUE SEQ    an index entry: the delivery's key
         e EVENT                    a payload               c EVENT           REFCOUNT_ROW of a shared event
         s QUEUE EVENT              a checkpoint            z KEY             ProxyRecord of a dormant client
         k HASH                     a remembered key        t TIME HASH       the same, by age
+        y BUCKET SEQUENCE          HISTORY_ROW, who ended the events, and a HISTORY_ENTRY for each
 
 Numbers are big-endian, so that they sort. Records are JSON. store/format.py says how to change any of this.
 """
@@ -36,6 +39,8 @@ SERVICE_KEY = b"rs"
 SERVED_KEY = b"ro"
 EPOCHS_KEY = b"re"
 PROBE_KEY = b"rh"
+CLOCK_KEY = b"rk"
+PREPARED = b"rx"
 GROUPS = b"rg"
 SESSIONS = b"rn"
 DECISIONS = b"rd"
@@ -48,14 +53,23 @@ DEAD_LETTERS, SHARED = 0, 1
 SCHEDULED = 1 << 31  # added to a queue's id: where its events wait until they are due
 
 POSITION = struct.Struct(">QQ")  # rank and sequence: the end of a delivery's key
-BY_AGE, BY_EXPIRY, BY_DISCARD = b"a", b"e", b"d"  # the indexes
+BY_AGE, BY_EXPIRY, BY_DISCARD, BY_ORDER_KEY = b"a", b"e", b"d", b"o"  # the indexes
 
 LEDGER_ROW = struct.Struct(">9Q")  # next id, accepted, bytes, and the count of each state
 REFCOUNT_ROW = struct.Struct(">IIB")  # queued, dead, outcome
 # event id, size, accepted at, expires at, discard rank, origin, failures, checkpoint size, flags, shared,
 # length of the reason
 DELIVERY_ROW = struct.Struct(">QIddQIIIB?H")
-RETRY_ALONE, HAS_RANK, DAMAGED = 1, 2, 4  # its flags; with HAS_RANK, eight bytes of rank follow it
+RETRY_ALONE, HAS_EXTRA, DAMAGED = 1, 2, 4  # its flags
+# With HAS_EXTRA it goes on: rank, pushed at, not before, replayed, length of the order key; then that key.
+DELIVERY_EXTRA = struct.Struct(">QdQBH")
+
+BUCKET_BITS = 7  # of an event's id, which are left out of its history bucket's number
+HISTORY_TOTALS = struct.Struct(">4Q")  # bytes, events, next sequence, complete from
+# ended at, first pushed at, highest id, origin, fate, final entries, their payload rows' bytes, actor length
+HISTORY_ROW = struct.Struct(">ddQIBHQH")
+# id, pushed at, size, flags, length of the order key; then that key, and a small payload
+HISTORY_ENTRY = struct.Struct(">QdIBH")
 
 
 class ChannelKeys:
@@ -65,6 +79,8 @@ class ChannelKeys:
         self.record = CHANNELS + u32(channel_id)
         self.ledger = self.record + b"l"
         self.bulk = BULK + u32(channel_id)
+        self.history_totals = self.record + b"h"
+        self.history = self.bulk + b"y"
         self.payloads = self.bulk + b"e"
         self.refcounts = self.bulk + b"c"
         self.remembered = self.bulk + b"k"
@@ -78,6 +94,9 @@ class ChannelKeys:
 
     def proxy(self, key: str) -> bytes:
         return self.record + b"p" + key.encode()
+
+    def succession(self, queue_id: int) -> bytes:
+        return self.record + b"o" + u32(queue_id)
 
     def dormant(self, key: str) -> bytes:
         return self.bulk + b"z" + key.encode()

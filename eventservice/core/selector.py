@@ -44,7 +44,7 @@ class Selector:
         """Whether this many ready matches are known, with nothing untested before them."""
         checked = 0
         while checked < count <= self._in_front():
-            if self._ready(self._matches[checked]):
+            if self._queue.find_ready(self._matches[checked]):
                 checked += 1
             else:
                 del self._matches[checked]
@@ -60,9 +60,9 @@ class Selector:
         enough = max_events if self._spent < TURN_SECONDS else 1
         return not self.has(enough - bool(reserved)) and self.unfinished()
 
-    def take_first(self) -> Delivery | None:
+    def take_first(self, _held: object = None) -> Delivery | None:
         while self._in_front():
-            if delivery := self._ready(self._matches.pop(0)):
+            if delivery := self._queue.find_ready(self._matches.pop(0)):
                 self._queue.take([delivery])
                 self._spent = 0
                 return delivery
@@ -72,7 +72,7 @@ class Selector:
 
     def next_page(self) -> list[Delivery]:
         if self._untested:
-            found = {key: self._ready(key) for key in self._untested[:TESTS_PER_TURN]}
+            found = {key: self._queue.find_ready(key) for key in self._untested[:TESTS_PER_TURN]}
             self._untested -= {key for key, delivery in found.items() if not delivery}
             return list(filter(None, found.values()))
         page = self._queue.ready_after(self._cursor, TESTS_PER_TURN)
@@ -100,7 +100,3 @@ class Selector:
 
     def _in_front(self) -> int:
         return self._matches.bisect(self._untested[0]) if self._untested else len(self._matches)
-
-    def _ready(self, key: bytes) -> Delivery | None:
-        queue = self._queue
-        return None if key in queue.in_flight or key in queue.delayed else queue.find(key)

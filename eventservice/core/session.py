@@ -7,7 +7,7 @@ import hashlib
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from eventservice import log
 from eventservice.core.backoff import Failure
@@ -16,7 +16,7 @@ from eventservice.core.clients import CONNECTION_FAILED, Clients
 from eventservice.core.commit import Commit, Move, Runtime, SessionStep
 from eventservice.core.event import MAX_REASON, Delivery, PendingEvent
 from eventservice.core.proxy import CLOSED, Proxy
-from eventservice.core.records import Branch, Decision, EpochRecord, SessionRecord
+from eventservice.core.records import Branch, Decision, EpochRecord, SessionRecord, Succession
 from eventservice.core.schema import EPOCHS_KEY, SESSIONS, Rows, decision_key
 from eventservice.core.timers import Timer
 from eventservice.core.transaction import IDLE, OPEN, WORK, OpenTransactions, Transaction
@@ -49,6 +49,14 @@ class Work:
     sent_ahead: int = 0
     databases: Sequence[str] = ()
     finished: Sequence[Branch] = ()
+
+
+class SourceOptions(NamedTuple):
+    """ES::SourceOptions."""
+
+    subscription: str = ""
+    constraint: str = ""
+    since: float = 0
 
 
 def key_digest(key: str) -> bytes:
@@ -99,8 +107,18 @@ class Session:
         if reader:
             reader.transaction = self.transaction
 
-    def fence(self, failure: Failure | None, source: str) -> None:
-        self.save(epoch=self.record.epoch + 1, source=source)
+    def is_read_by(self, proxy: Proxy) -> bool:
+        """Whether that proxy is its place or its shared subscription, or would be after a restart."""
+        record = self.record
+        if record.source != proxy.channel.key:
+            return False
+        if proxy.record.subscription:
+            return record.subscription == proxy.record.subscription
+        shares = bool(record.subscription) and not proxy.channel.record.ptp
+        return record.name == proxy.record.session and shares == bool(proxy.record.member_of)
+
+    def fence(self, failure: Failure | None, **changes: Any) -> None:
+        self.save(epoch=self.record.epoch + 1, **changes)
         if self.transaction.state is not IDLE:
             log.warning("fenced", client=self.label)
         if self.transaction.consumer:
@@ -126,7 +144,9 @@ class Session:
         self.transaction.abort(CRASHED)
         self.cut_off_at, self.peer, self.holder_gone = None, "", True
         if self._source and self.reader and self.reader.record.temporary:
-            self._source.disconnect([self.reader], CONNECTION_FAILED)
+            self._source.disconnect([self.reader], CONNECTION_FAILED, succession=Succession())
+        elif self.reader:
+            self.reader.mark_absent()
 
     def leave(self, reason: str) -> None:
         """Roll back, and give up its place. A name's MultiCast subscription stays."""
@@ -146,7 +166,7 @@ class Session:
         if transaction.state is not IDLE:
             consumer.channel.check_open()
             transaction.step(WORK)
-        if taken := consumer.take(max_events, peek):
+        if taken := consumer.take(max_events, peek, bool(transaction.held)):
             if transaction.state is IDLE:
                 self._sent = 0
                 transaction.begin(consumer.channel)
@@ -198,8 +218,13 @@ class Session:
         delivery = next((each for each in transaction.held if each.id == event_id), None)
         if delivery is None or transaction.consumer is None:
             raise Refused(Cause.ROLLED_BACK)
+        commit = transaction.consumer.postpone(delivery, seconds)
         transaction.held.remove(delivery)
-        return transaction.consumer.postpone(delivery, seconds)
+        if delivery.order_key:
+            transaction.release(
+                [d for d in transaction.held if d.order_key == delivery.order_key and d.key > delivery.key]
+            )
+        return commit
 
     def keep_alive(self) -> None:
         if self.transaction.state is IDLE:  # a restart has taken it, and its holder had better stop working
@@ -222,7 +247,7 @@ class Session:
         self.rollback()
         return 0 < number == self.record.committed
 
-    def commit(self, work: Work, sends: Sends) -> Commit:
+    def commit(self, work: Work, sends: Sends, *, preparing: bool = False) -> Commit:
         record, transaction = self.record, self.transaction
         if work.number <= record.used:
             # A late copy of an old request must leave newer work alone.
@@ -238,10 +263,11 @@ class Session:
             raise
 
         unstored = self._sent - sum(map(len, transaction.events.values())) if transaction.state is OPEN else 0
-        commit = transaction.commit(acked) if transaction.state is OPEN else Commit({})
+        commit = transaction.commit(acked, preparing=preparing) if transaction.state is OPEN else Commit({})
         if consumer and (rejected or kept):
             commit.source = consumer.channel.id
-            consumer.backoff.succeeded()
+            if not preparing:
+                consumer.backoff.succeeded()
             for delivery in rejected:
                 delivery.reason = work.rejected[delivery.id][:MAX_REASON]
             commit.moves = [Move(consumer.queue, rejected, consumer.channel.dead_letters)] if rejected else ()
@@ -275,6 +301,12 @@ class Session:
             raise Refused(Cause.ROLLED_BACK)  # a restart or a lost connection has taken part of it
         source = transaction.consumer.channel if transaction.consumer and held else None
         acked, rejected, kept = parts = [list(map(held.pop, each)) for each in named]
+        if held or kept:  # no event may overtake an earlier one of its order key
+            firsts = {
+                d.order_key: d.key for d in sorted([*held.values(), *kept], key=lambda d: d.key, reverse=True)
+            }
+            if any(each.order_key and firsts.get(each.order_key, each.key) < each.key for each in acked):
+                raise Refused(Cause.BAD_ARGUMENT)
         credit = Credit(source, acked, rejected) if source else None
         if source and work.checkpoint:
             self._check_checkpoint(source, len(work.checkpoint[1]), kept[0])
@@ -341,7 +373,7 @@ class Sessions:
     # ---- Opening and removing ----
 
     def open(
-        self, name: str, source: Clients | None, address: str, request: int | None
+        self, name: str, source: Clients | None, address: str, request: int | None, options: SourceOptions
     ) -> tuple[Session, int]:
         """The session and its holder's epoch. A repeat of a `request` gets the same, and fences nobody."""
         session = self.by_name.get(name)
@@ -349,7 +381,10 @@ class Sessions:
             return session, epoch
         if self._runtime.stopping:
             raise Refused(Cause.SERVICE_STOPPING)
-        if not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        if any(
+            not each.isprintable() or len(each.encode()) > MAX_NAME_BYTES
+            for each in (name, options.subscription)
+        ):
             raise Refused(Cause.BAD_ARGUMENT)
         if session is None and len(self.by_token) >= MAX_SESSIONS:
             self._remove(
@@ -358,12 +393,17 @@ class Sessions:
             if len(self.by_token) >= MAX_SESSIONS:
                 raise Refused(Cause.TOO_MANY_CLIENTS)
         # The reader comes first, so that a refusal fences nobody.
-        reader = self._reader(name, source, address) if source else None
+        reader = self._reader(name, source, address, options) if source else None
         key = source.channel.key if source else ""
+        reading: dict[str, Any] = {
+            "source": key,
+            "subscription": options.subscription,
+            "constraint": options.constraint,
+        }
         if session is None:
             first = self.epochs.highest + 1
             record = SessionRecord(
-                secrets.token_hex(12), name, first, key, first_epoch=first, decided_after=0
+                secrets.token_hex(12), name, first, first_epoch=first, decided_after=0, **reading
             )
             self._runtime.write(
                 Commit.of_records({SESSIONS + record.token.encode(): record.encode()}, grows=not key)
@@ -371,34 +411,62 @@ class Sessions:
             session = self.load(record)
             self._idle_timer.start_in(self._keytime)
         else:
-            session.fence(CRASHED, key)
+            session.fence(CRASHED, **reading)
             session.last_seen = self._runtime.now()
         session.read_from(source, reader)
         if request is not None:
             session.openings = [*session.openings, (request, session.record.epoch)][-OPENINGS_KEPT:]
         return session, session.record.epoch
 
-    def _reader(self, name: str, source: Clients, address: str) -> Proxy:
-        for proxy in source.proxies.values() if name else ():
-            if proxy.record.session == name:
-                return source.wake(proxy.record.key)
-        connected_at = self._runtime.wall()
-        return source.obtain(
-            "consumer",
-            "pull",
-            "session",
-            connected_at=connected_at,
-            address=address,
-            session=name,
-            temporary=not name,
+    def _reader(self, name: str, source: Clients, address: str, options: SourceOptions) -> Proxy:
+        channel, wall = source.channel, self._runtime.wall()
+        if options.since and (channel.record.ptp or not channel.persistent):
+            raise Refused(Cause.WRONG_MODEL)
+
+        def obtain(**fields: Any) -> Proxy:
+            if options.since and not fields.get("member_of"):
+                fields["catch_up"] = source.catch_up_since(options.since)
+            return source.obtain("consumer", "pull", "session", connected_at=wall, address=address, **fields)
+
+        def filter_by(proxy: Proxy, constraints: list[str]) -> Proxy:
+            if constraints != proxy.record.constraints:
+                proxy.save(constraints=constraints)
+                proxy.refilter()
+            return proxy
+
+        constraints = [options.constraint] if options.constraint else []
+        shared = None
+        if options.subscription and not channel.record.ptp:
+            shared = next(
+                (p for p in source.proxies.values() if p.record.subscription == options.subscription), None
+            )
+            shared = shared or obtain(subscription=options.subscription, constraints=constraints)
+        member_of = shared.record.id if shared else 0
+        own = (
+            p for p in source.proxies.values() if p.record.session == name and p.record.member_of == member_of
         )
+        if reader := next(own, None) if name else None:
+            filter_by(source.wake(reader.record.key), constraints)
+        else:
+            reader = obtain(session=name, temporary=not name, member_of=member_of, constraints=constraints)
+        if shared:  # it collects what any member wants
+            wanted = [member.record.constraints for member in source.members_of(shared)]
+            filter_by(
+                source.wake(shared.record.key), sorted({each[0] for each in wanted}) if all(wanted) else []
+            )
+        return reader
 
     def reattach(self, session: Session, source: Clients) -> None:
         """Give a session its reader back, after a restart or a long silence."""
-        if not (session.record.name or source.channel.record.ptp):
+        record = session.record
+        if session.reader and session.reader.state is not CLOSED:
+            source.wake(session.reader.record.key)
+        elif not (record.name or record.subscription or source.channel.record.ptp):
             # Its subscription is gone, and it must not go on as if it had missed nothing.
             raise Refused(Cause.NO_SUCH_OBJECT)
-        session.read_from(source, self._reader(session.record.name, source, session.peer))
+        else:
+            options = SourceOptions(record.subscription, record.constraint)
+            session.read_from(source, self._reader(record.name, source, session.peer, options))
 
     def close(self, session: Session) -> None:
         session.leave("the session was closed")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from eventservice.errors import UsageError
+from eventservice.filters import compile_path
 
 Values = dict[str, Any]  # setting name -> number or text, as parsed
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -47,12 +48,12 @@ def _choice(*choices: str) -> ValueType:
     return ValueType(", ".join(choices), lambda text: choices[folded.index(text.lower())])
 
 
-def _size(text: str) -> int:
+def _size(text: str, least: int = 1) -> int:
     match = re.fullmatch(r"(\d{1,15}) ?(?:([KMGT])(?:I?B)?)?", text.upper())
     if not match:
         raise ValueError
     size = int(match[1]) << 10 * " KMGT".index(match[2] or " ")
-    if not 1 <= size <= MAX_QUOTA:
+    if not least <= size <= MAX_QUOTA:
         raise ValueError
     return size
 
@@ -103,6 +104,13 @@ def _published(text: str) -> str:
 def _listening(text: str) -> str:
     if text and split_address(text)[1] is None:
         raise ValueError
+    return text
+
+
+def _order_by(text: str) -> str:
+    if text.lower() in ("", "all"):
+        return text.lower()
+    compile_path(text)
     return text
 
 
@@ -178,6 +186,10 @@ SETTINGS = {setting.name: setting for setting in (
             "How long an event's key is remembered, and a silent session is kept."),
     Setting("lonefilter", "lone filter decides", "", "no", _YES_NO,
             "Under OR_OP, a filter on only the admin or only the proxy selects, as in omniNotify."),
+    Setting("keep", "history time", "sec", 86_400, _number(0, 100_000_000),
+            "How long a persistent channel's events stay in history after they have ended; 0 is no history."),
+    Setting("orderby", "order key", "", "", ValueType("all, or a path such as '$.customer'", _order_by),
+            "The member that gives an event its order key, if its supplier gives none; all is strict order."),
     Setting("supallow", "allowed suppliers", "", "", _NETWORKS,
             "Of the addresses that may call the service, those that may supply; empty is all of them."),
     Setting("conallow", "allowed consumers", "", "", _NETWORKS,
@@ -187,9 +199,12 @@ SETTINGS = {setting.name: setting for setting in (
     _service("dchmax", "maximum dynamic channels", "", 10_000, _number(1, 10_000),
              "Most channels made by factories."),
     _service("2pctime", "in-doubt warning time", "sec", 60, _SECONDS,
-             "Warn of a database branch that is still unfinished after this long."),
+             "Warn of a database branch or prepared transaction that is unfinished after this long."),
     _service("quota", "store quota", "bytes", 16 << 30, ValueType("1-1T, such as 500M or 20G", _size),
              "Most bytes of stored events, dead letters and keys."),
+    _service("keepsize", "history size", "bytes", 1 << 30,
+             ValueType("0-1T, such as 500M or 20G", lambda text: _size(text, 0)),
+             "Most bytes of history, of all channels; the oldest goes first."),
     _service("allow", "allowed addresses", "", "", _NETWORKS,
              "Who may call the service and be called back. Needed for a -host beyond loopback."),
     _service("host", "host", "", "127.0.0.1", ValueType("an IP address or host name", _host),
@@ -286,6 +301,8 @@ class Limits:
         self.calltime: int = values["calltime"]
         self.keytime: int = values["keytime"]
         self.lonefilter: bool = values["lonefilter"] == "yes"
+        self.keep: int = values["keep"] if values["keepsize"] else 0
+        self.orderby: str = values["orderby"]
         self.supallow = networks(values["supallow"])
         self.conallow = networks(values["conallow"])
 

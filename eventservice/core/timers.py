@@ -20,7 +20,21 @@ class Timers:
         self._heap: list[tuple[float, int, Timer]] = []  # an entry is stale if its timer has another deadline
         self._order = count()
         self._compact_at = 0
-        self._wall_offset = wall() - now()
+        self._wall_offset = self._steady_offset = wall() - now()
+        self.on_clock_set: Callable[[], None] = lambda: None
+
+    def steady(self) -> float:
+        """The time that the wall clock would show had it never been set while the service ran."""
+        return self.now() + self._steady_offset
+
+    @property
+    def steady_lead(self) -> float:
+        """Over the wall clock. It is stored, so that the steady clock goes on after a restart."""
+        return self._steady_offset - self._wall_offset
+
+    @steady_lead.setter
+    def steady_lead(self, seconds: float) -> None:
+        self._steady_offset = self._wall_offset + seconds
 
     def add(self, timer: "Timer") -> None:
         if len(self._heap) > self._compact_at:  # stale entries would keep their owners alive
@@ -43,6 +57,7 @@ class Timers:
         offset = self.wall() - self.now()
         if abs(offset - self._wall_offset) > CLOCK_JUMP_SECONDS:
             self._wall_offset = offset
+            self.on_clock_set()
             for timer in [timer for due, _, timer in self._heap if timer.by_wall_clock and due == timer.due]:
                 timer.start_in(0)
 

@@ -195,11 +195,11 @@ class Transaction:
     def charged(self, quota: Quota) -> int:
         return self._charges[quota]
 
-    def commit(self, acked: Sequence[Delivery] | None = None) -> Commit:
+    def commit(self, acked: Sequence[Delivery] | None = None, *, preparing: bool = False) -> Commit:
         """End it, and return its commit. Given `acked`, the caller settles the other held deliveries."""
         self.step(COMMIT)
         acked = self.held if acked is None else acked
-        commit = self.consumer.ack(acked) if self.consumer and acked else Commit({})
+        commit = self.consumer.ack(acked, succeeded=not preparing) if self.consumer and acked else Commit({})
         for channel, events in self.events.items():
             commit.publishes[channel.id] = events
         self._registry.size -= self.size

@@ -5,8 +5,8 @@ operator. At run time those functions fetch values from a `FilterInput` along `p
 them by the rules in `operators`. A failure is the value UNDEFINED, which every operator passes on.
 """
 
-from eventservice.filters.constraint import GRAMMARS, compile_constraint
+from eventservice.filters.constraint import GRAMMARS, compile_constraint, compile_path
 from eventservice.filters.limits import InvalidConstraint
 from eventservice.filters.paths import FilterInput
 
-__all__ = ["GRAMMARS", "FilterInput", "InvalidConstraint", "compile_constraint"]
+__all__ = ["GRAMMARS", "FilterInput", "InvalidConstraint", "compile_constraint", "compile_path"]

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from eventservice.filters.limits import check_event_types, check_expression
-from eventservice.filters.paths import FilterInput
+from eventservice.filters.limits import InvalidConstraint, check_event_types, check_expression
+from eventservice.filters.operators import UNDEFINED
+from eventservice.filters.paths import FilterInput, Path
 
 GRAMMARS = ("EXTENDED_TCL", "ETCL", "TCL")
 
@@ -28,6 +29,20 @@ def compile_constraint(
     if has_type is None:
         return lambda event: evaluate(event) is True
     return lambda event: has_type(event) and evaluate(event) is True
+
+
+def compile_path(text: str) -> Callable[[FilterInput], object]:
+    """Return what finds one part of an event, such as `$.customer`, or None. Raises ValueError."""
+    from eventservice.filters.parser import parse
+
+    try:
+        check_expression(text)
+        path = parse(text)
+    except InvalidConstraint as error:
+        raise ValueError(text) from error
+    if not isinstance(path, Path):
+        raise ValueError(text)
+    return lambda event: None if (value := event.find(path)) is UNDEFINED else value
 
 
 def canonical_type(event_type: tuple[str, str]) -> tuple[str, str]:

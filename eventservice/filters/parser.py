@@ -30,8 +30,12 @@ _HINTS = {
 
 
 def compile_expression(expression: str) -> Evaluator:
+    return closures.evaluator(parse(expression))
+
+
+def parse(expression: str) -> Operand:
     try:
-        operand = cast(Operand, _parser().parse(expression))
+        return cast(Operand, _parser().parse(expression))
     except UnexpectedCharacters as error:
         cause = _HINTS.get(error.char, f"unexpected {error.char!r}")
         raise invalid_at(error.pos_in_stream or 0, cause) from None
@@ -39,7 +43,6 @@ def compile_expression(expression: str) -> Evaluator:
         if error.token.type == "$END":
             raise invalid_at(len(expression), "the expression ends too early") from None
         raise invalid_at(_offset(error.token), f"unexpected {error.token[:40]!r}") from None
-    return closures.evaluator(operand)
 
 
 @functools.cache

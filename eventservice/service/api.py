@@ -24,16 +24,18 @@ from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.ledger import QUEUED
 from eventservice.core.notification.endpoint import Admin
 from eventservice.core.notification.filter import Filter, Types
-from eventservice.core.proxy import CLOSED, CONNECTED, DORMANT, Proxy
-from eventservice.core.records import ChannelRecord, ProxyRecord, Role, token_of
+from eventservice.core.prepared import Prepared, Preparer
+from eventservice.core.proxy import ABSENT, CLOSED, CONNECTED, DORMANT, Proxy
+from eventservice.core.records import ChannelRecord, ProxyRecord, Role, Succession, token_of
 from eventservice.core.routing import TICKS_PER_SECOND, PayloadReader
-from eventservice.core.session import Sends, Session, Work
+from eventservice.core.schedule import rank_after
+from eventservice.core.session import Sends, Session, SourceOptions, Work
 from eventservice.core.timers import NEVER, Timers
 from eventservice.core.transaction import CONNECTION_FAILED as CONNECTION_FAILURE
 from eventservice.core.transaction import IDLE, ROLLED_BACK, WAIT
 from eventservice.errors import Cause, Disconnected, Fenced, NoSuchChannel, Refused
 from eventservice.filters import FilterInput
-from eventservice.service.callers import Callers, PullReply, Undelivered
+from eventservice.service.callers import Callers, PullReply, Undelivered, is_among
 from eventservice.service.writer import Platform, Writer
 from eventservice.store import DurableStore, Lease
 from eventservice.store.memory import MemoryStore
@@ -76,6 +78,7 @@ class Handle(NamedTuple):
 
     token: str
     epoch: int
+    name: str = ""
 
 
 class Received(NamedTuple):
@@ -225,13 +228,15 @@ class Service:
         """
         assert self._lock.locked()
         proxy = self._proxies.get(key)
-        if proxy is None or proxy.state is DORMANT or (token and proxy.channel.record.token != token):
+        if proxy is None or proxy.state is not CONNECTED or (token and proxy.channel.record.token != token):
             proxy = self._wake(key, token)
+            if proxy.state is ABSENT and not proxy.is_callback:
+                proxy.returned()
         channel = proxy.channel
         if channel.checks_callers and calling:
             self.callers.check(channel.limits.allowed(proxy.record.role))
-            if channel.record.autodiscon:
-                self.callers.watch(proxy)
+        if calling and (not proxy.peer or channel.record.autodiscon):
+            self.callers.watch(proxy)
         proxy.last_seen = self._now()
         if self._lease:
             self.check_lease()
@@ -347,7 +352,7 @@ class Service:
         def connect() -> None:
             proxy = self.find_proxy(key)
             clients = self.broker.clients_of(proxy.channel)
-            clients.check_connect(proxy, callback)
+            clients.check_connect(proxy, callback, self.callers.current())
             far = self.broker.link_for(proxy, link) if link and proxy.is_callback else ""
             clients.connect(proxy, self.callers.current(), callback, far)
 
@@ -410,6 +415,8 @@ class Service:
                 if not count:
                     raise Refused(Cause.CANCELLED)
                 reply.undo = partial(self._undo_pull, proxy, number, taken, payloads)
+            keyed = consumer.queue.indexed or taken[0].replayed or taken[-1].replayed
+            proxy.last_pulled = [(each.order_key, each.replayed) for each in taken] if keyed else ()
             if not number:
                 self._writer.commit(consumer.ack(taken))
             return payloads
@@ -454,7 +461,8 @@ class Service:
             self._with_turn(lambda: self.find_proxy(key, token).save(transacted=True))
             self.find_proxy(key, token).begin()
 
-    def local_commit(self, token: str, key: str) -> None:
+    def local_commit(self, token: str, key: str, xid: str | None = None) -> None:
+        """With an `xid`, prepare it instead."""
         with self._lock:
             proxy = self.find_proxy(key, token)
             transaction = proxy.local_transaction()
@@ -463,7 +471,14 @@ class Service:
                 self._route_again(proxy.channel, events)
                 if transaction.id != number:  # later calls have ended it meanwhile, and begun another
                     raise Refused(Cause.ROLLED_BACK)
-            self._writer.commit(transaction.commit())
+            if xid is None:
+                self._writer.commit(transaction.commit())
+                return
+            self.broker.prepared.check(xid)
+            work = transaction.commit(preparing=True)
+            self._writer.commit(
+                self.broker.prepared.prepare(xid, work, Preparer(proxy.label), proxy.consumer)
+            )
 
     def _route_again(self, channel: Channel, events: Sequence[PendingEvent]) -> None:
         """Subscribers may have changed since the push, and the write would filter under the lock."""
@@ -506,7 +521,9 @@ class Service:
 
     # ---- Sessions ----
 
-    def open_session(self, name: str, source: str, request: int | None) -> tuple[Handle, int]:
+    def open_session(
+        self, name: str, source: str, request: int | None, options: SourceOptions | None = None
+    ) -> tuple[Handle, int]:
         """The handle, and the highest commit number that the name has used."""
 
         def open_it() -> tuple[Handle, int]:
@@ -514,10 +531,12 @@ class Service:
             if clients:
                 self.callers.check(clients.channel.limits.conallow)
             self.check_session_access(name)
-            session, epoch = self.broker.sessions.open(name, clients, self.callers.current(), request)
+            session, epoch = self.broker.sessions.open(
+                name, clients, self.callers.current(), request, options or SourceOptions()
+            )
             if epoch == session.record.epoch:
                 self.callers.watch(session)
-            return Handle(session.record.token, epoch), session.record.used
+            return Handle(session.record.token, epoch, name), session.record.used
 
         return self.run_exclusive(open_it)
 
@@ -532,9 +551,9 @@ class Service:
         assert self._lock.locked()
         while True:
             session = self.broker.sessions.by_token.get(handle.token)
-            if session is None:
+            if session is None and handle.name not in self.broker.sessions.by_name:
                 raise Refused(Cause.NO_SUCH_OBJECT)
-            if session.record.epoch != handle.epoch:
+            if session is None or session.record.epoch != handle.epoch:
                 raise Fenced
             if not session.committing:
                 break
@@ -588,8 +607,11 @@ class Service:
             sends = self._routed(handle, outgoing)
             self.find_session(handle).send(sends)
 
-    def session_commit(self, handle: Handle, work: Work, outgoing: Outgoing) -> int:
-        """Returns how many of the sent events were not stored, since their keys were known."""
+    def session_commit(self, handle: Handle, work: Work, outgoing: Outgoing, xid: str | None = None) -> int:
+        """Returns how many of the sent events were not stored, since their keys were known.
+
+        With an `xid`, the work is prepared instead.
+        """
         with self._lock:
             # A repeat must succeed even if what it sends would now be refused.
             session, sends = self.find_session(handle), Sends()
@@ -598,11 +620,29 @@ class Service:
                 if session.committing or session.record.epoch != handle.epoch:  # filters let go of the lock
                     session = self.find_session(handle)
             if not 0 < work.number == session.record.committed:
-                self._writer.commit(commit := session.commit(work, sends))
+                commit = (
+                    session.commit(work, sends) if xid is None else self._prepare(session, work, sends, xid)
+                )
+                self._writer.commit(commit)
                 return commit.skipped
             if not work.checkpoint:  # the events received with it went into a reply that was lost
                 session.rollback()
             return session.record.skipped
+
+    def _prepare(self, session: Session, work: Work, sends: Sends, xid: str) -> Commit:
+        try:
+            if work.databases:
+                raise Refused(Cause.BAD_ARGUMENT)
+            self.broker.prepared.check(xid)
+        except Refused:
+            if work.number > session.record.used:  # a late copy must leave newer work alone
+                session.rollback()
+            raise
+        record = session.record
+        by = Preparer(session.label, record.token, record.name, record.epoch, work.number)
+        commit = session.commit(work, sends, preparing=True)
+        session.committing = self.broker.prepared.prepare(xid, commit, by, session.transaction.consumer)
+        return session.committing
 
     def _routed(self, handle: Handle, outgoing: Outgoing) -> Sends:
         sends = Sends()
@@ -628,7 +668,51 @@ class Service:
             self._writer.flush()
             return died
 
+    # ---- Prepared transactions ----
+
+    def list_prepared(self) -> list[Prepared]:
+        """Those that the caller may finish. Taking the turn waits for any that are being stored."""
+        return self.run_exclusive(
+            lambda: [
+                each
+                for each in self.broker.prepared.by_xid.values()
+                if each.stored and self._may_finish(each)
+            ]
+        )
+
+    def finish_prepared(
+        self, xid: str, *, commit: bool, failure: Failure | None = None, by_client: bool = True
+    ) -> bool:
+        """False if nothing is prepared under this id."""
+        registry = self.broker.prepared
+        with self._lock:
+            if xid not in registry.by_xid:
+                self._with_turn(bool)  # a former leader must not say so
+            while (prepared := registry.by_xid.get(xid)) and prepared.writing:
+                if prepared.writing.done:  # only a write that broke the service leaves it so
+                    raise Refused(Cause.STORE_UNAVAILABLE)
+                self._writer.commit(prepared.writing, submit=False)
+            if prepared is None:
+                return False
+            if by_client and not self._may_finish(prepared):
+                raise Refused(Cause.NOT_ALLOWED)
+            self._writer.commit(registry.commit(prepared) if commit else registry.rollback(prepared, failure))
+            return True
+
+    def _may_finish(self, prepared: Prepared) -> bool:
+        for channel in self.broker.prepared.channels_of(prepared):
+            listed = (
+                channel.limits.conallow if channel.id == prepared.work.source else channel.limits.supallow
+            )
+            if listed and not is_among(self.callers.current(), listed):
+                return False
+        return True
+
     # ---- The service as a whole ----
+
+    def rank_after(self, seconds: float) -> int:
+        """For an event that is to be delayed. Needs no lock."""
+        return rank_after(self._timers, seconds)
 
     def check_lease(self) -> None:
         """Another node may have taken over while this process was frozen. Needs no lock."""
@@ -648,19 +732,24 @@ class Service:
         with self._lock:
             for user in users:
                 if user.connection_failed(peer) and isinstance(user, Proxy):
-                    self._with_turn(self.disconnect, user, CONNECTION_FAILED)
+                    self._with_turn(self.reclaim, user, CONNECTION_FAILED)
 
     def disconnect(self, proxy: Proxy, reason: str, *, tell_client: bool = False) -> None:
         """For `run_exclusive`."""
         if proxy.state is not CLOSED:
             self.broker.clients_of(proxy.channel).disconnect([proxy], reason, tell_clients=tell_client)
 
+    def reclaim(self, proxy: Proxy, reason: str) -> None:
+        """As `disconnect`, for a client that has gone without a word. What nobody else gets is kept."""
+        if proxy.state is not CLOSED:
+            self.broker.clients_of(proxy.channel).disconnect([proxy], reason, succession=Succession())
+
     def probed(self, proxy: Proxy, asked_at: float, why_absent: str) -> None:
         """Take in a probe's answer, and reclaim the client if it has been away too long."""
 
         def reclaim() -> None:
             if proxy.probed(asked_at, why_absent):
-                self.disconnect(proxy, RECLAIMED)
+                self.reclaim(proxy, RECLAIMED)
 
         if self.run(proxy.probed, asked_at, why_absent):
             with suppress(Refused):  # the next probe tries again

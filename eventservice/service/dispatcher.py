@@ -99,6 +99,8 @@ class Dispatcher:
         wanted = run_length or self.batch_size
         pacing = 0 if run_length or wanted == 1 else proxy.qos.get("PacingInterval", 0) / TICKS_PER_SECOND
         try:
+            if consumer.queue.chains.members and not consumer.queue.has_ready_before(b"\xff"):
+                self._service.flush()  # its last acks may be what the next events wait for
             return self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
         except Disconnected:
             return []
@@ -157,7 +159,10 @@ class Dispatcher:
 
         def store() -> None:
             self._service.route(channel, events, self.record.key)
-            channel.admit(events, forced=True)
+            for event in events:
+                if len(event.payload) > channel.limits.edsize:
+                    event.rejection = Cause.EVENT_TOO_LARGE.meaning
+            channel.reserve(events)
             self._service.commit(Commit({channel.id: events}))
 
         channel = self.proxy.channel
@@ -179,6 +184,8 @@ class Dispatcher:
 
         def move() -> None:
             consumer, channel = self._consumer, target.channel
+            for event, delivery in zip(events, deliveries, strict=True):
+                event.order_key = delivery.order_key
             try:
                 if not target.record.connected_at:
                     raise Refused(Cause.CHANNEL_BLOCKED, "the link's far end is not connected yet")
@@ -228,10 +235,9 @@ class Dispatcher:
         )
         self._back_off()
 
-    def client_left(self, reason: str) -> None:
-        self._service.run_exclusive(
-            lambda: self._service.disconnect(self.proxy, reason) if self.current else None
-        )
+    def client_left(self, reason: str, *, on_purpose: bool = False) -> None:
+        end = self._service.disconnect if on_purpose else self._service.reclaim
+        self._service.run_exclusive(lambda: end(self.proxy, reason) if self.current else None)
 
     def _back_off(self) -> None:
         self._setbacks += 1

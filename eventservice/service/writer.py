@@ -139,9 +139,12 @@ class Writer:
             self._unlocked(complete.get, timeout=GATHER_SECONDS * self._crowd)
         self._gathering = None
 
-    def _write(self, commits: Sequence[Commit] | None = None) -> None:
-        """Write these commits, or else all that are pending, as one batch."""
-        committer, outer = self.committer, self._writing
+    def _write(self, commits: Sequence[Commit] | None = None, *, trying: bool = False) -> Refused | None:
+        """Write these commits, or else all that are pending, as one batch.
+
+        If it is only `trying`, a write that leaves the store whole fails no commit; its refusal is returned.
+        """
+        committer, outer, refused = self.committer, self._writing, None
         if commits is None:
             commits, committer.pending = committer.pending, []
         self._writing = outer or commits
@@ -150,20 +153,18 @@ class Writer:
                 raise Refused(Cause.STORE_UNAVAILABLE)
             rows: Rows = {}
             staged, deltas = committer.stage(commits, rows)
+            grows = False
+            for commit in staged:  # a prepared transaction took its room when it was stored
+                grows = grows or commit.grows or bool(commit.publishes and not commit.xid)
             try:
                 if staged:
-                    grows = False
-                    for commit in staged:
-                        grows = grows or commit.grows or bool(commit.publishes)
                     self._unlocked(self._store.write, rows, grows=grows)
             except Refused as refusal:
                 if refusal.cause in (Cause.STORE_UNAVAILABLE, Cause.OUTCOME_UNKNOWN):
                     raise
-                for commit in staged:
-                    if refusal.cause is Cause.DISK_FULL and len(staged) > 1:
-                        self._write([commit])  # alone, so that those which free room still get through
-                    else:
-                        committer.fail(commit, refusal)
+                refused = refusal
+                if not trying:
+                    self._write_refused(staged, refusal)
             else:
                 committer.apply(staged, deltas)
         except Exception as error:
@@ -175,6 +176,20 @@ class Writer:
                 if commit.done:
                     signal.put(None)
             self._sleepers = [sleeper for sleeper in self._sleepers if not sleeper[0].done]
+        return refused
+
+    def _write_refused(self, commits: Sequence[Commit], refusal: Refused) -> None:
+        """On a full disk history gives way. Then each commit goes alone, so those that free room pass."""
+        committer, history = self.committer, self.committer.history_limit
+        full = refusal.cause is Cause.DISK_FULL
+        while full and (trim := history.giving_way()) and not self._write([trim], trying=True):
+            if not self._write([commit for commit in commits if not commit.done], trying=True):
+                return
+        history.suspended = True
+        for commit in commits:
+            if not commit.done and (error := self._write([commit], trying=True) if full else refusal):
+                committer.fail(commit, error)
+        history.suspended = False
 
     def _break(self, commits: Sequence[Commit], error: Exception) -> None:
         """Memory may no longer match the store, so refuse every write until the store is loaded again."""

@@ -253,7 +253,7 @@ def test_text_that_a_consumers_code_set_cannot_hold(service, client, spawn, drai
     wait_until(lambda: (row := service.ledger("g/in"))["dead"] and not row["queued"])
     consumer.kill()
     assert consumer.stdout.read().split() == ["1", "2"]
-    assert {"local": "rolled back", "push": "DATA_CONVERSION"}[style] in letters(service)[0]["reason"]
+    assert {"local": "code set", "push": "DATA_CONVERSION"}[style] in letters(service)[0]["reason"]
     reclaim_consumers(service)
     redo(service)
     assert drain("g/in") == ["日本語"]

@@ -18,7 +18,7 @@ from eventservice.home import Home
 from eventservice.server import Server
 
 server = Server(Home.locate())
-signal.signal(signal.SIGUSR1, lambda *_: server._engine.store._lose(Cause.STORE_UNAVAILABLE, OSError()))
+signal.signal(signal.SIGUSR1, lambda *_: server._service.store._lose(Cause.STORE_UNAVAILABLE, OSError()))
 print(flush=True)
 server.run(lambda: os.execv(sys.executable, sys.orig_argv))
 """

@@ -8,9 +8,9 @@ from typing import Any
 from eventservice import log
 from eventservice.core.channel import Channel
 from eventservice.core.notification.filter import Filter, Types, types_of, without
-from eventservice.core.notification.qos import QOS, Request, Scope
+from eventservice.core.notification.qos import QOS, Request, Scope, number_of
 from eventservice.core.notification.vendors import log_ignored
-from eventservice.core.records import DEFAULT_ADMIN, AdminRecord, Properties, ProxyRecord
+from eventservice.core.records import DEFAULT_ADMIN, PERSISTENT, AdminRecord, Properties, ProxyRecord
 from eventservice.core.routing import Test
 from eventservice.core.schema import Rows
 from eventservice.errors import Cause, Refused
@@ -66,6 +66,10 @@ class Endpoint:
         """Its QoS, or its channel's settings, have changed."""
         raise NotImplementedError
 
+    def claim(self) -> None:
+        """Its owner wants its subscriptions kept, however long it is away."""
+        raise NotImplementedError
+
     def refilter(self) -> None:
         """Its filters or subscribed types have changed."""
         record = self.record
@@ -99,7 +103,10 @@ class Endpoint:
 
     def set_qos(self, request: Request) -> None:
         """Set all of the request or none."""
-        if accepted := self.scope().check(request, QOS):
+        accepted = self.scope().check(request, QOS)
+        if number_of(dict(request).get("ConnectionReliability"), "short") == PERSISTENT:
+            self.claim()
+        if accepted:
             self.save(qos=self.record.qos | accepted)
             self.refresh()
             owner = f"{type(self).__name__.lower()} {self.record.id}"
@@ -237,6 +244,9 @@ class Admin(Endpoint):
     @property
     def qos(self) -> Properties:
         return self.channel.record.qos | self.record.qos
+
+    def claim(self) -> None:
+        self.save(claims=True)
 
     def refresh(self) -> None:
         for member in self.members.values():

@@ -28,7 +28,9 @@ from eventservice.core.routing import (
     PRIORITY_ORDER,
     TICKS_PER_SECOND,
     expiry,
+    order_key_of,
 )
+from eventservice.core.schedule import rank_at
 from eventservice.values import Struct, Value
 
 Level = AdminRecord | ProxyRecord | None  # None is the channel
@@ -39,7 +41,7 @@ DEFAULT_BATCH = 100  # when the service calls the client
 MAX_PULL = 10_000
 BEST_EFFORT = 0
 _MAX_LONG = (1 << 31) - 1
-PER_EVENT_ONLY = ("StartTime", "StopTime")
+PER_EVENT_ONLY = ("StartTime", "StopTime", "OrderKey")
 
 
 def _everywhere(_level: Level) -> bool:
@@ -83,7 +85,7 @@ QOS = {
     "ConnectionReliability": Property("short", (0, PERSISTENT), 0, _everywhere),
     "Priority": Property("short", (-MAX_PRIORITY, MAX_PRIORITY), 0, _everywhere, shapes_queue=True),
     "Timeout": Property("time", (0, MAX_TICKS), 0, _everywhere, shapes_queue=True),
-    "StartTimeSupported": Property("boolean", (0, 0), False, _everywhere),
+    "StartTimeSupported": Property("boolean", (0, 1), True, _suppliers),
     "StopTimeSupported": Property("boolean", (0, 1), True, _suppliers),
     "OrderPolicy": Property("short", (0, DEADLINE_ORDER), PRIORITY_ORDER, _consumers, shapes_queue=True),
     "DiscardPolicy": Property("short", (0, LIFO_ORDER), ANY_ORDER, _consumers, shapes_queue=True),
@@ -228,7 +230,7 @@ def new_channel(group: str, name: str, request: Request) -> ChannelRecord:
 
 UTC_EPOCH_TICKS = 122_192_928_000_000_000  # TimeBase::UtcT counts from 15 October 1582
 RANGED = ("EventReliability", "Priority", "Timeout")
-HEADER_FIELDS = frozenset((*RANGED, "StartTime", "StopTime"))
+HEADER_FIELDS = frozenset((*RANGED, *PER_EVENT_ONLY))
 
 
 class EventWithQos(PendingEvent):
@@ -246,6 +248,8 @@ class EventWithQos(PendingEvent):
                 self._faults.append(
                     Problem("UNSUPPORTED_PROPERTY" if name in PROPERTIES else "BAD_PROPERTY", name)
                 )
+            elif name == "OrderKey" and isinstance(value, str | int):
+                self.order_key = order_key_of(value) if value != "" else ""
             elif (number := number_of(value, type_name)) is None:
                 self._faults.append(Problem("BAD_TYPE", name))
             elif not limits[0] <= number <= limits[1]:
@@ -262,7 +266,8 @@ class EventWithQos(PendingEvent):
             self._expire(max(_wall_time(number), 1))
             self._needs.append(name)
         elif name == "StartTime" and _wall_time(number) > wall:
-            self._faults.append(Problem("UNSUPPORTED_PROPERTY", name))
+            self.due_rank = rank_at(_wall_time(number))
+            self._needs.append(name)
         elif name == "EventReliability" and number == PERSISTENT:
             self._needs.append(name)
 
@@ -272,8 +277,9 @@ class EventWithQos(PendingEvent):
     def check(self, scope: Scope) -> None:
         """Raise Unsupported unless every field would be honoured there."""
         problems = list(self._faults)
-        if "StopTime" in self._needs and not scope.in_force("StopTimeSupported"):
-            problems.append(Problem("UNAVAILABLE_PROPERTY", "StopTime"))
+        for name in ("StartTime", "StopTime"):
+            if name in self._needs and not scope.in_force(f"{name}Supported"):
+                problems.append(Problem("UNAVAILABLE_PROPERTY", name))
         if "EventReliability" in self._needs and not scope.channel.persistent:
             problems.append(Problem("UNAVAILABLE_VALUE", "EventReliability", (0, 0)))
         if problems:

@@ -1,0 +1,244 @@
+"""Prepared transactions: a commit that is stored instead of applied, until it is finished by its id.
+
+Everything that could refuse it is checked when it is prepared. From then on it keeps the room of the events
+that it publishes, and those that it ends stay in flight. Loading restores both.
+"""
+
+import json
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from eventservice import log
+from eventservice.core.backoff import Failure
+from eventservice.core.channel import Channel
+from eventservice.core.commit import Commit, Move, Runtime
+from eventservice.core.consumer import Consumer
+from eventservice.core.event import Delivery, PendingEvent
+from eventservice.core.ledger import CONSUMED
+from eventservice.core.queue import Queue
+from eventservice.core.schema import PREPARED
+from eventservice.core.session import Sessions
+from eventservice.core.timers import Timer
+from eventservice.core.transaction import IDLE, MAX_UNCOMMITTED_BYTES
+from eventservice.errors import Cause, Refused
+
+MAX_XID = 300  # characters
+MAX_PREPARED = 100_000
+_EVENT_FIELDS = ("priority", "expires_at", "wanted", "order_key", "due_rank")
+
+
+@dataclass(frozen=True)
+class Preparer:
+    label: str
+    token: str = ""  # this and the rest are a session's
+    name: str = ""
+    epoch: int = 0
+    number: int = 0
+
+
+@dataclass
+class Prepared:
+    xid: str
+    by: Preparer
+    prepared_at: float
+    work: Commit  # never submitted itself
+    size: int  # of its row
+    consumer: Consumer | None = None  # that took what it ends; not known after a restart
+    writing: Commit | None = None  # the commit that is storing or finishing it
+    stored: bool = False
+    failure: Failure | None = None  # of the rollback that is being written
+    warned: bool = field(default=False, init=False)
+
+    @property
+    def held(self) -> list[tuple[Queue, list[Delivery]]]:
+        work = self.work
+        held = [(queue, list(deliveries)) for queue, deliveries, _ in work.acks]
+        held += [(move.source, list(move.deliveries)) for move in work.moves]
+        return held + ([(work.checkpoint[0], [work.checkpoint[1]])] if work.checkpoint else [])
+
+
+class PreparedTransactions:
+    def __init__(self, channels: Mapping[int, Channel], sessions: Sessions, runtime: Runtime) -> None:
+        self._channels = channels
+        self._sessions = sessions
+        self._runtime = runtime
+        self.by_xid: dict[str, Prepared] = {}
+        self._size = 0
+        self._warn_after = 0.0
+        self._timer = Timer(runtime.timers, self._warn)
+
+    def configure(self, warn_after: float) -> None:
+        self._warn_after = warn_after
+        if self.by_xid:
+            self._timer.start_in(0)
+
+    def channels_of(self, prepared: Prepared) -> list[Channel]:
+        ids = dict.fromkeys((prepared.work.source, *prepared.work.publishes))
+        return [self._channels[each] for each in ids if each in self._channels]
+
+    # ---- Preparing ----
+
+    def check(self, xid: str) -> None:
+        """Call this before the transaction is ended."""
+        if not (xid.isprintable() and 0 < len(xid) <= MAX_XID) or xid in self.by_xid:
+            raise Refused(Cause.BAD_ARGUMENT)
+        if len(self.by_xid) >= MAX_PREPARED or self._size > MAX_UNCOMMITTED_BYTES:
+            raise Refused(Cause.TOO_MUCH_UNCOMMITTED)
+
+    def prepare(self, xid: str, work: Commit, by: Preparer, consumer: Consumer | None) -> Commit:
+        """The commit that stores `work`. If it fails, what the work holds is given back."""
+        prepared = self.by_xid[xid] = Prepared(xid, by, self._runtime.wall(), work, 0, consumer)
+        row = _encode(prepared)
+        prepared.size = len(row)
+        self._size += len(row)
+        commit = prepared.writing = Commit.of_records(
+            {PREPARED + xid.encode(): row}, grows=bool(work.publishes)
+        )
+        commit.xid, commit.session, work.session = xid, work.session, None
+        return commit
+
+    def work_to_check(self, commit: Commit) -> Commit | None:
+        """The work that this commit is about to store, which may still be refused."""
+        prepared = self.by_xid[commit.xid]
+        return None if prepared.stored else prepared.work
+
+    # ---- Finishing ----
+
+    def commit(self, prepared: Prepared) -> Commit:
+        commit = prepared.writing = copy(prepared.work)
+        commit.xid, commit.records = prepared.xid, {PREPARED + prepared.xid.encode(): None}
+        return commit
+
+    def rollback(self, prepared: Prepared, failure: Failure | None) -> Commit:
+        commit = prepared.writing = Commit.of_records({PREPARED + prepared.xid.encode(): None})
+        commit.xid, prepared.failure = prepared.xid, failure
+        return commit
+
+    def finish(self, commit: Commit) -> None:
+        """One of the three commits above has been applied, or has failed."""
+        prepared = self.by_xid[commit.xid]
+        prepared.writing = None
+        if prepared.stored == bool(commit.error):  # it is stored now, or stays so
+            prepared.stored = True
+            self._timer.start_at_wall(prepared.prepared_at + self._warn_after)
+            return
+        del self.by_xid[prepared.xid]
+        self._size -= prepared.size
+        if commit.source or commit.publishes:
+            self._committed(prepared)
+            return
+        for channel_id, events in prepared.work.publishes.items():
+            if channel := self._channels.get(channel_id):
+                channel.release(events)
+        held = [delivery for _, deliveries in prepared.held for delivery in deliveries]
+        if prepared.consumer:
+            prepared.consumer.requeue(sorted(held, key=lambda each: each.key), prepared.failure)
+        elif held:
+            prepared.held[0][0].requeue(held)
+
+    def _committed(self, prepared: Prepared) -> None:
+        consumer, checkpoint = prepared.consumer, prepared.work.checkpoint
+        if consumer and prepared.work.source:
+            consumer.backoff.succeeded()
+        if not checkpoint:
+            return
+        session = self._sessions.by_token.get(prepared.by.token)
+        is_holder = (
+            session and session.record.epoch == prepared.by.epoch and session.transaction.consumer is consumer
+        )
+        if (
+            session
+            and consumer
+            and is_holder
+            and session.transaction.state is IDLE
+            and not session.committing
+        ):
+            session.hold_again(checkpoint[1])
+        else:
+            checkpoint[0].requeue([checkpoint[1]])
+
+    def _warn(self) -> None:
+        for prepared in self.by_xid.values():
+            if (due := prepared.prepared_at + self._warn_after) > self._runtime.wall():
+                self._timer.start_at_wall(due)
+            elif not prepared.warned:
+                prepared.warned = True
+                log.warning(
+                    "in_doubt", xid=prepared.xid, client=prepared.by.label,
+                    cure="restart its worker or transaction manager, or see: estran list",
+                )  # fmt: skip
+
+    # ---- Loading, once the queues have been ----
+
+    def load(self, xid: str, row: bytes) -> None:
+        at = row.index(b"\n") + 1
+        head = json.loads(row[:at])
+
+        def next_bytes(size: int) -> bytes:
+            nonlocal at
+            at += size
+            return row[at - size : at]
+
+        work = Commit({})
+        work.actor, work.needs_consumer = head["actor"], head["needs_consumer"]
+        for channel_id, described in head["publishes"]:
+            events = work.publishes[channel_id] = [
+                _event(next_bytes(size), *rest) for size, *rest in described
+            ]
+            self._channels[channel_id].reserve(events)
+        source = self._channels.get(head["source"])
+        if source and source.persistent:  # a volatile channel's events have gone with the restart
+            work.source = source.id
+            queue = next(each for each in source.all_queues() if each.id == head["queue"])
+
+            def take(keys: Any) -> list[Delivery]:
+                found = list(filter(None, (queue.find(bytes.fromhex(key)) for key in keys)))
+                queue.take(found)
+                return found
+
+            work.acks = [(queue, take(head["acked"]), CONSUMED)]
+            if rejected := take(head["rejected"]):
+                for delivery in rejected:
+                    delivery.reason = head["rejected"][delivery.key.hex()]
+                work.moves = [Move(queue, rejected, source.dead_letters)]
+            if kept := take(head["kept"]):
+                work.checkpoint = queue, kept[0], row[at:]
+        self.by_xid[xid] = Prepared(
+            xid, Preparer(**head["by"]), head["prepared_at"], work, len(row), stored=True
+        )
+        self._size += len(row)
+
+
+def _encode(prepared: Prepared) -> bytes:
+    """A line of JSON, then the payloads, then the checkpoint."""
+    work, held = prepared.work, prepared.held
+    head = {
+        "by": asdict(prepared.by),
+        "prepared_at": prepared.prepared_at,
+        "actor": work.actor,
+        "needs_consumer": work.needs_consumer,
+        "source": work.source,
+        "queue": held[0][0].id if held else 0,
+        "acked": [each.key.hex() for _, deliveries, _ in work.acks for each in deliveries],
+        "rejected": {each.key.hex(): each.reason for move in work.moves for each in move.deliveries},
+        "kept": [work.checkpoint[1].key.hex()] if work.checkpoint else [],
+        "publishes": [
+            [
+                channel_id,
+                [[len(e.payload), e.key.hex(), *(getattr(e, f) for f in _EVENT_FIELDS)] for e in events],
+            ]
+            for channel_id, events in work.publishes.items()
+        ],
+    }
+    payloads = [event.payload for events in work.publishes.values() for event in events]
+    return b"".join(
+        [json.dumps(head).encode(), b"\n", *payloads, work.checkpoint[2] if work.checkpoint else b""]
+    )
+
+
+def _event(payload: bytes, key: str, *values: Any) -> PendingEvent:
+    event = PendingEvent(payload, key=bytes.fromhex(key))
+    vars(event).update(zip(_EVENT_FIELDS, values, strict=True))
+    return event

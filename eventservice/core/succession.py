@@ -1,0 +1,85 @@
+"""Durable MultiCast subscribers that do not come back.
+
+Most stock consumers take a new proxy at each start, and never disconnect the old one. So a subscription
+that nobody has claimed goes through these steps, and its owner can stop them at any one by coming back:
+
+    absent      its connection has broken, its callback fails, or it has been silent for -contime
+    superseded  a consumer of the same kind has connected from the same host since its last call
+    parked      two of those are absent too, so it stops collecting and a push does not slow with each restart
+    replaced    it has been absent for -contime: what it missed before its successor came is dead letters
+
+An owner who comes back to a parked or replaced subscription gets what it lacks from history.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from eventservice.core.proxy import ABSENT, CONNECTED, NEW, Proxy
+
+GENERATIONS_COLLECTING = 2
+
+
+class Step(NamedTuple):
+    """What is due for one absent subscriber."""
+
+    proxy: Proxy
+    missed_before: int
+    heir: Proxy
+    park: bool
+
+
+def kind_of(proxy: Proxy, address: str = "") -> tuple[str, str, str]:
+    record = proxy.record
+    return (address or record.address).rpartition(":")[0], record.mode, record.form
+
+
+class Lineages:
+    """One channel's durable subscribers, by host and kind, oldest first."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[tuple[str, str, str], dict[Proxy, None]] = {}
+        self._kinds: dict[Proxy, tuple[str, str, str]] = {}
+
+    def add(self, proxy: Proxy) -> None:
+        if proxy.has_own_subscription and proxy.record.form != "session" and proxy not in self._kinds:
+            self._kinds[proxy] = kind_of(proxy)
+            self._by_kind.setdefault(kind_of(proxy), {})[proxy] = None
+
+    def remove(self, proxy: Proxy) -> None:
+        if kind := self._kinds.pop(proxy, None):
+            del self._by_kind[kind][proxy]
+            if not self._by_kind[kind]:
+                del self._by_kind[kind]
+
+    def predecessors(self, newcomer: Proxy, address: str) -> Iterable[Proxy]:
+        """The latest few that a proxy about to connect may be taking over from."""
+        kin = reversed(self._by_kind.get(kind_of(newcomer, address), {})) if newcomer.state is NEW else ()
+        return [
+            each
+            for each, _ in zip(kin, range(GENERATIONS_COLLECTING), strict=False)
+            if each.state is CONNECTED
+        ]
+
+    def steps(self) -> Iterator[Step]:
+        for kin in self._by_kind.values():
+            if not any(each.state is ABSENT and each.can_be_replaced for each in kin):
+                continue
+            members = sorted(kin, key=lambda each: each.record.connected_at)
+            for index, proxy in enumerate(members):
+                if proxy.state is ABSENT and proxy.can_be_replaced and (step := _step(proxy, members, index)):
+                    yield step
+
+
+def _step(proxy: Proxy, members: list[Proxy], index: int) -> Step | None:
+    record = proxy.record
+    if record.resume_from and not proxy.absent_for_long:
+        return None
+    since = record.connected_at if record.missed_before else proxy.last_call
+    later = [each for each in members[index + 1 :] if each.record.connected_at > since]
+    if not later:
+        return None
+    heir = next((each for each in later if each.state is CONNECTED), later[-1])
+    park = sum(each.state is ABSENT for each in later) >= GENERATIONS_COLLECTING
+    if record.missed_before and not (proxy.absent_for_long or (park and proxy.channel.history.keep)):
+        return None
+    return Step(proxy, record.missed_before or later[0].record.first_id or 1, heir, park)
