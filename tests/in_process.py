@@ -1,9 +1,16 @@
 """The service in the test's own process, on a clock that the test moves. For what takes days over IIOP."""
 
+from pathlib import Path
+
 import pytest
 
+from eventservice.admin.admin import Admin
+from eventservice.admin.audit import audit
+from eventservice.core.backoff import Failure
 from eventservice.core.event import PendingEvent
-from eventservice.core.records import ChannelRecord
+from eventservice.core.records import ChannelRecord, GroupRecord
+from eventservice.core.session import Work
+from eventservice.home import Home
 from eventservice.service.api import Service
 from eventservice.service.writer import Platform
 from eventservice.store.memory import MemoryStore
@@ -12,7 +19,7 @@ from eventservice.store.memory import MemoryStore
 class InProcess:
     def __init__(self, store=None, reader=None, **flags):
         """With the channel g/c, which `flags` describe."""
-        self.time = 0.0
+        self.time, self.clock_offset = 0.0, 1e9
         self.store = store or MemoryStore()
         self._reader = reader
         self.probes = []
@@ -21,7 +28,7 @@ class InProcess:
         self.make("c", **flags)
 
     def restart(self):
-        platform = Platform(now=lambda: self.now(), wall=lambda: 1e9 + self.now())
+        platform = Platform(now=lambda: self.now(), wall=self.wall)
         self.service = Service(self.store, lambda: pytest.fail("it broke"), None, platform, self._reader)
         self.service.callers.current = lambda: self.peer
         self.service.listener = self
@@ -29,6 +36,21 @@ class InProcess:
 
     def now(self):
         return self.time
+
+    def wall(self):
+        return self.clock_offset + self.now()
+
+    def problems(self):
+        """What the audit finds."""
+        self.service.run(self.service.flush)
+        return audit(self.broker, self.store.scan(b"", b"\xff", 10**9), lambda _: True)
+
+    def admin(self, method, **arguments):
+        return Admin(self.service, Home(Path("unused")), None).call(method, arguments)
+
+    @property
+    def group(self):
+        return self.broker.groups.get("g", GroupRecord("g"))
 
     def probe(self, proxy, asked_at):
         self.probes.append((proxy, asked_at))
@@ -77,3 +99,33 @@ class InProcess:
     def call(self, operation, proxy):
         """An operation of ChannelUtil."""
         getattr(self.service, operation)(proxy.channel.record.token, proxy.record.key)
+
+
+class Worker:
+    """A session's holder. Its handle outlives a restart."""
+
+    def __init__(self, world, name, source="g/c", options=None):
+        self._world = world
+        self.handle, self._number = world.service.open_session(name, source, None, options)
+
+    def receive(self, max_events):
+        return self._world.service.session_receive(self.handle, max_events, 0).deliveries
+
+    def commit(self, confirmed=(), sent=(), xid=None, **work):
+        self._number += 1
+        work = Work(self._number, [each.id for each in confirmed], **work)
+        self._world.service.session_commit(self.handle, work, sent, xid)
+
+    def fail(self):
+        self._world.service.session_rollback(self.handle, Failure("it failed", splits=True))
+
+    def postpone(self, delivery, seconds):
+        service = self._world.service
+        service.run(lambda: service.commit(service.find_session(self.handle).postpone(delivery.id, seconds)))
+
+    def drain(self):
+        payloads = []
+        while (received := self._world.service.session_receive(self.handle, 1000, 0)).deliveries:
+            payloads += received.payloads
+            self.commit(received.deliveries)
+        return payloads

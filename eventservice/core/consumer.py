@@ -120,7 +120,7 @@ class Consumer:
         expired: list[Delivery] = []
         source, size = self.selector or queue, 0
         held = self._held if queue.indexed else None
-        if held and held.last:
+        if held and (held.last or held.followers):
             (held.refresh if continuing else held.clear)()
         barrier = None
         if backoff.in_order and queue.delayed:

@@ -132,7 +132,7 @@ class Queue:
         return delivery.key <= head.key
 
     def take_first(self, held: HeldKeys | None = None) -> Delivery | None:
-        """With None, `unread` says whether to look again. A consumer may also take what follows its `held`."""
+        """With None, `unread` says whether to look again. What follows `held` events may be taken too."""
         pages = 0
         while not (self._ready or (held and held.followers)):
             if self._horizon == self._end or pages == PAGES_PER_TURN:

@@ -755,7 +755,7 @@ class Service:
             with suppress(Refused):  # the next probe tries again
                 self.run_exclusive(reclaim)
 
-    def run_timers(self) -> float:
+    def run_timers(self, limit: int = TIMERS_PER_TURN) -> float:
         """Run some of the timers that are due, and write what they commit. Returns the next deadline."""
         notices = []
         try:
@@ -763,7 +763,7 @@ class Service:
                 try:
                     self._timers.follow_wall_clock()
                     now = self._now()
-                    for _ in range(TIMERS_PER_TURN):
+                    for _ in range(limit):
                         timer = self._timers.first()
                         if timer is None or timer.due > now:
                             break
