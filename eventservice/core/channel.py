@@ -396,7 +396,7 @@ class Channel:
             each.damaged, each.reason, each.loaded = True, DAMAGED_REASON, None
         self.has_damaged_letters = True
         self.report_damage("events", event=deliveries[0].id, count=len(deliveries))
-        self.runtime.defer(self.moving(Move(queue, deliveries, self.dead_letters)))
+        self.runtime.defer(Commit.of_moves(self.id, Move(queue, deliveries, self.dead_letters)))
 
     def _stand_in(self, queue_id: int, key: bytes, row: bytes) -> Delivery:
         """No field of a damaged row can be trusted. Unless the event has been moved, its id is in the key."""

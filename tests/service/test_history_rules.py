@@ -151,6 +151,7 @@ def test_a_consumer_that_restarts_all_the_time_costs_nothing_and_misses_nothing(
         world.send(1)
         assert len(world.channel.router.routes) <= 4
     proxy = world.start()
+    world.advance(5)
     world.restart()
     for _ in range(7):
         world.drain(proxy)

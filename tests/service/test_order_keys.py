@@ -160,10 +160,8 @@ def test_a_delay_keeps_its_length_when_the_clock_is_set_and_a_start_time_follows
 
 def test_orderby_gives_unchanged_suppliers_keys_and_the_header_overrides_it(service):
     channel = service.make(ptp=True, orderby="$customer")
-    source = supplier(channel.object, "structured")
-    source.push_structured_event(event(0, fields={"customer": 7}))
-    source.push_structured_event(event(1, header={"OrderKey": "given"}, fields={"customer": 7}))
-    source.push_structured_event(event(2))
+    events = [event(0, customer=7), event(1, header={"OrderKey": "given"}, customer=7), event(2)]
+    supplier(channel).push_structured_events(events)
     consumer = channel.consumer()
     consumer.begin()
     keys = []

@@ -77,7 +77,7 @@ def test_none_of_it_does_at_a_rollback(restart):
 
 
 def test_a_failed_write_leaves_it_prepared_and_a_lack_of_consumers_cannot_refuse_it():
-    world, worker, _ = prepared_work(restart=False)
+    world, _, _ = prepared_work(restart=False)
     write = world.store.write
 
     def fail(rows, *, grows):

@@ -73,6 +73,10 @@ def check_room(broker, overdraft):
     """No limit is exceeded but by the model's overdraft, which lapses when all that is promised fits."""
     channels = broker.channels.values()
     limits = [(c.path, c.ledger.counts[ledger.QUEUED], c.reserved, c.max_queued) for c in channels]
+    for each in channels:
+        if each.present_backlog() is not None:  # what only absent subscribers hold does not count
+            queued = each.ledger.counts[ledger.QUEUED] + each.reserved
+            overdraft[each.path] = max(overdraft[each.path], queued - each.max_queued)
     for name, quota in (("disk", broker.disk), ("memory", broker.memory)):
         assert quota.used == sum(c.ledger.size for c in channels if c.quota is quota), quota
         assert quota.reserved >= 0, quota
