@@ -13,7 +13,7 @@ import click
 
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home, checked_database
-from eventservice.proof.plan import Fault, Mode, max_injections
+from eventservice.proof.plan import Fault, Mode, Ordering, max_injections
 from eventservice_commands.shared.output import note, print_json, print_table, say
 from eventservice_commands.shared.program import command, json_option
 
@@ -35,6 +35,7 @@ def _mode(_: click.Context, __: click.Parameter, text: str) -> Mode:
 
 @command(
     example="esprove\nesprove --events 20000 --mode confirm-after-send\n"
+    "esprove --events 30000 --order-keys 50\n"
     "esprove --events 30000 --database postgresql://user@localhost/scratch\n"
     "esprove --events 100000 --store postgresql://user@localhost/scratch"
 )
@@ -57,6 +58,12 @@ def _mode(_: click.Context, __: click.Parameter, text: str) -> Mode:
     + ". Only the last, the default, is safe.",
 )  # fmt: skip
 @click.option(
+    "--order-keys", metavar="N", type=click.IntRange(1),
+    help="Give the events N order keys, run several workers whose handlers fail now and then, "
+    "and count events out of order.",
+)  # fmt: skip
+@click.option("--unordered", is_flag=True, help="With --order-keys, send no keys, to see what they prevent.")
+@click.option(
     "--database", metavar="URL", help="Also write each event to a scratch table in this PostgreSQL."
 )
 @click.option("--store", metavar="URL", help="Run two nodes on a throw-away system in this PostgreSQL.")
@@ -73,6 +80,8 @@ def main(
     worker_kills: int | None,
     service_kills: int | None,
     mode: Mode,
+    order_keys: int | None,
+    unordered: bool,
     database: str | None,
     store: str | None,
     freezes: int | None,
@@ -83,13 +92,18 @@ def main(
     """Run events through a worker while it and the service are killed with -9, then count them.
 
     It uses a throw-away state folder and port, and touches no service of yours. It exits with 1 if an event
-    is lost, duplicated, damaged or dead.
+    is lost, duplicated, damaged, dead or out of order.
     """
     if stray:
         raise UsageError("esprove takes only options, such as --events N and --database URL")
     for option, url in (("--database", database), ("--store", store)):
         if url is not None and not url.strip():
             raise UsageError(f"{option} takes a URL, and this one is empty")
+    if unordered and not order_keys:
+        raise UsageError("--unordered needs --order-keys N")
+    if order_keys and mode is not Mode.ONE_COMMIT:
+        raise UsageError(f"--order-keys works only with --mode {Mode.ONE_COMMIT}")
+    ordering = Ordering(order_keys, enforced=not unordered) if order_keys else None
     if freezes and not store:
         raise UsageError("--freezes needs a second node to take over; add --store URL")
     if freezes is None:
@@ -110,7 +124,7 @@ def main(
         system = nodes or SingleService(scratch)
         note(f"Sending {events} events through a worker of the design {mode}, with seed {seed}.")
         with _progress_bars(events) as show:
-            trial = Trial(scratch, system, events, mode, table, show)
+            trial = Trial(scratch, system, events, mode, table, show, ordering)
             faults = (
                 Fault("worker", worker_kills, trial.kill_worker),
                 Fault("service", service_kills, system.crash),
@@ -122,11 +136,14 @@ def main(
         print_json({"mode": mode, **_figures(result), "seed": seed, "seconds": seconds})
     else:
         _print(result, seconds)
+    if result.out_of_order and unordered:
+        raise CommandError("out of order: without order keys, workers and retries overtake each other")
     if not result.passed:
+        flaw = "out of order" if result.out_of_order else "not exactly once"
         raise CommandError(
             f"not exactly once: {mode.window}; --mode {Mode.ONE_COMMIT} has no such window"
             if mode.window
-            else f"not exactly once; this is a fault in the service, so please report it with seed {seed}"
+            else f"{flaw}; this is a fault in the service, so please report it with seed {seed}"
         )
 
 
@@ -194,6 +211,7 @@ def _figures(result: "Result") -> dict[str, object]:
         "sent": result.sent,
         **asdict(result.channel),
         "dead": result.dead,
+        "out_of_order": result.out_of_order,
         "kills": result.injections.total(),
         **{f"{name}_kills": count for name, count in result.injections.items()},
         "database": result.table and {**asdict(result.table), "prepared": result.prepared},
@@ -211,6 +229,8 @@ def _print(result: "Result", seconds: float) -> None:
             if tally
         ],
     )
+    if result.out_of_order is not None:
+        say(f"out of order: {result.out_of_order}")
     say(f"kills: {_kills_text(result)}")
     if result.table:
         say(f"prepared transactions left: {result.prepared}")

@@ -1,6 +1,6 @@
 import io
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,6 +11,7 @@ from eventservice_commands.shared.output import counted, note
 from eventservice_commands.shared.program import command, path_argument
 
 if TYPE_CHECKING:
+    from eventservice.client.outgoing import Outgoing
     from eventservice_commands.shared.lines import Line
 
 MAX_COMMIT_BYTES = 64 << 20
@@ -26,6 +27,10 @@ EVENT_OVERHEAD_BYTES = 100
 @click.option(
     "--key-field", metavar="NAME", help="Take each event's key from this member of its JSON object."
 )
+@click.option(
+    "--order-field", metavar="NAME", help="Take each event's order key from this member of its JSON object."
+)
+@click.option("--delay", metavar="SECONDS", type=float, default=0, help="Offer no event before this wait.")
 @click.option("--atomic", is_flag=True, help="Push the whole input in one commit, or none of it.")
 @click.option("--encoding", metavar="NAME", default="utf-8", help="The input's encoding, if not UTF-8.")
 @address_option
@@ -37,6 +42,8 @@ def main(
     structured: bool,
     key: str | None,
     key_field: str | None,
+    order_field: str | None,
+    delay: float,
     atomic: bool,
     encoding: str,
     address: str | None,
@@ -44,13 +51,19 @@ def main(
     """Push each line of FILE or standard input as an event. Blank lines are skipped."""
     from omniORB import CORBA
 
-    from eventservice.client import errors, events
+    from eventservice.client import errors
+    from eventservice.client.outgoing import milliseconds, outgoing
     from eventservice_commands.shared import lines
 
     if key == "" or (key and key_field is not None):
         raise UsageError("give either --key, not empty, or --key-field")
-    if key_field is not None and not (as_json or structured):
-        raise UsageError("--key-field needs --json or --structured")
+    for option, field in (("--key-field", key_field), ("--order-field", order_field)):
+        if field is not None and not (as_json or structured):
+            raise UsageError(f"{option} needs --json or --structured")
+    try:
+        milliseconds("--delay", delay)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
     try:
         "".encode(encoding)
     except LookupError:
@@ -58,14 +71,16 @@ def main(
     parse = lines.parse_structured if structured else lines.parse_json if as_json else lambda _, text: text
     pushed = stored = last_line = 0
 
-    def outgoing(run: list["Line"]) -> Iterator[Any]:
+    def events_of(run: list["Line"]) -> Iterator["Outgoing"]:
         for ordinal, (number, text) in enumerate(run, pushed + 1):
             data = parse(number, text)
             its_key = key and (key if ordinal == 1 else f"{key}#{ordinal}")
             try:
+                members = data.fields if structured else data
                 if key_field is not None:
-                    its_key = _member(data.fields if structured else data, key_field)
-                yield events.outgoing(path, data, its_key, service.link.codeset)
+                    its_key = _member(members, key_field, "--key-field")
+                order_key = None if order_field is None else _member(members, order_field, "--order-field")
+                yield outgoing(path, data, its_key, service.link.codeset, order_key, delay)
             except ValueError as error:
                 raise lines.BadLine(number, f"cannot be pushed: {error}") from None
 
@@ -77,7 +92,7 @@ def main(
                 while waiting:
                     run = waiting.pop()
                     try:
-                        stored += service.send(list(outgoing(run)))
+                        stored += service.send(list(events_of(run)))
                     except (CORBA.IMP_LIMIT, CORBA.NO_RESOURCES):
                         if atomic or len(run) == 1:
                             raise
@@ -98,10 +113,10 @@ def main(
                 note(f"espush: skipped {pushed - stored} of {counted(pushed, 'event')}: {path} knows the key")
 
 
-def _member(data: object, name: str) -> str:
+def _member(data: object, name: str, option: str) -> str:
     value = data.get(name) if isinstance(data, dict) else None
     if isinstance(value, bool) or not isinstance(value, str | int):
-        raise ValueError(f"--key-field needs a member {name!r} that is text or a whole number")
+        raise ValueError(f"{option} needs a member {name!r} that is text or a whole number")
     return str(value)
 
 

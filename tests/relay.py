@@ -74,9 +74,9 @@ class Relay:
         _end(source, target)
 
     def _pass_request(self, data, awaited):
-        self.requests.append(data[:200])
+        self.requests.append(data[:400])
         for trap in self._traps:
-            if trap.pattern in data[:200]:
+            if trap.pattern in data[:400]:
                 self._traps.remove(trap)
                 if not trap.on_reply:
                     return trap.lets_through()

@@ -1,8 +1,9 @@
 """The library that applications import. docs/reference/python.md is its reference."""
 
 from eventservice.client.errors import DatabaseUnusable, can_start_over, is_timeout
-from eventservice.client.events import Event, Keyed, Structured
+from eventservice.client.events import Event, Structured
 from eventservice.client.link import ORB_OPTIONS
+from eventservice.client.outgoing import Keyed
 from eventservice.client.proxies import Consumer, Supplier
 from eventservice.client.service import Service, connect
 from eventservice.client.transaction import Transaction

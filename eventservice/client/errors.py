@@ -117,6 +117,20 @@ def check_handler(handler: object) -> None:
         raise TypeError(_NOT_PLAIN)
 
 
+def check_constraint(where: str | None) -> None:
+    """The service would refuse it too, but its exception cannot say why."""
+    if where is None:
+        return
+    from eventservice import filters  # slow to import
+
+    if not isinstance(where, str):
+        raise TypeError(f"where is text in the filter language, such as '$.total > 100', not {where!r}")
+    try:
+        filters.compile_constraint([], where)
+    except filters.InvalidConstraint as error:
+        raise ValueError(f"where is not a valid constraint: {error}") from None
+
+
 def check_finished(result: object) -> None:
     """Calling an async function or a generator does none of its work, so its event must not be confirmed."""
     if isinstance(result, CoroutineType | GeneratorType | AsyncGeneratorType):

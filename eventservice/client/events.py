@@ -1,7 +1,7 @@
 """Events as applications see them, and as the ORB carries them."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from omniORB import CORBA
 
@@ -13,6 +13,7 @@ from CosNotification import EventHeader, EventType, FixedEventHeader, Property, 
 # The standard's types for these header fields, which a plain number would not get.
 _HEADER_TYPES = {"Priority": CORBA.TC_short, "Timeout": CORBA.TC_ulonglong}
 _UNREAD: Any = object()
+NO_DETAIL = ES.Detail("", False)
 
 
 @dataclass
@@ -27,21 +28,15 @@ class Structured:
     body: Any = None
 
 
-class Keyed(NamedTuple):
-    """An event with its key, for `push_many`."""
-
-    data: Any
-    key: str
-
-
 class Event:
     """A received event. Its payload is read only when `data` is asked for."""
 
-    __slots__ = ("_body", "_data", "checkpoint", "failures", "id")
+    __slots__ = ("_body", "_data", "_detail", "checkpoint", "failures", "id")
 
-    def __init__(self, body: Any, event_id: int = 0, failures: int = 0) -> None:
+    def __init__(self, body: Any, event_id: int = 0, failures: int = 0, detail: Any = NO_DETAIL) -> None:
         self._body = body
         self._data = _UNREAD
+        self._detail = detail
         self.id = event_id
         self.failures = failures
         self.checkpoint: Any = None
@@ -49,6 +44,15 @@ class Event:
     @property
     def structured(self) -> bool:
         return self._body._d is ES.STRUCTURED_FORM
+
+    @property
+    def order_key(self) -> str | None:
+        return self._detail.order_key or None
+
+    @property
+    def replayed(self) -> bool:
+        """Whether it has come again, from history."""
+        return bool(self._detail.replayed)
 
     @property
     def data(self) -> Any:
@@ -67,14 +71,6 @@ def body_of(data: object, codeset: str) -> Any:
     if isinstance(data, Structured):
         return ES.Event(ES.STRUCTURED_FORM, _structured_event(data, codeset))
     return ES.Event(ES.ANY_FORM, wire.from_python(data, codeset))
-
-
-def outgoing(channel: str, data: object, key: str | None, codeset: str) -> Any:
-    if not isinstance(channel, str):
-        raise TypeError(f"a channel is named by a str such as 'shop/orders', not by {channel!r}")
-    if key is not None and not (isinstance(key, str) and key and "\0" not in key):
-        raise ValueError(f"a key is a str that is not empty and holds no NUL, not {key!r}")
-    return ES.Outgoing(channel, key or "", body_of(data, codeset))
 
 
 def _parts(event: Any) -> Structured:

@@ -4,6 +4,7 @@ import atexit
 import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext, suppress
@@ -12,14 +13,17 @@ from typing import Any, ClassVar, Self
 
 from omniORB import CORBA, WorkerThread
 
+from eventservice import wire
 from eventservice.client import errors
-from eventservice.client.events import Event, body_of
+from eventservice.client.events import NO_DETAIL, Event, body_of
 from eventservice.client.link import CLOSE_SECONDS, Link, Remote, is_forked, refuse_if_forked
 from eventservice.errors import Cause
 from eventservice.stubs import ES
 
 import CosEventChannelAdmin
+import CosNotification
 import CosNotifyChannelAdmin as Notify
+import CosNotifyFilter
 
 
 class _Client:
@@ -28,9 +32,12 @@ class _Client:
     _proxy_role: ClassVar[str]
     _admin: ClassVar[Any]
     _plain: ClassVar[Any]
+    _any: ClassVar[Any]  # Notification's proxy for plain events: unlike CosEvent's, it has QoS and filters
     _structured: ClassVar[Any]
 
-    def __init__(self, link: Link, channel: str, structured: bool, keep: Path | None) -> None:
+    def __init__(
+        self, link: Link, channel: str, structured: bool, keep: Path | None = None, where: str | None = None
+    ) -> None:
         info = link.service.call("describe", channel)
         remote = Remote(link, ES.EventChannel, info.channel)
         self._link = link
@@ -41,34 +48,67 @@ class _Client:
         self.transactional: bool = info.transactional
         util = remote.call("create_util", ES.CHANNEL_UTIL)
         self._util = Remote(link, ES.ChannelUtil, util)
-        interface = self._structured if structured else self._plain
+        interface = self._structured if structured else self._any if keep or where else self._plain
         if keep and keep.exists():
-            self._proxy = Remote(link, interface, self._saved(keep, interface))
+            # A file can hold a CosEvent proxy, too.
+            usable = [interface] if structured or where else [interface, self._plain]
+            interface, reference = self._saved(keep, usable)
+            self._proxy = Remote(link, interface, reference)
             self._resume(keep, channel)
+            if interface is not self._plain:
+                self._set_filter(remote, where)
         else:
-            self._proxy = Remote(link, interface, self._obtain(remote))
-            if keep:  # before connecting, so that a crash leaves no subscription without an owner
-                _save(keep, self.reference)
+            self._proxy = Remote(link, interface, self._obtain(remote, interface))
+            try:
+                if where:
+                    self._set_filter(remote, where)
+                if keep and info.persistent:
+                    self._claim()
+                if keep:  # before connecting, so that a crash leaves no subscription without an owner
+                    _save(keep, self.reference)
+            except Exception:
+                with suppress(CORBA.SystemException):
+                    self._disconnect(self._proxy)
+                raise
         with suppress(CosEventChannelAdmin.AlreadyConnected):
-            self._proxy.call(f"connect_{self._form}{self._mode}_{self._role}", None)
+            form = "any_" if interface is self._any else self._form
+            self._proxy.call(f"connect_{form}{self._mode}_{self._role}", None)
         self._waiting_util = self._util.with_timeout(info.wait_time + link.timeout)
         self._waiting_proxy = self._proxy.with_timeout(info.wait_time + link.timeout)
         if self._role == "supplier" or info.point_to_point:  # closing a subscriber would drop its backlog
             atexit.register(self._close_at_exit)
 
-    def _obtain(self, channel: Remote) -> Any:
+    def _obtain(self, channel: Remote, interface: Any) -> Any:
         admin = Remote(self._link, self._admin, channel.call(f"for_{self._role}s"))
-        if self._form:
-            operation = f"obtain_notification_{self._mode}_{self._proxy_role}"
-            return admin.call(operation, Notify.STRUCTURED_EVENT)[0]
-        return admin.call(f"obtain_{self._mode}_{self._proxy_role}")
+        if interface is self._plain:
+            return admin.call(f"obtain_{self._mode}_{self._proxy_role}")
+        kind = Notify.STRUCTURED_EVENT if self._form else Notify.ANY_EVENT
+        return admin.call(f"obtain_notification_{self._mode}_{self._proxy_role}", kind)[0]
 
-    def _saved(self, path: Path, interface: Any) -> Any:
+    def _claim(self) -> None:
+        """Tell the service that the owner will come back, so that no newer consumer replaces it."""
+        persistent = wire.make_any(CORBA.TC_short, CosNotification.Persistent)
+        self._proxy.call("set_qos", [CosNotification.Property("ConnectionReliability", persistent)])
+
+    def _set_filter(self, channel: Remote, where: str | None) -> None:
+        """Replace the proxy's filters. The new one comes first, so that no event is missed in between."""
+        earlier = self._proxy.call("get_all_filters")
+        if where:
+            link = self._link
+            factory = Remote(link, CosNotifyFilter.FilterFactory, channel.call("_get_default_filter_factory"))
+            made = Remote(link, CosNotifyFilter.Filter, factory.call("create_filter", "EXTENDED_TCL"))
+            made.call("add_constraints", [CosNotifyFilter.ConstraintExp([], where)])
+            self._proxy.call("add_filter", made.reference)
+        for number in earlier:
+            self._proxy.call("remove_filter", number)
+
+    def _saved(self, path: Path, interfaces: list[Any]) -> tuple[Any, Any]:
         text = path.read_text("utf-8-sig", "replace").strip()
         with suppress(CORBA.SystemException):
             reference = self._link.orb.string_to_object(text) if text.startswith("IOR:") else None
-            if reference and reference._NP_RepositoryId == interface._NP_RepositoryId:
-                return reference
+            for interface in interfaces:
+                if reference and reference._NP_RepositoryId == interface._NP_RepositoryId:
+                    return interface, reference
         raise ValueError(f"{path} does not hold this kind of proxy; delete it to start afresh")
 
     def _resume(self, path: Path, channel: str) -> None:
@@ -170,6 +210,7 @@ class Supplier(_Client):
     _role, _mode, _proxy_role = "supplier", "push", "consumer"
     _admin = Notify.SupplierAdmin
     _plain = CosEventChannelAdmin.ProxyPushConsumer
+    _any = Notify.ProxyPushConsumer
     _structured = Notify.StructuredProxyPushConsumer
 
     def push(self, data: object) -> None:
@@ -179,12 +220,36 @@ class Supplier(_Client):
         self._in_transaction(self._proxy.call, f"push{self._suffix}", body._v)
 
 
+class _LazyDetail:
+    """The ES::Detail of a proxy's last pull, which costs a call only if it is read."""
+
+    def __init__(self, util: Remote, proxy: Any) -> None:
+        self.util = util
+        self._proxy = proxy
+        self._detail: Any = None
+
+    def fetch(self) -> Any:
+        if self._detail is None:
+            self._detail = next(iter(self.util.call("last_details", self._proxy)), NO_DETAIL)
+        return self._detail
+
+    @property
+    def order_key(self) -> str:
+        return str(self.fetch().order_key)
+
+    @property
+    def replayed(self) -> bool:
+        return bool(self.fetch().replayed)
+
+
 class Consumer(_Client):
     _role, _mode, _proxy_role = "consumer", "pull", "supplier"
     _admin = Notify.ConsumerAdmin
     _plain = CosEventChannelAdmin.ProxyPullSupplier
+    _any = Notify.ProxyPullSupplier
     _structured = Notify.StructuredProxyPullSupplier
     _waiter: ThreadPoolExecutor | None = None
+    _last_detail: "weakref.ref[_LazyDetail] | None" = None
 
     def consume(self, handler: Callable[[Event], object], limit: int | None = None) -> None:
         """Wait, begin, pull, handle and commit, `limit` times or for ever. A late commit raises c5."""
@@ -196,6 +261,7 @@ class Consumer(_Client):
                 if event := self.try_pull():
                     errors.check_finished(handler(event))
                     handled += 1
+                    del event  # or the next pull would have to fetch its details
 
     def wait(self) -> None:
         """Return once an event could be pulled, however long that takes. No transaction's clock runs."""
@@ -210,9 +276,11 @@ class Consumer(_Client):
 
     def pull(self) -> Event:
         """Raises c1 after -wtime with no event."""
+        self._keep_last_detail()
         return self._event(self._in_transaction(self._blocking, self._waiting_proxy, f"pull{self._suffix}"))
 
     def try_pull(self) -> Event | None:
+        self._keep_last_detail()
         body, has_event = self._in_transaction(self._proxy.call, f"try_pull{self._suffix}")
         return self._event(body) if has_event else None
 
@@ -221,7 +289,21 @@ class Consumer(_Client):
         self._util.call("pull_cancel", self._proxy.reference)
 
     def _event(self, body: Any) -> Event:
-        return Event(ES.Event(ES.STRUCTURED_FORM if self._form else ES.ANY_FORM, body))
+        detail = _LazyDetail(self._util, self._proxy.reference)
+        self._last_detail = weakref.ref(detail)
+        return Event(ES.Event(ES.STRUCTURED_FORM if self._form else ES.ANY_FORM, body), detail=detail)
+
+    def _keep_last_detail(self) -> None:
+        """The service knows only the last pull's details. Fetch them if its event is still in use."""
+        if self._last_detail and (detail := self._last_detail()):
+            detail.fetch()
+
+    def _disconnect(self, proxy: Remote) -> None:
+        if self._last_detail and (detail := self._last_detail()):
+            detail.util = self._util.with_timeout(CLOSE_SECONDS)
+            with suppress(CORBA.SystemException):
+                detail.fetch()
+        super()._disconnect(proxy)
 
     def _blocking(self, remote: Remote, *arguments: Any) -> Any:
         """The main thread would not see Ctrl-C inside the ORB, so it lets another make the call."""

@@ -5,13 +5,16 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
 from _omnipy import cdrMarshal
 from omniORB import CORBA
 
 from eventservice.client import errors
+from eventservice.client.events import NO_DETAIL
 from eventservice.client.link import CLOSE_SECONDS, MAX_MESSAGE_BYTES, Link, Remote, is_forked
+from eventservice.client.outgoing import Outgoing
 from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
@@ -22,6 +25,32 @@ MAX_WAIT = 0.5  # seconds that one call waits for events: Python sees a signal o
 IDLE_SECONDS = 1  # after this long, a pooled session is checked before it is used
 
 _OUTGOING = opaque_type(ES._d_OutgoingSeq)
+_PLACEMENT_BYTES = 24  # at most, beside its order key
+
+
+class SourceOptions(NamedTuple):
+    """ES::SourceOptions."""
+
+    subscription: str = ""
+    constraint: str = ""
+    since_ms: int = 0
+
+
+class Received(NamedTuple):
+    """An ES::Received with its ES::Detail."""
+
+    id: int
+    failures: int
+    body: Any
+    checkpoint: Any
+    detail: Any
+
+
+def _received(events: Sequence[Any], details: Sequence[Any]) -> list[Received]:
+    return [
+        Received(event.id, event.failures, event.body, event.checkpoint, detail)
+        for event, detail in zip(events, details or repeat(NO_DETAIL), strict=False)
+    ]
 
 
 class NotCommitted(Exception):
@@ -35,10 +64,13 @@ class NotCommitted(Exception):
 class Session:
     """One ES::Session. An empty name makes it private, and with an empty source it only sends."""
 
-    def __init__(self, link: Link, name: str, source: str, retry: RetryPolicy) -> None:
+    def __init__(
+        self, link: Link, name: str, source: str, retry: RetryPolicy, options: SourceOptions | None = None
+    ) -> None:
         self.link = link
         self.name = name
         self.source = source
+        self.options = options or SourceOptions()
         self.retry = retry
         self.dead = 0  # events whose last failed delivery was here
         self.reply_lost = False  # the last commit happened, but what it held has gone back to the queue
@@ -47,38 +79,36 @@ class Session:
 
     def open(self) -> None:
         """Take a new epoch, which fences the name's former holder."""
-        request = secrets.randbits(64)
-        opened = self.retry.call(self.link.service.call, "open_session_once", self.name, self.source, request)
+        arguments = self.name, self.source, secrets.randbits(64), self.options
+        opened = self.retry.call(self.link.service.call, "open_session_with", *arguments)
         self.remote = Remote(self.link, ES.Session, opened.handle, self.link.timeout + MAX_WAIT)
         self.store_id: str = opened.store_id
         self.epoch: int = opened.epoch
         self.number: int = opened.last_number + 1  # of the next commit
 
-    def work(self, sent: Sequence[Any] = ()) -> Any:
+    def work(self, sent: Sequence[Outgoing] = ()) -> Any:
         """An ES::Work for the next commit."""
         return ES.Work(self.number, [], [], [], sent, 0, [], [])
 
-    def commit(self, work: Any, max_events: int = 0, wait: float = 0) -> list[Any]:
-        """Commit, and receive up to `max_events`. Any exception but NotCommitted leaves it in doubt."""
-        if max_events:
-            return self._commit("commit_and_receive", work, max_events, int(wait * 1000)) or []
-        self._commit("commit", work)
-        return []
+    def receive(self, max_events: int, wait: float) -> list[Received]:
+        return _received(*self.remote.call("receive_detailed", max_events, int(wait * 1000)))
 
-    def send(self, events: Sequence[Any]) -> int:
+    def commit(self, work: Any, max_events: int = 0, wait: float = 0) -> list[Received]:
+        """Commit, and receive up to `max_events`. Any exception but NotCommitted leaves it in doubt."""
+        reply = self._commit("commit_placed", work, max_events, int(wait * 1000))
+        return _received(*reply[:2]) if reply else []
+
+    def send(self, events: Sequence[Outgoing]) -> int:
         """Commit the events, and return how many were stored. Raises as `commit` does."""
         work = self.work(events)
-        if not any(event.key for event in events):
-            self.commit(work)
-            return len(events)
-        skipped: int = self._commit("commit_and_count", work)
-        if self.reply_lost:
-            try:
-                skipped = self.retry.call(self.remote.call, "commit_and_count", work)  # a harmless repeat
+        reply = self._commit("commit_placed", work, 0, 0)
+        if self.reply_lost and any(event.key for event in events):
+            try:  # a harmless repeat, to learn how many keys were known
+                reply = self.retry.call(self.remote.call, "commit_placed", work, (), 0, 0)
             except CORBA.SystemException as error:
                 error.completed = CORBA.COMPLETED_YES
                 raise
-        return len(events) - skipped
+        return len(events) - (reply[2] if reply else 0)
 
     def rollback(self, reason: str | None = None) -> None:
         """With a reason, the delivery counts as failed."""
@@ -96,7 +126,7 @@ class Session:
             with suppress(CORBA.SystemException, Fenced):
                 self.remote.with_timeout(CLOSE_SECONDS).call("close")
 
-    def _commit(self, operation: str, work: Any, *arguments: int) -> Any:
+    def _commit(self, operation: str, work: Any, *arguments: object) -> Any:
         """The operation's result, or None if the commit happened but its reply was lost."""
         self.number += 1
         self.reply_lost = False
@@ -104,9 +134,9 @@ class Session:
         try:
             *ahead, work.sent = _messages(work.sent)
             for events in ahead:
-                self.remote.call("send", events)
+                self.remote.call("send_placed", events, _placements(events))
                 work.sent_ahead += len(events)
-            return self.remote.call(operation, work, *arguments)
+            return self.remote.call(operation, work, _placements(work.sent), *arguments)
         except (CORBA.SystemException, NoSuchChannel, Fenced) as error:
             if isinstance(error, Fenced) or errors.is_gone(error) or not self._settle(work.number, error):
                 raise NotCommitted(error) from None
@@ -127,10 +157,15 @@ class Session:
             raise unanswered from None
 
 
-def _messages(events: Sequence[Any]) -> Iterator[Sequence[Any]]:
+def _placements(events: Sequence[Outgoing]) -> Sequence[Outgoing]:
+    return events if any(event.order_key or event.delay_ms for event in events) else ()
+
+
+def _messages(events: Sequence[Outgoing]) -> Iterator[Sequence[Outgoing]]:
     """Cut the events into runs that each fit a message."""
     try:
         size = len(cdrMarshal(_OUTGOING, events))
+        size += sum(_PLACEMENT_BYTES + 4 * len(event.order_key) for event in _placements(events))
     except CORBA.DATA_CONVERSION:  # text that this ORB can send, but not measure in its own code set
         size = len(events) * MESSAGE_BYTES if len(events) > 1 else 0
     if size > MESSAGE_BYTES and len(events) > 1:
@@ -151,7 +186,7 @@ class Sender:
         self._idle: list[Session] = []
         weakref.finalize(self, _close_all, self._idle)  # also runs at exit
 
-    def send(self, events: Sequence[Any], retry: RetryPolicy) -> int:
+    def send(self, events: Sequence[Outgoing], retry: RetryPolicy) -> int:
         """Store the events once, however often the call has to be made. Returns how many were stored."""
         while True:
             pooled = self._borrow(retry)

@@ -1,6 +1,5 @@
 """A batch of received events on its way to one commit, and the `tx` through which a handler adds to it."""
 
-import math
 import secrets
 import sys
 from collections import deque
@@ -9,18 +8,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from eventservice import wire
 from eventservice.client import errors
-from eventservice.client.events import Event, outgoing
+from eventservice.client.events import Event
 from eventservice.client.link import Link, refuse_if_forked
+from eventservice.client.outgoing import OrderKey, Outgoing, milliseconds, outgoing
 from eventservice.client.retry import RetryPolicy
-from eventservice.client.session import Sender, Session
+from eventservice.client.session import Received, Sender, Session
 from eventservice.client.two_phase import TwoPhaseCommit
 from eventservice.errors import Cause
 from eventservice.stubs import ES
 
 if TYPE_CHECKING:
     from eventservice.client.postgres import Connection
-
-MAX_RETRY_SECONDS = 366 * 86_400
 
 # A checkpoint also has to say how many keys were generated before it, if any were.
 _KEYS_MADE = "eventservice.keys_made"
@@ -59,19 +57,23 @@ class Batch:
         self.participant = participant
         self.source = source  # ES::ChannelInfo
         self.size = size
-        self.confirmed: list[Any] = []  # ES::Received
+        self.confirmed: list[Received] = []
         self.rejected: list[Any] = []  # ES::Rejection
-        self.sent: list[Any] = []  # ES::Outgoing
-        self.sent_elsewhere: list[tuple[OtherService, Any]] = []
-        self._subscription = session.name or secrets.token_hex(12)
+        self.sent: list[Outgoing] = []
+        self.sent_elsewhere: list[tuple[OtherService, Outgoing]] = []
+        shared = session.options.subscription  # the tab keeps it apart from every session's name
+        self._subscription = f"\t{shared}" if shared else session.name or secrets.token_hex(12)
         self._known_persistent: set[tuple[OtherService, str]] = set()
 
-    def handle(self, handler: Handler, events: Sequence[Any]) -> None:
+    def handle(self, handler: Handler, events: Sequence[Received]) -> None:
         """Call the handler for each event. Those that end up in neither list go back at the commit."""
         self.confirmed, self.rejected, self.sent, self.sent_elsewhere = [], [], [], []
         waiting = deque(events)
+        released: set[int] = set()  # these wait in the service for an earlier event of their order key
         while waiting:
             received = waiting.popleft()
+            if received.id in released:
+                continue
             self.participant.begin()
             tx = Transaction(self, received)
             try:
@@ -88,8 +90,10 @@ class Batch:
                 self.rejected.append(ES.Rejection(received.id, tx._outcome))
             elif tx._outcome is not None:
                 self.session.remote.call("postpone", received.id, tx._outcome)
+                released |= _later_of_its_key(received, events)
+                self.rejected = [each for each in self.rejected if each.id not in released]
 
-    def _undo(self, tx: "Transaction", waiting: deque[Any]) -> None:
+    def _undo(self, tx: "Transaction", waiting: deque[Received]) -> None:
         """Drop what the handler did for one event."""
         del self.sent[tx._starts[0] :], self.sent_elsewhere[tx._starts[1] :]
         if not self.participant.databases:
@@ -105,7 +109,7 @@ class Batch:
             self.confirmed, self.sent, self.sent_elsewhere = [], [], []
             self.keep_alive()
 
-    def commit(self, max_events: int = 0, wait: float = 0, checkpoint: Sequence[Any] = ()) -> list[Any]:
+    def commit(self, max_events: int = 0, wait: float = 0, checkpoint: Sequence[Any] = ()) -> list[Received]:
         """Commit in the service and the databases, and return the next events."""
         work = self.session.work(self.sent)
         work.confirmed = [received.id for received in self.confirmed]
@@ -144,12 +148,19 @@ class Batch:
             service.sender.send(events, RetryPolicy(0))
 
 
+def _later_of_its_key(event: Received, events: Sequence[Received]) -> set[int]:
+    if not (key := event.detail.order_key):
+        return set()
+    ids = [each.id for each in events if each.detail.order_key == key]
+    return set(ids[ids.index(event.id) + 1 :])
+
+
 class Transaction:
     """What a handler does through this commits together with its event."""
 
-    def __init__(self, batch: Batch, received: Any) -> None:
+    def __init__(self, batch: Batch, received: Received) -> None:
         self._batch = batch
-        self._event = event = Event(received.body, received.id, received.failures)
+        self._event = event = Event(received.body, received.id, received.failures, received.detail)
         self._starts = len(batch.sent), len(batch.sent_elsewhere)  # where this event's sends begin
         self._outcome: str | int | None = None  # a reason to reject, or milliseconds to put it off
         self._lost: Exception | None = None  # why the event is no longer held
@@ -161,18 +172,26 @@ class Transaction:
                 self._keys_made, event.checkpoint = saved[_KEYS_MADE], saved["state"]
 
     def push(
-        self, channel: str, data: object, key: str | None = None, *, service: OtherService | None = None
+        self,
+        channel: str,
+        data: object,
+        key: str | None = None,
+        *,
+        order_key: OrderKey = None,
+        delay: float = 0,
+        service: OtherService | None = None,
     ) -> None:
         """Queue an event at commit. With `service`, on a channel of that other service."""
         self._check_open()
         batch = self._batch
         if service is None or service.link is batch.session.link:
-            batch.sent.append(outgoing(channel, data, key, batch.session.link.codeset))
+            batch.sent.append(outgoing(channel, data, key, batch.session.link.codeset, order_key, delay))
             return
         if key is None:
             key = f"{batch.key_prefix()}/{self._event.id}/{self._keys_made}"
             self._keys_made += 1
-        batch.sent_elsewhere.append((service, outgoing(channel, data, key, service.link.codeset)))
+        event = outgoing(channel, data, key, service.link.codeset, order_key, delay)
+        batch.sent_elsewhere.append((service, event))
 
     @property
     def database(self) -> "Connection":
@@ -211,9 +230,7 @@ class Transaction:
     def retry(self, *, after: float) -> None:
         """Offer the event again in `after` seconds, uncounted. What the handler sent or wrote is dropped."""
         self._check_open()
-        if not (isinstance(after, int | float) and 0 <= after <= MAX_RETRY_SECONDS):
-            raise ValueError(f"after must be from 0 to {MAX_RETRY_SECONDS} seconds, not {after!r}")
-        self._outcome = math.ceil(after * 1000)
+        self._outcome = milliseconds("after", after)
 
     def keep_alive(self) -> None:
         """Start the transaction's clock (-ltrntime) again."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from eventservice.client import errors
 from eventservice.client.link import CLOSE_SECONDS, Link
 from eventservice.client.retry import log
-from eventservice.client.session import NotCommitted, Session
+from eventservice.client.session import NotCommitted, Received, Session
 from eventservice.stubs import ES
 
 if TYPE_CHECKING:
@@ -196,7 +196,7 @@ class TwoPhaseCommit:
             # Each standby has confirmed this PREPARE, and with it the COMMIT before it.
             work.finished, self._finished = self._finished, []
 
-    def commit(self, work: Any, max_events: int, wait: float) -> list[Any]:
+    def commit(self, work: Any, max_events: int, wait: float) -> list[Received]:
         """Decide the prepared work, and return the next events."""
         session = self._session
         if not self._branch_ids:

@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from omniORB import CORBA
 
 from eventservice.client import errors
 from eventservice.client.link import CLOSE_SECONDS, Link, is_forked
 from eventservice.client.retry import RetryPolicy, log
-from eventservice.client.session import MAX_WAIT, NotCommitted, Session
+from eventservice.client.session import MAX_WAIT, NotCommitted, Received, Session, SourceOptions
 from eventservice.client.transaction import Batch, Handler, HandlerFailed
 from eventservice.client.two_phase import TwoPhaseCommit
 from eventservice.errors import Cause, Fenced, NoSuchChannel
@@ -87,12 +87,14 @@ class Worker:
         self._processed = self._dead = 0
         self._disconnects: tuple[int, list[float]] = (0, [])  # an event's id, and when its connection broke
 
-    def run(self, name: str, databases: Sequence["Database"], keep_alive: bool) -> Counts:
+    def run(
+        self, name: str, options: SourceOptions, databases: Sequence["Database"], keep_alive: bool
+    ) -> Counts:
         cleanup = ExitStack()
         try:
             for database in databases:
                 database.check(self._retry)
-            if self._open(name):
+            if self._open(name, options):
                 self._participant = TwoPhaseCommit(self._session, databases)
                 self._batch = Batch(self._session, self._participant, self._source, self._batch_size)
                 self._heartbeat = Heartbeat(
@@ -109,11 +111,16 @@ class Worker:
                 cleanup.close()
         return Counts(self._processed, self._dead)
 
-    def _open(self, name: str) -> bool:
+    def _open(self, name: str, options: SourceOptions) -> bool:
         while not self._retry.stopping:
             try:
                 self._source = self._link.service.call("describe", self._channel)
-                self._session = Session(self._link, name, self._channel, self._retry)
+                if options.since_ms and self._source.point_to_point:
+                    raise ValueError(
+                        f"{self._channel} is Point-To-Point, so it has no subscription to start in history; "
+                        "use esevent replay"
+                    )
+                self._session = Session(self._link, name, self._channel, self._retry, options)
                 return True
             except CORBA.SystemException as error:
                 if not (errors.is_retryable(error) and self._retry.pause(error)):
@@ -142,13 +149,13 @@ class Worker:
 
     def _work(self) -> None:
         """Handle batches until there is a reason to return, or something fails."""
-        received: list[Any] = []
+        received: list[Received] = []
         busy_at = time.monotonic()
         while wanted := self._wanted():
             self._heartbeat.busy_since = None
             if not received:
                 self._participant.connect()  # first, so that no event is held through a database's outage
-                received = self._session.remote.call("receive", wanted, int(self._wait * 1000))
+                received = self._session.receive(wanted, self._wait)
             if received:
                 self._heartbeat.busy_since = time.monotonic()
                 received = self._handle(received)
@@ -168,7 +175,7 @@ class Worker:
             return 0
         return int(max(min(self._max_events, self._limit - self._processed - self._dead - ending), 0))
 
-    def _handle(self, events: list[Any]) -> list[Any]:
+    def _handle(self, events: list[Received]) -> list[Received]:
         """Handle and commit a batch, and return the next."""
         batch = self._batch
         batch.handle(self._handler, events)

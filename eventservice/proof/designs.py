@@ -6,6 +6,7 @@ moves the progress bar, but is not used for the count.
 
 import json
 import os
+import random
 import signal
 import sys
 import time
@@ -28,15 +29,18 @@ ORDERS, INVOICES = f"{GROUP}/orders", f"{GROUP}/invoices"
 JOB_VARIABLE = "ESPROVE_JOB"  # not an argument: any user can read those, and the job may hold a password
 UNTIL_IDLE = "until-idle"
 WAIT_MS = 100
+BATCHES_PER_FAILURE = 20
 
 
 class Job(NamedTuple):
     address: str
     mode: str
     batch: int
-    name: str  # of the session, and of the table
+    name: str  # of the session
+    table: str
     database: str | None
     checkpoint_file: str
+    flaky: bool  # whether the handler fails now and then
 
 
 def bill(job: Job, order: str) -> str:
@@ -49,10 +53,14 @@ def one_commit(job: Job, until_idle: bool) -> None:
     """Design 4, written as an application would write it."""
 
     def handle(event: Event, tx: Transaction) -> None:
+        if job.flaky and random.randrange(job.batch * BATCHES_PER_FAILURE) == 0:
+            if random.random() < 0.5:
+                raise RuntimeError("a passing failure")
+            tx.retry(after=0.02)
         text = bill(job, event.data)
         tx.push(INVOICES, text)
         if job.database:
-            tx.database.execute(f"insert into {job.name} values (%s)", [text])
+            tx.database.execute(f"insert into {job.table} values (%s)", [text])
 
     with connect(job.address, patience=TIMEOUT_SECONDS) as service:
         idle = WAIT_MS / 1000 if until_idle else None
@@ -94,7 +102,7 @@ class SeparateCommits:
         session = self._session
         while not self._leaving:
             try:
-                if received := session.remote.call("receive", self._job.batch, WAIT_MS):
+                if received := session.receive(self._job.batch, WAIT_MS / 1000):
                     handle(self, [Event(each.body, each.id) for each in received])
                 elif until_idle and not session.remote.call("backlog"):
                     return
@@ -109,7 +117,7 @@ class SeparateCommits:
     def _resume(self, invoices: list[str]) -> None:
         """Design 3 repeats the send that follows its checkpoint, and that duplicates nothing."""
         if self._database:
-            self._database.execute(f"delete from {self._job.name} where invoice = any(%s)", [invoices])
+            self._database.execute(f"delete from {self._job.table} where invoice = any(%s)", [invoices])
         self._send(invoices, keyed=True)
 
     def _confirm(self, events: list[Event]) -> None:
@@ -120,7 +128,7 @@ class SeparateCommits:
     def _send(self, invoices: list[str], *, keyed: bool = False) -> None:
         self._service.push_many(INVOICES, [Keyed(text, text) if keyed else text for text in invoices])
         if self._database:
-            self._database.execute(f"insert into {self._job.name} select unnest(%s::text[])", [invoices])
+            self._database.execute(f"insert into {self._job.table} select unnest(%s::text[])", [invoices])
 
     def _leave(self, *_: object) -> None:
         self._leaving = True

@@ -29,6 +29,13 @@ class Mode(StrEnum):
         }.get(self)
 
 
+class Ordering(NamedTuple):
+    """Several workers share the orders of `keys` customers, and their handlers fail now and then."""
+
+    keys: int
+    enforced: bool  # False sends the orders without their keys, to show what then happens
+
+
 class Fault(NamedTuple):
     name: str
     times: int

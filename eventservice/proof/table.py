@@ -39,7 +39,9 @@ class Table:
 
     def _branches(self, connection: Any) -> list[str]:
         ids = [gid for (gid,) in connection.execute("select gid from pg_prepared_xacts")]
-        return [gid for gid in ids if (branch := Branch.parse(gid)) and branch.session_name == self.name]
+        return [
+            gid for gid in ids if (branch := Branch.parse(gid)) and branch.session_name.startswith(self.name)
+        ]
 
     def _drop(self) -> bool:
         """False while a killed worker's connection is still at work, and may yet prepare."""

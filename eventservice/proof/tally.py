@@ -1,12 +1,18 @@
 """The numbered events of a trial, and the count of what became of them."""
 
 import hashlib
+import zlib
 from dataclasses import dataclass
 
 
 def order(number: int) -> str:
     """About 80 bytes that can be checked, so that a damaged event is not counted as delivered."""
     return f"order {number} {hashlib.sha256(str(number).encode()).hexdigest()}"
+
+
+def order_key(number: int, keys: int) -> int:
+    """Scattered, so that orders of one key are sometimes neighbours however many keys there are."""
+    return zlib.crc32(str(number // 2).encode()) % keys
 
 
 def invoice(order: str) -> str:
@@ -49,6 +55,21 @@ class InvoiceCounter:
     def tally(self, dead: int) -> Tally:
         delivered = sum(self._seen)
         return Tally(delivered, max(self._sent - delivered - dead, 0), self._duplicated, self._damaged)
+
+
+class OrderCounter:
+    """Add the invoices in the order of their commits."""
+
+    def __init__(self, keys: int) -> None:
+        self.out_of_order = 0  # invoices that came after a later one of their key
+        self._keys = keys
+        self._highest: dict[int, int] = {}
+
+    def add(self, data: object) -> None:
+        if number := _invoiced(data):
+            key = order_key(number, self._keys)
+            self.out_of_order += number < self._highest.get(key, 0)
+            self._highest[key] = max(number, self._highest.get(key, 0))
 
 
 def _invoiced(data: object) -> int:

@@ -6,24 +6,25 @@ import random
 import select
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from eventservice.client import Event, Service, Transaction, connect
+from eventservice.client import Event, Keyed, Service, Transaction, connect
 from eventservice.errors import CommandError
 from eventservice.proof import designs
-from eventservice.proof.plan import LEAD, Fault, Mode, max_injections, schedule, segment_length
+from eventservice.proof.plan import LEAD, Fault, Mode, Ordering, max_injections, schedule, segment_length
 from eventservice.proof.processes import TIMEOUT_SECONDS, Child, Scratch, in_background
 from eventservice.proof.system import System
 from eventservice.proof.table import Table
-from eventservice.proof.tally import InvoiceCounter, Tally, order
+from eventservice.proof.tally import InvoiceCounter, OrderCounter, Tally, order, order_key
 
 ORDERS_PER_COMMIT = 200
 MAX_BATCH = 100
 BATCHES_PER_SEGMENT = 10
 MAX_DELAY_SECONDS = 0.2
+POOL_SIZE = 4  # workers in a trial of ordering
 
 
 @dataclass(frozen=True)
@@ -42,20 +43,22 @@ class Result:
     prepared: int  # prepared transactions left in the database
     injections: Counter[str]  # by the name of the fault
     batch: int
+    out_of_order: int | None = None  # None if order was not tried
 
     @property
     def passed(self) -> bool:
         exact = self.channel.exact and (self.table is None or self.table.exact)
-        return exact and not (self.dead or self.prepared)
+        return exact and not (self.dead or self.prepared or self.out_of_order)
 
 
 class Supplier:
     """Pushes the orders on a thread of its own, as far as it has been allowed to."""
 
-    def __init__(self, service: Service, events: int, scratch: Scratch) -> None:
+    def __init__(self, service: Service, events: int, keys: int, scratch: Scratch) -> None:
         self.sent = 0  # the service has acknowledged these
         self._service = service
         self._events = events
+        self._keys = keys
         self._allowed = 0
         self._more = threading.Condition()
         self._pushing = in_background(self._push)
@@ -75,38 +78,46 @@ class Supplier:
             with self._more:
                 self._more.wait_for(lambda: self._allowed > self.sent)
                 last = min(self._allowed, self.sent + ORDERS_PER_COMMIT)
-            self._service.push_many(designs.ORDERS, map(order, range(self.sent + 1, last + 1)))
+            self._service.push_many(designs.ORDERS, map(self._order, range(self.sent + 1, last + 1)))
             self.sent = last
         return True
 
+    def _order(self, number: int) -> Keyed:
+        return Keyed(order(number), order_key=order_key(number, self._keys) if self._keys else None)
 
-class Worker:
-    """The worker's process, and the progress that it reports."""
 
-    def __init__(self, job: designs.Job, scratch: Scratch) -> None:
-        self.position = 0  # the last order that it has reported
-        self._times: list[float] = []  # of its last two reports
+class Workers:
+    """A process for each job, and the progress that they report."""
+
+    def __init__(self, jobs: Sequence[designs.Job], scratch: Scratch) -> None:
+        self.position = 0  # the last order that one has reported
+        self._times: list[float] = []  # of the last two reports
         self._reports, self._output = os.pipe()
-        env = {**os.environ, designs.JOB_VARIABLE: json.dumps(job)}
-        self._process = Child("the worker", scratch.folder / "worker.log", env, designs.__name__)
         for end in (self._reports, self._output):
             scratch.cleanup.callback(os.close, end)
-        scratch.cleanup.callback(self._process.kill)
-
-    def start(self) -> None:
-        self._process.start(output=self._output)
+        self._processes: deque[Child] = deque()
+        for job in jobs:
+            env = {**os.environ, designs.JOB_VARIABLE: json.dumps(job)}
+            process = Child("the worker", scratch.folder / f"{job.name}.log", env, designs.__name__)
+            scratch.cleanup.callback(process.kill)
+            process.start(output=self._output)
+            self._processes.append(process)
 
     def crash(self) -> None:
-        self._process.kill()
-        self.start()
+        """Each in turn."""
+        self._processes.rotate()
+        self._processes[0].kill()
+        self._processes[0].start(output=self._output)
 
     def drain(self) -> None:
-        """Stop it cleanly, and start one that exits when the work is done."""
-        self._process.terminate()
-        self._process.start(designs.UNTIL_IDLE, output=self._output)
+        """Stop them cleanly, and start ones that exit when the work is done."""
+        for process in self._processes:
+            process.terminate()
+            process.start(designs.UNTIL_IDLE, output=self._output)
 
     def running(self) -> bool:
-        return self._process.running()
+        """Raises if any has failed."""
+        return sum(process.running() for process in self._processes) > 0
 
     def listen(self, seconds: float) -> None:
         # A report is written whole, and one read empties the pipe, so no line is cut.
@@ -123,7 +134,7 @@ class Worker:
     @property
     def cycle(self) -> float:
         """How long its last batch took."""
-        return self._times[1] - self._times[0]
+        return abs(self._times[1] - self._times[0])
 
     def forget_reports(self) -> None:
         self.listen(0)
@@ -139,6 +150,7 @@ class Trial:
         mode: Mode = Mode.ONE_COMMIT,
         table: Table | None = None,
         show: Callable[[Progress], None] = lambda _: None,
+        ordering: Ordering | None = None,
     ) -> None:
         self._scratch = scratch
         self._system = system
@@ -146,6 +158,7 @@ class Trial:
         self._mode = mode
         self._table = table
         self._show = show
+        self._ordering = ordering
         self._injections: Counter[str] = Counter()
 
     def kill_worker(self) -> None:
@@ -184,14 +197,21 @@ class Trial:
         system.command(
             "esmkchnl", "-g", designs.GROUP, "-c", "orders", "invoices", "-ptp", "-edmax", "10000000"
         )
+        ordering = self._ordering
+        if ordering:  # no passing failure is to make a dead letter, or a long wait
+            settings = "-redeliver", "1000", "-backoff", "0.01", "-backoffmax", "0.05"
+            system.command("essetcnfchnl", "-g", designs.GROUP, "-c", "orders", "-s", *settings)
         name, url = (table.name, table.url) if table else ("esprove", None)
-        job = designs.Job(
-            system.address, self._mode, batch, name, url, str(self._scratch.folder / "checkpoint")
-        )
-        self._worker = Worker(job, self._scratch)
-        self._worker.start()
+        names = [f"{name}-{number}" for number in range(POOL_SIZE)] if ordering else [name]
+        checkpoint = str(self._scratch.folder / "checkpoint")
+        jobs = [
+            designs.Job(system.address, self._mode, batch, each, name, url, checkpoint, bool(ordering))
+            for each in names
+        ]
+        self._worker = Workers(jobs, self._scratch)
         self._service = connect(system.address, patience=TIMEOUT_SECONDS)
-        self._supplier = Supplier(self._service, self._events, self._scratch)
+        keys = ordering.keys if ordering and ordering.enforced else 0
+        self._supplier = Supplier(self._service, self._events, keys, self._scratch)
 
     def _follow(self, until: Callable[[], bool]) -> None:
         position, moved_at = self._worker.position, time.monotonic()
@@ -211,21 +231,27 @@ class Trial:
         sent = self._supplier.sent
         dead = sum(row["dead"] for row in json.loads(self._system.command("esmonitor", "--json")))
         invoices = InvoiceCounter(sent)
+        ordered = OrderCounter(self._ordering.keys if self._ordering else 1)
         counted = 0
 
         def add(event: Event, _: Transaction) -> None:
             nonlocal counted
             invoices.add(event.data)
+            if self._ordering:
+                ordered.add(event.data)
             counted += 1
             if counted % 1000 == 0:
                 self._show(Progress(sent, counted, self._injections))
 
         # Not on the main thread, where `process` would take Ctrl-C as a request to return early.
         in_background(lambda: self._service.process(designs.INVOICES, add, batch=1000, until_idle=0)).result()
-        if self._table is None:
-            return Result(sent, dead, invoices.tally(dead), None, 0, self._injections, batch)
-        rows = InvoiceCounter(sent)
-        for row in self._table.rows():
-            rows.add(row)
-        prepared = len(self._table.prepared())
-        return Result(sent, dead, invoices.tally(dead), rows.tally(dead), prepared, self._injections, batch)
+        table, prepared = None, 0
+        if self._table:
+            rows = InvoiceCounter(sent)
+            for row in self._table.rows():
+                rows.add(row)
+            table, prepared = rows.tally(dead), len(self._table.prepared())
+        out_of_order = ordered.out_of_order if self._ordering else None
+        return Result(
+            sent, dead, invoices.tally(dead), table, prepared, self._injections, batch, out_of_order
+        )

@@ -78,7 +78,7 @@ def crash(service, client, relay, worker, url):
 
     def crash(*, decided):
         client.push("g/in", 1)
-        trap = relay.hold("commit_and_receive", reply=decided)
+        trap = relay.hold("commit_placed", reply=decided)
         process = worker()
         trap.wait()
         process.kill()
@@ -128,7 +128,7 @@ def test_a_crash_before_the_databases_commit(service, client, crash, url, billed
 @pytest.mark.parametrize("reply", [False, True], ids=["request", "reply"])
 def test_the_services_commit_is_lost(client, relay, relayed, url, billed, reply):
     client.push_many("g/in", [1, 2])
-    trap = relay.lose("commit_and_receive", reply=reply)
+    trap = relay.lose("commit_placed", reply=reply)
     assert relayed.process("g/in", bill, name="w", database=url, until_idle=0) == (2, 0)
     trap.wait()
     assert billed() == [1, 2]
@@ -138,7 +138,7 @@ def test_the_database_dies_between_the_decision_and_its_commit(
     client, relay, relayed, postgres, url, billed, background
 ):
     client.push_many("g/in", [1, 2])
-    trap = relay.hold("commit_and_receive", reply=True)
+    trap = relay.hold("commit_placed", reply=True)
 
     def read_then_write(event, tx):
         [(balance,)] = tx.database.execute("select balance from accounts")
@@ -208,7 +208,7 @@ def test_a_named_worker_whose_session_is_gone_rolls_back_and_opens_another(clien
     gone, real_call = [], Remote.call
 
     def call(remote, operation, *arguments):
-        if operation == "commit_and_receive" and not gone:
+        if operation == "commit_placed" and not gone:
             gone.append(remote)
         if remote in gone:
             raise CORBA.OBJECT_NOT_EXIST(0, CORBA.COMPLETED_NO)
@@ -222,7 +222,7 @@ def test_a_named_worker_whose_session_is_gone_rolls_back_and_opens_another(clien
 def test_a_commit_that_loses_to_its_timeout(service, client, relay, relayed, url, billed, background):
     service.set("g/in", ltrntime=1)
     client.push("g/in", 1)
-    trap = relay.hold("commit_and_receive", reply=False)
+    trap = relay.hold("commit_placed", reply=False)
     work = background(relayed.process, "g/in", bill, name="w", database=url, until_idle=0)
     trap.wait()
     wait_until(lambda: "transaction_timeout" in service.log)
@@ -444,7 +444,7 @@ def test_recovery_finishes_a_branch_of_a_role_that_the_handler_took(
     service, client, relay, script, app_url, billed
 ):
     client.push("g/in", 1)
-    trap = relay.hold("commit_and_receive", reply=True)
+    trap = relay.hold("commit_placed", reply=True)
     code = f"""
         def handler(event, tx):
             tx.database.execute("set local role {app_url.rpartition("/")[2]}_tenant")
@@ -466,7 +466,7 @@ def test_any_encoding_serves_any_name(service, client, relay, script, postgres, 
     url, name = postgres.url(encoding.lower()), "請求" * 10
     query(url, "create table paid (text text)")
     client.push_many("g/in", ["é", "ü"])
-    trap = relay.hold("commit_and_receive", reply=True)
+    trap = relay.hold("commit_placed", reply=True)
     handler = 'lambda event, tx: tx.database.execute("insert into paid values (%s)", [event.data])'
     code = f'print(tuple(service.process("g/in", {handler}, {name!r}, 1, {url!r}, until_idle=0)))'
     crashed = script(code, relay.address)
@@ -602,7 +602,7 @@ def test_estran_leaves_an_open_branch_and_its_rollback_is_final(
 ):
     query(url, "begin; prepare transaction 'of another program'")
     client.push("g/in", 1)
-    trap = relay.hold("commit_and_receive", reply=False)
+    trap = relay.hold("commit_placed", reply=False)
     work = background(relayed.process, "g/in", bill, name="w", database=url, until_idle=0)
     trap.wait()
     assert len(recover(service, url)["undecided"]) == 1
@@ -642,7 +642,7 @@ def test_another_store_on_the_same_port_decides_nothing(
     service, client, relay, relayed, url, billed, background, tmp_path, other_store
 ):
     client.push("g/in", 1)
-    trap = relay.hold("commit_and_receive", reply=True)
+    trap = relay.hold("commit_placed", reply=True)
 
     def handler(event, tx):
         if other_store == "backup":  # it knows the session, but not this commit
@@ -670,7 +670,7 @@ def test_a_decision_outlives_all_its_branches_in_one_database(service, client, r
     )
     urls = [re.sub("//.*@", f"//{role}:{role}@", url) for role in "ab"]
     client.push("g/in", 1)
-    trap = relay.hold("commit_and_receive", reply=True)
+    trap = relay.hold("commit_placed", reply=True)
     code = f"""
         def handler(event, tx):
             for place, database in enumerate(tx.databases):

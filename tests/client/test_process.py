@@ -28,7 +28,7 @@ def test_a_batch_costs_one_round_trip(client, relay, relayed, drain):
     client.push_many("g/in", range(1000))
     relay.requests.clear()
     assert relayed.process("g/in", forward, name="w", batch=100, limit=1000) == (1000, 0)
-    calls = [request for request in relay.requests if b"receive\0" in request or b"commit\0" in request]
+    calls = [request for request in relay.requests if b"receive" in request or b"commit" in request]
     assert len(calls) == 11
     assert drain() == list(range(1000))
 
@@ -47,7 +47,7 @@ def test_nothing_is_visible_or_consumed_before_the_commit(service, client):
 
 
 @pytest.mark.parametrize("reply", [False, True], ids=["request", "reply"])
-@pytest.mark.parametrize("operation", ["commit_and_receive", "receive"])
+@pytest.mark.parametrize("operation", ["commit_placed", "receive_detailed"])
 def test_a_lost_call_is_settled(client, relay, relayed, drain, operation, reply):
     client.push_many("g/in", range(6))
     trap = relay.lose(operation, reply=reply)
@@ -160,7 +160,7 @@ def test_a_commit_that_arrives_after_its_timeout_does_nothing(
 ):
     service.set("g/in", ltrntime=1)
     client.push("g/in", 1)
-    trap = relay.hold("commit_and_receive", reply=False)
+    trap = relay.hold("commit_placed", reply=False)
 
     def handler(event, tx):
         tx.push("g/out", f"after {event.failures} failures")
@@ -281,7 +281,7 @@ def test_a_worker_whose_session_was_ended_opens_another(
     monkeypatch.setattr(
         Session, "open", lambda self: (open_session(self), handles.append(self.remote.reference))
     )
-    trap = relay.hold("receive", reply=False)
+    trap = relay.hold("receive_detailed", reply=False)
     worker = background(relayed.process, "g/in", forward, limit=1)
     trap.wait()
     wait_until(handles[0]._non_existent)
@@ -324,7 +324,7 @@ def test_a_lost_checkpoint_unwinds_even_a_handler_that_swallows_everything(
     client, relay, relayed, drain, reply
 ):
     client.push("g/in", "job")
-    relay.lose("commit", reply=reply)
+    relay.lose("commit_placed", reply=reply)
 
     def handler(event, tx):
         for step in range(event.checkpoint or 0, 3):
@@ -368,8 +368,8 @@ def test_a_second_service_gets_each_event_once(service, client, relay, relayed, 
     try:
         second.make("far/in", ptp=True)
         client.push_many("g/in", ["a", "a", "b"])
-        relay.lose("commit", reply=False)
-        relay.lose("commit_and_receive", reply=False)
+        relay.lose("commit_placed", reply=False)
+        relay.lose("commit_placed", reply=False)
         outages = [second]
 
         def handler(event, tx):
@@ -435,7 +435,7 @@ def test_another_threads_broken_connection_is_no_crash(service, client, relay, r
     service.make("g/news", redeliver=1)
 
     def handler(event, tx):
-        relay.lose("commit", reply=True)
+        relay.lose("commit_placed", reply=True)
         relayed.push("g/out", "over the connection that brought the event")
         time.sleep(GRACE_SECONDS + 1)
 
@@ -448,11 +448,11 @@ def test_another_threads_broken_connection_is_no_crash(service, client, relay, r
 def test_a_lost_reply_counts_against_no_event_that_it_carried(service, client, relay, relayed):
     service.set(redeliver=1)
     client.push_many("g/in", range(3))
-    relay.lose("commit_and_receive", reply=True)
+    relay.lose("commit_placed", reply=True)
     assert relayed.process("g/in", forward, name="w", until_idle=0) == (3, 0)
 
 
-@pytest.mark.parametrize("operation", ["open_session_once", "receive"])
+@pytest.mark.parametrize("operation", ["open_session_with", "receive_detailed"])
 def test_a_late_copy_of_a_call_does_not_harm_its_sender(service, client, relay, operation):
     service.set(redeliver=1)
     client.push("g/in", 1)
@@ -471,7 +471,7 @@ def test_an_unnamed_worker_settles_a_reply_lost_in_a_restart(
     service, client, relay, relayed, background, drain
 ):
     client.push_many("g/in", range(6))
-    trap = relay.hold("commit", reply=True)
+    trap = relay.hold("commit_placed", reply=True)
     worker = background(relayed.process, "g/in", forward, batch=100, limit=2)
     trap.wait()
     service.restart()

@@ -51,7 +51,7 @@ def test_keys_are_per_channel_and_outlast_consumption_and_a_restart(service, cli
 @pytest.mark.parametrize("reply", [False, True], ids=["request", "reply"])
 def test_what_a_push_returns_is_right_when_its_call_is_lost(relay, relayed, drain, reply):
     for keys, stored in ("a", 1), ("a", 0), ("abc", 2):
-        trap = relay.lose("commit_and_count", reply=reply)
+        trap = relay.lose("commit_placed", reply=reply)
         assert relayed.push_many("g/out", [Keyed(key, key) for key in keys]) == stored
         trap.wait()
     assert drain() == ["a", "b", "c"]
@@ -62,7 +62,7 @@ def test_keys_and_idle_senders_are_forgotten_after_keytime(service, client, rela
     relayed.push("g/out", 1, key="k")
     wait_until(lambda: relayed.push("g/out", 1, key="k"))
     wait_until(relayed.sender._idle[0].remote.reference._non_existent)
-    relay.lose("commit", reply=False)  # on the old session, nobody could say what became of this
+    relay.lose("commit_placed", reply=False)  # on the old session, nobody could say what became of this
     relayed.push("g/out", 2)
     assert service.ledger("g/out")["queued"] == 3
 
@@ -111,7 +111,7 @@ def test_many_are_stored_together_or_not_at_all(service, client, drain):
 
 
 def test_a_commit_larger_than_a_message_survives_a_restart_in_its_middle(service, relay, relayed, background):
-    trap = relay.hold("commit", reply=False)
+    trap = relay.hold("commit_placed", reply=False)
     pushed = background(relayed.push_many, "g/out", [bytes([n]) * 1_000_000 for n in range(5)])
     trap.wait()
     service.restart()
@@ -122,14 +122,14 @@ def test_a_commit_larger_than_a_message_survives_a_restart_in_its_middle(service
 
 @pytest.mark.parametrize("reply", [False, True], ids=["request", "reply"])
 def test_a_push_without_a_key_is_stored_once_when_its_call_is_lost(relay, relayed, drain, reply):
-    trap = relay.lose("commit", reply=reply)
+    trap = relay.lose("commit_placed", reply=reply)
     relayed.push("g/out", "once")
     trap.wait()
     assert drain() == ["once"]
 
 
 def test_a_push_that_cannot_be_settled_says_that_it_may_have_happened(service, client, relay, background):
-    trap = relay.hold("commit", reply=True)
+    trap = relay.hold("commit_placed", reply=True)
     with connect(relay.address, patience=0.2) as impatient:
         pushed = background(impatient.push, "g/out", 1)
         trap.wait()
@@ -174,7 +174,7 @@ def test_an_absent_service_is_named():
 def test_the_next_address_takes_over_from_a_dead_or_frozen_one(service, relay, client, drain):
     with connect(f"127.0.0.1:{free_port()},{relay.address},{service.address}", timeout=1) as roaming:
         roaming.push("g/out", 1)
-        trap = relay.hold("commit", reply=True)
+        trap = relay.hold("commit_placed", reply=True)
         roaming.push("g/out", 2)
         trap.wait()
     assert drain() == [1, 2]

@@ -43,7 +43,7 @@ def test_a_commit_that_the_standby_missed_is_made_again(
     service, client, relay, relayed, cluster, background, drain
 ):
     client.push("g/in", 1)
-    trap = relay.hold("commit", reply=False)
+    trap = relay.hold("commit_placed", reply=False)
     work = background(relayed.process, "g/in", bill, "w", 1, cluster.url, limit=1)
     trap.wait()
     cluster.standby.kill()

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from eventservice.proof.plan import LEAD, Fault, max_injections, schedule, segment_length
-from eventservice.proof.tally import InvoiceCounter, Tally, invoice, order
+from eventservice.proof.tally import InvoiceCounter, OrderCounter, Tally, invoice, order, order_key
 from eventservice.proof.trial import Result
 
 EXACT = Tally(delivered=3, lost=0, duplicated=0, damaged=0)
@@ -24,6 +24,14 @@ def test_a_duplicate_does_not_make_up_for_a_loss():
     assert tally(1, 1, 2) == Tally(delivered=2, lost=1, duplicated=1, damaged=0)
 
 
+def test_only_an_event_that_was_overtaken_within_its_key_is_out_of_order():
+    ours, others = ([n for n in range(1, 40) if order_key(n, 2) == key] for key in (0, 1))
+    counter = OrderCounter(2)
+    for number in [*others, ours[0], ours[3], ours[1], ours[2], ours[4]]:
+        counter.add(invoice(order(number)))
+    assert counter.out_of_order == 2
+
+
 def test_a_dead_letter_is_not_lost():
     assert tally(1, 2, dead=1) == Tally(delivered=2, lost=0, duplicated=0, damaged=0)
 
@@ -38,6 +46,7 @@ def test_only_the_whole_invoice_of_a_sent_order_counts(found):
     [
         {"dead": 1},
         {"prepared": 1},
+        {"out_of_order": 1},
         {"table": tally(1, 2)},
         {"channel": tally(1, 2, 3, 3)},
         {"channel": tally(1, 2, 3, 4)},

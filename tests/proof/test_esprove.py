@@ -55,6 +55,23 @@ def test_an_unsafe_design_fails_in_its_own_way(sandbox, mode, harm, other):
     assert figures["delivered"] + figures["lost"] == 1000
 
 
+@pytest.mark.timeout(600)
+def test_order_keys_hold_through_kills_and_failures(sandbox):
+    events, kills = (100_000, (50, 10)) if FULL else (2000, (4, 2))
+    figures = prove(
+        sandbox, "--order-keys", 20, "-n", events, "--worker-kills", kills[0], "--service-kills", kills[1]
+    )
+    assert [figures[name] for name in ("delivered", "duplicated", "out_of_order")] == [events, 0, 0]
+
+
+def test_without_order_keys_events_overtake_each_other(sandbox):
+    kills = "--worker-kills", 1, "--service-kills", 0
+    figures = prove(
+        sandbox, "--order-keys", 1, "--unordered", "-n", 30_000 if FULL else 6000, *kills, status=1
+    )
+    assert figures["out_of_order"] > 0 == figures["lost"] == figures["duplicated"]
+
+
 @pytest.mark.parametrize("mode", [1, 2, 3])
 def test_without_kills_an_unsafe_design_passes(sandbox, postgres, mode):
     kills = "--worker-kills", 0, "--service-kills", 0

@@ -1,0 +1,63 @@
+"""An event on its way to a channel, with its key, order key and delay."""
+
+import math
+from typing import Any, NamedTuple
+
+from eventservice.client.events import Event, body_of
+
+MAX_ORDER_KEY = 1024
+MAX_DELAY_SECONDS = 366 * 86_400
+
+OrderKey = str | int | None
+
+
+class Keyed(NamedTuple):
+    """An event for `push_many`, with what `push` takes as arguments."""
+
+    data: Any
+    key: str | None = None
+    order_key: OrderKey = None
+    delay: float | None = None
+
+
+class Outgoing(NamedTuple):
+    """The ORB takes this both as an ES::Outgoing and as its ES::Placement."""
+
+    channel: str
+    key: str
+    body: Any
+    order_key: str
+    delay_ms: int
+
+
+def outgoing(
+    channel: str, data: object, key: str | None, codeset: str, order_key: OrderKey = None, delay: float = 0
+) -> Outgoing:
+    """A received event keeps its order key, unless it is given another."""
+    if not isinstance(channel, str):
+        raise TypeError(f"a channel is named by a str such as 'shop/orders', not by {channel!r}")
+    if key is not None and not (isinstance(key, str) and key and "\0" not in key):
+        raise ValueError(f"a key is a str that is not empty and holds no NUL, not {key!r}")
+    if order_key is not None:
+        order_key = _checked_order_key(order_key)
+    elif isinstance(data, Event):
+        order_key = data.order_key
+    delay_ms = milliseconds("delay", delay) if delay else 0
+    return Outgoing(channel, key or "", body_of(data, codeset), order_key or "", delay_ms)
+
+
+def milliseconds(name: str, seconds: object) -> int:
+    """Rounds up, so that nothing comes early."""
+    if not (isinstance(seconds, int | float) and 0 <= seconds <= MAX_DELAY_SECONDS):
+        raise ValueError(f"{name} must be from 0 to {MAX_DELAY_SECONDS} seconds, not {seconds!r}")
+    return math.ceil(seconds * 1000)
+
+
+def _checked_order_key(given: object) -> str:
+    key = str(given) if type(given) is int else given
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_ORDER_KEY and "\0" not in key):
+        raise ValueError(
+            f"an order key is a whole number, or 1 to {MAX_ORDER_KEY} characters with no NUL, "
+            f"not {given!r:.80}"
+        )
+    return key
