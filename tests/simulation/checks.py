@@ -54,6 +54,7 @@ def check_reload(broker, disk):
             # What was skipped on volatile channels is counted only in memory.
             "sessions": {k: replace(s.record, skipped=0) for k, s in broker.sessions.by_token.items()},
             "decisions": broker.sessions.decisions,
+            "prepared": {xid for xid, each in broker.prepared.by_xid.items() if each.stored},
         }
 
     loaded = records(Service(disk, on_broken=None).broker)
@@ -87,7 +88,7 @@ def check_room(broker, overdraft):
             overdraft[name] = 0
 
 
-def check_wake_ups(broker):
+def check_wake_ups(broker, model):
     """No consumer sleeps next to an event that it could take, unless another is about to look."""
 
     def will_look(proxy, queue):
@@ -102,7 +103,7 @@ def check_wake_ups(broker):
 
     for clients in broker.clients.values():
         for queue in clients.channel.queues.values():
-            if queue.waiters and queue.has_ready:
+            if queue.waiters and queue.has_ready and not model.may_block((clients.channel.id, queue.id)):
                 readers = [p for p in clients.proxies.values() if p.consumer and p.consumer.queue is queue]
                 awake = any(will_look(proxy, queue) for proxy in readers)
                 assert awake, f"a consumer of {clients.channel.path} sleeps while an event is ready"
@@ -115,8 +116,8 @@ def check_timers(broker, model):
             f"nothing will expire the keys or events of {path}"
         )
     for channel in broker.channels.values():
-        if any(queue.has_ready for queue in channel.scheduled.values()):
-            assert channel.schedule_timer.due != NEVER, (
+        if any(queue.has_ready for queue in channel.schedule.queues.values()):
+            assert channel.schedule.timer.due != NEVER, (
                 f"nothing will release the postponed events of {channel.path}"
             )
 

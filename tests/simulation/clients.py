@@ -26,11 +26,17 @@ class Lost(Exception):
 
 REFUSALS = (Refused, Disconnected, Fenced, NoSuchChannel, CommandError)
 FAILURES = (*REFUSALS, Lost)
+DISK_FAULTS = (Cause.WRITE_FAILED, Cause.STORE_UNAVAILABLE, Cause.DISK_FULL)
 CONSTRAINTS = [Constraint.compile({"types": [], "expression": f"$ == {n}"}) for n in range(COLOURS)]
 
 
 def cause_of(error):
     return getattr(error.__cause__ if isinstance(error, CommandError) else error, "cause", None)
+
+
+def finish_prepared(service, xid, commit):
+    if not service.finish_prepared(xid, commit=commit):
+        raise Refused(Cause.NOTHING_TO_COMMIT)
 
 
 class Client:
@@ -77,7 +83,7 @@ class Client:
     def call(self, function, *arguments, intent=None, **keywords):
         """Call `function(service, ...)`, as a thread of the service would."""
         world = self.world
-        if world.paused:
+        if world.paused and function is not finish_prepared:  # nothing else would ever end one
             self.scheduler.wait(lambda: not world.paused)
         process, intent = world.process, intent or Intent()
         getcurrent().peer = self.peer
@@ -107,7 +113,11 @@ class Client:
         random, events = self.random, []
         for _ in range(random.choice([1, 1, 2, 4])):
             event = self.model.new_event(path, size=random.choice([10, 10, 300, 1100]))
-            if self.sometimes("priorities", 0.3):
+            if self.sometimes("delays", 0.2):
+                event.due = self.scheduler.now + random.uniform(0.1, 2)
+            if self.sometimes("order keys", 0.5):
+                event.order_key = random.choice("xy")
+            elif self.sometimes("priorities", 0.3):
                 event.priority = random.choice([-1, 1, 2])
             if self.sometimes("expiry", 0.3):
                 event.expires_at = self.scheduler.now + random.uniform(0, 3)
@@ -228,11 +238,48 @@ class ProxyClient(Client):
         if self.fails_on(held):
             self.local(Service.local_rollback)
             self.model.rolled_back(held)
+        elif self.spec.persistent and self.sometimes("prepared", 0.4):
+            self.commit_in_two_phases(intent)
         else:
             late = self.scheduler.now > deadline
             self.local(Service.local_commit, intent)
             assert not late, "a transaction has committed after -ltrntime"
             self.world.count("local commit")
+
+    def commit_in_two_phases(self, intent):
+        xid = f"xid{self.model.step}"
+        copies = [self.model.copies[name] for name, _ in intent.changes if name in self.model.copies]
+
+        def mark(prepared):
+            for copy in copies:
+                copy.prepared = prepared
+
+        mark(None)
+        try:
+            self.call(Service.local_commit, self.token, self.key, xid)
+        except FAILURES:
+            prepared, self.troubled = False, True
+        else:
+            prepared = True
+            mark(True)
+            self.dawdle()
+        commit = prepared and self.random.random() < 0.8
+        mark(commit or None)
+        while True:
+            try:
+                self.call(finish_prepared, xid, commit, intent=intent if commit else None)
+                assert not (commit and any(name in self.model.copies for name, _ in intent.changes))
+                self.world.count("prepared and finished")
+                break
+            except Lost:
+                prepared = False
+            except Refused as refusal:
+                if refusal.cause is Cause.NOTHING_TO_COMMIT:
+                    assert not prepared, f"{xid} was prepared, and is gone"
+                    break
+                assert refusal.cause in DISK_FAULTS, f"finishing {xid} was refused: {refusal}"
+                self.scheduler.sleep(0.1)
+        mark(False)
 
 
 class Supplier(ProxyClient):
@@ -273,7 +320,7 @@ class Reply:
 
     def fit(self, payloads):
         client = self._client
-        names = client.model.handed(client.queue, payloads, client.colour)
+        names = client.model.handed(client.name, client.queue, payloads, client.colour)
         count = client.random.randrange(len(names)) if client.sometimes("lost replies", 0.1) else len(names)
         self.copies = {name: client.model.copies[name] for name in names[:count]}
         self._intent.changes += [(name, GONE) for name in self.copies]
@@ -355,7 +402,7 @@ class PushConsumer(ProxyClient):
             except LookupError:
                 assert dispatcher.proxy.channel.removed
                 return
-            names = self.model.handed(queue, payloads, self.colour)
+            names = self.model.handed(self.name, queue, payloads, self.colour)
             process.wait(seconds=self.random.choice([0, 0, 0.2]))
             if not self.deliver(dispatcher, taken, names):
                 return
@@ -403,6 +450,8 @@ class Link(PushConsumer):
             dispatcher.settle((), taken)
             return False
         events = [model.new_event(self.far.spec.path, size=model.events[name.event].size) for name in names]
+        for event, name in zip(events, names, strict=True):
+            event.order_key = model.events[name.event].order_key
         intent, pending = Intent(events, [(name, GONE) for name in names]), [e.pending() for e in events]
         model.begin(intent)
         try:
@@ -500,8 +549,9 @@ class Worker(Client):
         ahead = self.outgoing() if self.sometimes("send-ahead", 0.4) else []
         if ahead:
             self.call(Service.session_send, self.handle, [(e.path, e.pending()) for e in ahead])
-        if self.held and self.sometimes("postpone", 0.15):
-            self.postpone(random.choice(list(self.held)))
+        unordered = [n for n, name in self.held.items() if not self.model.events[name.event].order_key]
+        if unordered and self.sometimes("postpone", 0.15):  # one with an order key would keep its place
+            self.postpone(random.choice(unordered))
         if self.sometimes("broken connections", 0.05):
             self.break_connection()
         self.dawdle()
@@ -519,7 +569,7 @@ class Worker(Client):
         queue = reader.channel.id, reader.consumer.queue.id
         if queue not in self.model.subscriptions and not self.spec.ptp:
             self.world.subscribed(queue, self.spec, None, durable=bool(self.session) and self.spec.persistent)
-        names = self.model.handed(queue, received.payloads)
+        names = self.model.handed(self.name, queue, received.payloads)
         for name, delivery, checkpoint in zip(names, received.deliveries, received.checkpoints, strict=True):
             copy = self.model.copies[name]
             assert checkpoint == copy.checkpoint, f"{name} came with the wrong checkpoint"

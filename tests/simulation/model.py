@@ -9,6 +9,7 @@ A call that succeeds must find all of its changes, made in one step. One that is
 that a crash cuts off must find all or none.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -60,6 +61,8 @@ class Event:
     priority: int = 0
     expires_at: float = NEVER
     key: str = ""
+    order_key: str = ""
+    due: float = 0  # if it is delayed
     poison: bool = False  # consumers fail on it
     forced: bool = False  # a pull supplier has let go of it, so it may overdraw
 
@@ -79,7 +82,9 @@ class Event:
 
     def pending(self):
         expires_at = 0 if self.expires_at == NEVER else EPOCH + self.expires_at
-        return PendingEvent(self.payload, self.priority or None, expires_at, key_digest(self.key))
+        event = PendingEvent(self.payload, self.priority or None, expires_at, key_digest(self.key))
+        event.order_key, event.due_rank = self.order_key, self.due and math.ceil((EPOCH + self.due) * 1000)
+        return event
 
     def passes(self, colour):
         return colour is None or self.number % COLOURS == colour
@@ -94,9 +99,12 @@ class Copy:
     expired_at: float  # -ltime counts from some moment of the call, so there are two bounds
     place: str = QUEUED
     checkpoint: bytes = b""
-    due: float = 0  # of a postponed one
+    due: float = 0  # of a delayed or postponed one
     handed: int = 0  # times that a consumer has had it
     out: bool = False  # a consumer may hold it, or it may be backing off
+    holder: str = ""  # the consumer that had it last
+    prepared: bool | None = False  # whether a prepared transaction holds it; None while that is not known
+    redone: bool = False
     delivered: bool = False  # to a push consumer, whose ack is written later
     condemned: bool = False  # one failure is enough to make it a dead letter
     discardable: bool = False  # its channel has been over its MaxQueueLength
@@ -226,7 +234,8 @@ class Model:
             expiries = (min(event.expires_at, time + ltime) for time in (event.born_at, self._clock.now))
             copy = Copy(event, step, event.priority, *expiries)
             self._unclaimed.append(Change(name, ADDED, step, ""))
-            assert state == (QUEUED, b""), f"{name} began as {state}"
+            copy.due = event.due
+            assert state == (SCHEDULED if event.due else QUEUED, b""), f"{name} began as {state}"
         copy.place, copy.checkpoint = state
         self.copies[name] = copy
         if copy.handed or event.forced:
@@ -234,7 +243,13 @@ class Model:
             self._overdraw(event, event.size, events=1, rows=1)
         elif not subscription or subscription.since > event.born:  # no room was reserved for it
             self._overdraw(event, rows=1)
-        self._overdraw(event, indexes=bool(event.priority) + (event.expires_at != NEVER))
+        self._overdraw(
+            event,
+            indexes=bool(event.priority)
+            + (event.expires_at != NEVER)
+            + bool(event.due)
+            + bool(event.order_key),
+        )
 
     def _overdraw(self, event, size=0, *, events=0, rows=0, indexes=0):
         name, costs = (
@@ -257,9 +272,11 @@ class Model:
         self._overdraw(copy.event, indexes=what == SCHEDULED)
         if what == QUEUED:
             copy.arrived, copy.out = step, False
+            copy.redone |= copy.place == DEAD  # which ends the event's own lifetime and priority
+            own = NEVER if copy.redone else copy.event.expires_at
+            copy.expired_at = min(own, self._clock.now + self._specs[copy.event.path].ltime)
         if what == QUEUED and copy.place == DEAD:
             copy.priority = copy.handed = 0
-            copy.expired_at = self._clock.now + self._specs[copy.event.path].ltime
         copy.place = what
 
     def _excuse(self, name, copy, what, restarted=False):
@@ -278,7 +295,10 @@ class Model:
                 "removed": self.permits["remove" if live else "remove dead", path],
             }
         elif what == DEAD:
-            rules = {"dead letter": copy.condemned or 0 < spec.settings["redeliver"] <= copy.handed}
+            rules = {
+                "dead letter": copy.condemned or 0 < spec.settings["redeliver"] <= copy.handed,
+                "orphaned": name[:2] not in self.subscriptions,
+            }
         elif what == QUEUED:
             rules = {
                 "redone": not live and self.permits["redo", path],
@@ -397,7 +417,7 @@ class Model:
 
     # ---- Consumers ----
 
-    def handed(self, queue, payloads, colour=None):
+    def handed(self, consumer, queue, payloads, colour=None):
         """A consumer has just been given these. `colour` is its filter on a shared queue."""
         self.observe()
         names = [CopyId(*queue, number_of(payload)) for payload in payloads]
@@ -405,6 +425,8 @@ class Model:
         for name, payload in zip(names, payloads, strict=True):
             copy = self.copies.get(name)
             assert copy and copy.place == QUEUED and not copy.delivered, f"{name} was delivered as {copy}"
+            assert not copy.prepared, f"{name} was delivered while a prepared transaction held it"
+            self._check_order_key(consumer, name, copy)
             assert payload == copy.event.payload, f"the payload of {name} has changed"
             assert copy.event.passes(colour), f"{name} has passed its consumer's filter"
             assert self._clock.now < copy.expired_at + ROUNDING, f"{name} was delivered after it had expired"
@@ -415,12 +437,28 @@ class Model:
                 and each.place == QUEUED
                 and (-each.priority, each.arrived) < (-copy.priority, copy.arrived)
                 and each.event.passes(colour)
+                and each.prepared is False
+                and not (each.event.order_key or copy.event.order_key)  # a batch takes a key's together
                 and not (each.out or self.reads_fail or self._excuse(other, each, GONE))
             ]
             assert len(overtaken) <= len(self.peekers.get(queue, ())), f"{name} overtook {overtaken}"
-            copy.out = True
+            copy.out, copy.holder = True, consumer
             copy.handed += 1
         return names
+
+    def _check_order_key(self, consumer, name, copy):
+        """All earlier events of its key have ended, or are with the same consumer."""
+        for other, each in self.copies.items() if copy.event.order_key else ():
+            if (other[:2], each.event.order_key, each.place) == (name[:2], copy.event.order_key, QUEUED):
+                with_it = each.out and each.holder == consumer and not each.prepared
+                assert each.arrived >= copy.arrived or with_it or self._excuse(other, each, GONE), (
+                    f"{name} came before {other}"
+                )
+                self._count("kept in order")
+
+    def may_block(self, queue):
+        """Whether some of its events may be waiting for others of their order keys."""
+        return any(name[:2] == queue and copy.event.order_key for name, copy in self.copies.items())
 
     def rolled_back(self, names):
         """A subscription gets these again before any later ones. On a shared queue they may back off."""

@@ -16,6 +16,7 @@ SEEN = (
     "key known", "expired", "discarded", "dead letter", "redone", "came due", "removed", "unsubscribed",
     "channel removed", "volatile", "dormant", "fenced", "transaction_timeout", "took effect unanswered",
     "told True", "told False", "CHANNEL_FULL", "OVER_QUOTA", "DISK_FULL", "WRITE_FAILED",
+    "kept in order", "prepared and finished",
 )  # fmt: skip
 
 

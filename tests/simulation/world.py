@@ -44,7 +44,7 @@ FEATURES = (
     "broken connections", "cancels", "channel removal", "checkpoints", "databases", "expiry", "filters",
     "keys", "leaving", "lost replies", "pauses", "poison", "postpone", "priorities", "pull_wait", "rejects",
     "removal", "repeats", "rollbacks", "send-ahead", "stops",
-    "operator's rollbacks", "pacing", "settings", "early timers",
+    "operator's rollbacks", "pacing", "settings", "early timers", "delays", "order keys", "prepared",
 )  # fmt: skip
 FAULTS = ("crash", "stop", "fill_disk", "fail_writes", "break_store")
 # Pages and turns are made small, so that a few events cross their edges.
@@ -246,7 +246,7 @@ class World:
         ):
             for channel in self.service.broker.channels.values():
                 channel.tidy_timer.start_in(0)
-                channel.schedule_timer.start_in(0)
+                channel.schedule.timer.start_in(0)
 
     def _kill(self):
         process = self.process
@@ -298,7 +298,7 @@ class World:
             self.model.reads_fail = True
             return
         checks.check_room(broker, self.model.overdraft)
-        checks.check_wake_ups(broker)
+        checks.check_wake_ups(broker, self.model)
         checks.check_timers(broker, self.model)
         # A queue counts a delivery that is being put back before its row is written.
         if self._audited_at != self.disk.writes and not (process.writing or self.model.returning):
