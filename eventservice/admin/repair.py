@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from eventservice.admin.copying import Copy
-from eventservice.core import schema
+from eventservice.core import history, prepared, schema
 from eventservice.core.event import SMALL_PAYLOAD, Delivery
 from eventservice.core.ledger import DEAD, DISCARDED, QUEUED, Ledger, RefCount
 from eventservice.core.queue import index_keys
@@ -67,13 +67,18 @@ def salvage(rows: Iterable[tuple[bytes, bytes]], store: Store) -> tuple[Copy, di
         else:
             others += 1
     if others:
-        losses.append(f"{others} rows of groups, sessions, decisions or the service itself are damaged")
+        losses.append(f"{others} rows of groups, sessions, transactions or the service itself are damaged")
     if not (service := copy.service_record):
         service = ServiceRecord(copy.store_id)
         losses.append(
             "its settings are lost, and so may be those of groups, and sessions and their decisions"
         )
     found = {"": losses} | dict(channel.run() for channel in channels)
+    for key, row in list(rows_under(store, schema.PREPARED)):
+        if not prepared.channels_named(row) <= ids:
+            store.write({key: None}, grows=False)
+            xid = key.removeprefix(schema.PREPARED).decode()
+            losses.append(f"the prepared transaction {xid} is rolled back, because a channel of it is lost")
     copy.seal(replace(service, last_channel=max([service.last_channel, *ids, *removed])))
     return copy, {name: lines for name, lines in found.items() if lines}
 
@@ -110,6 +115,7 @@ class _ChannelRepair:
         self._flush()
         for key, row in self._under(keys.bulk + b"q"):
             self._keep_delivery(key, Delivery.decode(key, row))
+        self._repair_history()
         for prefix in (keys.payloads, keys.bulk + b"s"):
             for key, _ in rows_under(self._store, prefix, page=10):
                 if key not in self._referred_to:
@@ -166,6 +172,33 @@ class _ChannelRepair:
 
     def _queue_of(self, key: bytes) -> int:
         return int.from_bytes(key[len(self.keys.bulk) + 1 :][:4])
+
+    def _repair_history(self) -> None:
+        """Keep the rows whose payloads are there, and that no queued event shares."""
+        keys, size, count, sequence = self.keys, 0, 0, 0
+        for key, row in self._under(keys.history):
+            entries = history.decode(row)
+            finals = [each for each in entries if each.flags & history.FINAL]
+            owned = [keys.payloads + u64(each.id) for each in finals if each.payload is None]
+            sequence = max(sequence, int.from_bytes(key[-8:]) + 1)
+            self._ledger.next_id = max(self._ledger.next_id, *(each.id + 1 for each in entries))
+            if None in self._store.get_many(owned) or self._referred_to.intersection(owned):
+                self._put(key, None)
+                continue
+            self._referred_to.update(owned)
+            size, count = size + history.totals(row)[0], count + len(finals)
+        old = self._get(keys.history_totals)
+        if not (old or size):
+            return
+        old_size, old_count, old_sequence, complete_from = (
+            schema.HISTORY_TOTALS.unpack(old) if old else (0,) * 4
+        )
+        if old_size != size:  # no subscriber may resume across the gap
+            ledger = self._get(keys.ledger)
+            complete_from = max(self._ledger.next_id, schema.LEDGER_ROW.unpack(ledger)[0] if ledger else 0)
+            self._losses.append(f"its history is incomplete, and has {count} events; it had {old_count}")
+        row = schema.HISTORY_TOTALS.pack(size, count, max(sequence, old_sequence), complete_from)
+        self._put(keys.history_totals, row)
 
     def _pair_remembered_keys(self) -> None:
         """Each key has two rows, and either is enough to make the other."""
@@ -245,13 +278,16 @@ class _ChannelRepair:
 
         filters = {key[len(keys.filter("")) :].decode() for key, _ in self._under(keys.filter(""))}
         for proxy in proxies:
-            if proxy.admin and (proxy.role, proxy.admin) not in admins:
+            if proxy.member_of and proxy.member_of not in {each.id for each in proxies}:
+                self._put(keys.proxy(proxy.key), None)
+            elif proxy.admin and (proxy.role, proxy.admin) not in admins:
                 self._put(keys.proxy(proxy.key), replace(proxy, admin=0).encode())
                 self._losses.append(f"client {proxy.id} has lost its admin, with that admin's filters")
             if any(token_of(key) == record.token and key not in filters for key in proxy.filters.values()):
                 self._losses.append(f"client {proxy.id} has lost a filter")
         # Without a subscriber, the service would remove these events.
         for queue_id in sorted(subscriptions - {SHARED} - {proxy.id for proxy in proxies}):
+            self._put(keys.succession(queue_id), None)
             name = f"{SALVAGED}-{self._id}-{queue_id}"
             proxy = ProxyRecord(
                 id=queue_id, role="consumer", key=new_key(record), mode="pull", form="session", session=name,

@@ -156,7 +156,7 @@ class History:
         keys, size = [], 0
         for key, row in rows_under(self.store, self.keys.history, 32):
             keys.append(key)
-            size += _totals(row)[0]
+            size += totals(row)[0]
             if size >= min(wanted_bytes, TRIM_BYTES) or len(keys) == TRIM_ROWS:
                 break
         return keys
@@ -194,7 +194,7 @@ def _times(row: bytes) -> tuple[float, float]:
     return (0, 0) if isinstance(row, Damaged) else HISTORY_ROW.unpack_from(row)[:2]
 
 
-def _totals(row: bytes) -> tuple[int, int, int]:
+def totals(row: bytes) -> tuple[int, int, int]:
     """The bytes and the events that it accounts for, and its highest event id."""
     if isinstance(row, Damaged):
         return len(row) + ROW_OVERHEAD, 0, 0
@@ -290,10 +290,10 @@ class HistoryDelta:
         return [(key, row) for key, row in found.items() if row]
 
     def _drop(self, key: bytes, row: bytes) -> tuple[int, int, int]:
-        size, count, _ = totals = _totals(row)
+        size, count, _ = found = totals(row)
         self._rows[key] = None
         self._size, self._count, self._trimmed = max(self._size - size, 0), max(self._count - count, 0), True
-        return totals
+        return found
 
     def _drop_payloads(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -301,8 +301,8 @@ class HistoryDelta:
                 self._rows[self._history.keys.payloads + u64(entry.id)] = None
 
     def _write_totals(self) -> None:
-        totals = HISTORY_TOTALS.pack(self._size, self._count, self._sequence, self._complete_from)
-        self._rows[self._history.keys.history_totals] = totals
+        row = HISTORY_TOTALS.pack(self._size, self._count, self._sequence, self._complete_from)
+        self._rows[self._history.keys.history_totals] = row
 
     def apply(self) -> int:
         """Returns by how many bytes it has grown."""

@@ -238,6 +238,11 @@ def _encode(prepared: Prepared) -> bytes:
     )
 
 
+def channels_named(row: bytes) -> set[int]:
+    head = json.loads(row.partition(b"\n")[0])
+    return {head["source"], *(channel_id for channel_id, _ in head["publishes"])} - {0}
+
+
 def _event(payload: bytes, key: str, *values: Any) -> PendingEvent:
     event = PendingEvent(payload, key=bytes.fromhex(key))
     vars(event).update(zip(_EVENT_FIELDS, values, strict=True))

@@ -408,7 +408,7 @@ class Proxy(Endpoint):
         if self.peer != peer or self.state is CLOSED:
             return False
         self.peer = ""
-        if self.is_callback:  # it may well be called over another connection
+        if self.is_callback and not self.ends_with_connection:  # it may be reachable over another connection
             if self.state is CONNECTED and not self.record.link:
                 self.ask_if_there()
             return False

@@ -25,8 +25,8 @@ def test_only_absent_consumers_that_are_not_durable_are_reclaimed(service, progr
         never_connected = channel.object.for_consumers().obtain_pull_supplier()
     durable.supplier().push(1)
     service.set(contime=1)
-    wait_until(lambda: states(made) == states(volatile) == ["connected"] * 3)
-    wait_until(lambda: states(durable) == ["connected"] * 4 + ["unreachable"])
+    wait_until(lambda: states(made) == states(volatile) == ["connected", "connected", "absent"])
+    wait_until(lambda: states(durable) == ["connected"] + ["absent"] * 3 + ["unreachable"])
     assert service.log.count(RECLAIMED) == 7
     with refused(Cause.NO_SUCH_OBJECT):
         never_connected.connect_pull_consumer(None)
@@ -40,7 +40,7 @@ def test_a_silent_pull_consumer_goes_when_its_backlog_nearly_fills_the_channel(s
     filling.consumer()
     filling.supplier().push(*range(8))
     service.set(contime=1)
-    wait_until(lambda: filling.ledger()["removed"] == 8)
+    wait_until(lambda: filling.ledger()["dead"] == 8)
     assert patient.drain() == list(range(7))
 
 

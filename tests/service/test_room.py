@@ -50,7 +50,7 @@ def test_a_dead_consumer_that_fills_max_queue_length_is_named_and_reclaimed(serv
     proxy.connect_push_supplier(None)
     for number in range(10):
         proxy.push(to_any(number))
-    wait_until(lambda: service.admin("channels")[0]["removed"] == 10)
+    wait_until(lambda: service.admin("channels")[0]["dead"] == 10)
     assert "10 of MaxQueueLength 10" in service.log
     proxy.push(to_any("room again"))
 
