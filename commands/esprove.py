@@ -64,7 +64,9 @@ def _mode(_: click.Context, __: click.Parameter, text: str) -> Mode:
 )  # fmt: skip
 @click.option("--unordered", is_flag=True, help="With --order-keys, send no keys, to see what they prevent.")
 @click.option(
-    "--database", metavar="URL", help="Also write each event to a scratch table in this PostgreSQL."
+    "--database",
+    metavar="URL",
+    help="Also write each event to a scratch table in this PostgreSQL, MariaDB or SQLite.",
 )
 @click.option("--store", metavar="URL", help="Run two nodes on a throw-away system in this PostgreSQL.")
 @click.option(

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
@@ -14,15 +15,15 @@ from eventservice_commands.shared.program import command, group, json_option
 
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
-    from eventservice.client.two_phase import Decision, RecoveryCoordinator, Report
+    from eventservice.client.recovery import Decision, Prepared, RecoveryCoordinator, Report
 
-main = group("List and end open transactions, and finish those in doubt.", example="estran list")
+main = group("List and end open and prepared transactions, and finish those in doubt.", example="estran list")
 
 
 @command(example="estran list", parent=main, name="list")
 @json_option
 def list_transactions(home: Home, as_json: bool) -> None:
-    """Show open transactions, and commits whose database branch is not known to be finished."""
+    """Show open and prepared transactions, and commits whose database branch is not known to be finished."""
     with open_admin(home) as admin:
         found = admin.transactions()
     if as_json:
@@ -43,6 +44,26 @@ def list_transactions(home: Home, as_json: bool) -> None:
         )
     else:
         say("No transaction is open.")
+    if found["prepared"]:
+        say()
+        print_table(
+            ["XID", "SESSION", "CHANNELS", "AGE", "HELD", "PUSHED"],
+            [
+                [
+                    row["xid"],
+                    row["name"],
+                    ",".join(row["channels"]),
+                    duration(row["age"]),
+                    row["held"],
+                    row["pushed"],
+                ]
+                for row in found["prepared"]
+            ],
+        )
+        say(
+            "These are prepared, and wait for their coordinator. For a Python worker's, run "
+            f"{home.command('estran', 'recover', '--database', 'URL')}"
+        )
     if found["in_doubt"]:
         say()
         print_table(
@@ -54,44 +75,85 @@ def list_transactions(home: Home, as_json: bool) -> None:
         )
         cure = home.command("estran", "recover", "--database", "URL")
         say(f"These are committed here, but in doubt in their database. If no worker returns, run {cure}")
-    else:
+    elif not found["prepared"]:
         say("None is in doubt.")
 
 
-@command(example="estran rollback 7", parent=main)
-@click.argument("transaction_id", metavar="ID", type=click.IntRange(1))
-def rollback(home: Home, transaction_id: int) -> None:
-    """Roll an open transaction back. Its events return to the queue, with no failure counted."""
+@command(example="estran commit billing-4711", parent=main)
+@click.argument("xid", metavar="XID")
+def commit(home: Home, xid: str) -> None:
+    """Commit a prepared transaction. A last resort: do it only if its coordinator decided to commit."""
     with open_admin(home) as admin:
-        admin.roll_back(transaction_id=transaction_id)
-    say(f"Rolled back transaction {transaction_id}.")
+        if not admin.commit_prepared(xid=xid):
+            raise _not_prepared(home, xid)
+    say(f"Committed prepared transaction {xid}.")
+
+
+@command(example="estran rollback 7\nestran rollback billing-4711", parent=main)
+@click.argument("which", metavar="ID|XID")
+@click.option("--prepared", is_flag=True, help="It is an XID, though an open transaction has it as its ID.")
+def rollback(home: Home, which: str, prepared: bool) -> None:
+    """Roll an open or prepared transaction back. Its events return to the queue, with no failure counted.
+
+    For a prepared one this is a last resort: do it only if its coordinator did not decide to commit.
+    """
+    with open_admin(home) as admin:
+        found = admin.transactions()
+        is_open = any(str(row["id"]) == which for row in found["open"])
+        is_prepared = any(row["xid"] == which for row in found["prepared"])
+        if not prepared and (is_open or (not is_prepared and re.fullmatch("[0-9]{1,18}", which))):
+            admin.roll_back(transaction_id=int(which))
+            say(f"Rolled back transaction {which}.")
+        elif admin.rollback_prepared(xid=which):
+            say(f"Rolled back prepared transaction {which}.")
+        else:
+            raise _not_prepared(home, which)
+
+
+def _not_prepared(home: Home, xid: str) -> CommandError:
+    return CommandError(f"nothing is prepared as {xid!r}; {home.command('estran', 'list')} shows what is")
 
 
 @command(example="estran recover --database postgresql://billing@db/shop", parent=main)
-@click.option("--database", "url", metavar="URL", required=True, help="The PostgreSQL database.")
+@click.option(
+    "--database",
+    "url",
+    metavar="URL",
+    required=True,
+    help="A postgresql://, mariadb://, mysql:// or sqlite:/// URL.",
+)
 @click.option(
     "--adopt", metavar="STORE", help="Decide the branches of the store that this one was restored from."
 )
 @address_option
 @json_option
 def recover(home: Home, url: str, adopt: str | None, address: str | None, as_json: bool) -> None:
-    """Commit or roll back the database's prepared branches, as the service decided."""
-    from eventservice.client import errors, two_phase
+    """Finish what workers left between the service and this database, as it was decided."""
+    from eventservice.client import databases, errors, last_resource, two_phase
+    from eventservice.client.commit_table import CommitTable
+    from eventservice.client.dialects import is_driver_error
+    from eventservice.client.recovery import Report
 
+    report, replicated = Report(), True
     try:
-        database = two_phase.database_at(url)
-    except errors.DatabaseUnusable as error:
-        raise CommandError(str(error)) from None
-    import psycopg
-
-    try:
-        with closing(database):
-            database.connect()
-            with _coordinator(home, address) as (coordinator, store_id):
-                report = two_phase.resolve_branches(database, coordinator, adopt or store_id)
-                replicated = two_phase.forget_decisions(database, coordinator)
-    except (psycopg.Error, errors.DatabaseAway) as error:
-        raise CommandError(f"{errors.one_line(error)}; check --database") from None
+        connector, postgres = databases.reach(url)
+        if connector.file and not connector.file.exists():  # SQLite would create it
+            raise CommandError(f"{connector.file} does not exist; check --database")
+        with (
+            closing(connector.connect()) as connection,
+            _coordinator(home, address) as (coordinator, store_id),
+        ):
+            table = CommitTable(connection, connector.table)
+            last_resource.resolve_prepared(table, coordinator, coordinator.prepared(), report)
+            if postgres:
+                with closing(postgres), postgres.closing_on_error():
+                    postgres.connect()
+                    two_phase.resolve_branches(postgres, coordinator, adopt or store_id, report)
+                    replicated = two_phase.forget_decisions(postgres, coordinator)
+    except Exception as error:
+        if isinstance(error, errors.DatabaseAway | errors.DatabaseUnusable) or is_driver_error(error):
+            raise CommandError(f"{errors.one_line(error)}; check --database") from None
+        raise
     if as_json:
         print_json(dataclasses.asdict(report))
     else:
@@ -112,6 +174,8 @@ def _print_report(report: "Report") -> None:
             f"Left {branch_id}: its transaction is still open. If estran list does not show it, the service "
             "no longer knows the outcome; end it with COMMIT PREPARED or ROLLBACK PREPARED."
         )
+    for xid in report.other_database:
+        say(f"Left {xid}: this database holds no decision on it. Run this again with its worker's database.")
     stores = [branch_id.split(".")[1] for branch_id in report.other_store]
     for store in dict.fromkeys(stores):
         say(
@@ -134,10 +198,20 @@ class _LocalCoordinator:
     def finish(self, branches: list["Decision"]) -> None:
         self._admin.finish(branches=[list(branch) for branch in branches])
 
+    def prepared(self) -> list["Prepared"]:
+        from eventservice.client.recovery import Prepared
+
+        return [
+            Prepared(row["xid"], row["name"], row["age"]) for row in self._admin.transactions()["prepared"]
+        ]
+
+    def end_prepared(self, xid: str, *, commit: bool) -> bool:
+        return (self._admin.commit_prepared if commit else self._admin.rollback_prepared)(xid=xid)
+
 
 @contextmanager
 def _coordinator(home: Home, address: str | None) -> Iterator[tuple["RecoveryCoordinator", str]]:
-    from eventservice.client.two_phase import RemoteCoordinator
+    from eventservice.client.recovery import RemoteCoordinator
 
     if address is None:
         with open_admin(home) as admin:
@@ -145,4 +219,4 @@ def _coordinator(home: Home, address: str | None) -> Iterator[tuple["RecoveryCoo
     else:
         with reach(home, address) as service:
             store_id = service.link.service.call("store_id")
-            yield RemoteCoordinator(service.link, store_id), store_id
+            yield RemoteCoordinator(service.link.service, store_id), store_id

@@ -1,4 +1,4 @@
-"""Reading a PostgreSQL URL so that no error can quote its password."""
+"""Reading a database URL so that no error can quote its password."""
 
 import re
 from typing import Any
@@ -6,16 +6,20 @@ from typing import Any
 
 def without_password(text: str) -> str:
     """For text that may quote a database URL or a connection string."""
-    return re.sub(r"(postgres(?:ql)?:/+[^\s:@]*:|password=)\S+", r"\1...", text)
+    return re.sub(r"((?:postgres(?:ql)?|mysql|mariadb)(?:\+\w+)?:/+[^\s:@]*:|password=)\S+", r"\1...", text)
+
+
+def check_password_is_quoted(url: str) -> None:
+    """A driver would take the rest of such a password for the host or port, and name that when it fails."""
+    if re.match(r"[\w+]+://[^/@]*[/@][^?]*@", url):
+        raise ValueError("write any @ or / in the database URL's password as %40 or %2F")
 
 
 def connection_options(url: str) -> dict[str, Any]:
     """Raises ValueError, with a text that is safe to show."""
     from psycopg import Error, conninfo  # an optional extra, and slow to import
 
-    # libpq would take the rest of such a password for the host or port, and name that when it fails.
-    if re.match(r"\w+://[^/@]*[/@][^?]*@", url):
-        raise ValueError("write any @ or / in the database URL's password as %40 or %2F")
+    check_password_is_quoted(url)
     try:
         options = conninfo.conninfo_to_dict(url)
     except (Error, UnicodeError):

@@ -3,10 +3,34 @@
 To add rows, write a module with a `ROWS` list and name it here.
 """
 
-from bench.rows import backlog, commands, filters, idle, journal, limits, postgres, soak, streams, transfers
+from bench.rows import (
+    backlog,
+    commands,
+    databases,
+    filters,
+    idle,
+    journal,
+    limits,
+    postgres,
+    soak,
+    streams,
+    transfers,
+)
 
 ROWS = [
     row
-    for module in (streams, transfers, limits, filters, backlog, journal, idle, postgres, commands, soak)
+    for module in (
+        streams,
+        transfers,
+        databases,
+        limits,
+        filters,
+        backlog,
+        journal,
+        idle,
+        postgres,
+        commands,
+        soak,
+    )
     for row in module.ROWS
 ]

@@ -67,6 +67,15 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
+def chain(error: BaseException | None) -> list[BaseException]:
+    """The exception, and those that led to it."""
+    found: list[BaseException] = []
+    while error and error not in found:
+        found.append(error)
+        error = error.__cause__ or error.__context__
+    return found
+
+
 def is_timeout(error: BaseException) -> bool:
     """COMM_FAILURE with minor code c1, c5 or 01, in either of Interstage's forms."""
     return isinstance(error, CORBA.COMM_FAILURE) and cause(error) in TIMEOUTS

@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL, as a participant in two-phase commit. All of the library's SQL is here."""
+"""One connection to PostgreSQL, as a participant in two-phase commit."""
 
 import hashlib
 import threading
@@ -10,21 +10,29 @@ from typing import Any
 import psycopg
 from psycopg import pq, sql
 
+from eventservice.client.dialects import (
+    ENDED_BY_HANDLER,
+    POSTGRES_OUTAGES,
+    POSTGRES_OVERRUNS,
+    POSTGRES_SYNCHRONOUS,
+    is_cancelled_standby_wait,
+)
 from eventservice.client.errors import (
     BranchUnavailable,
     DatabaseAway,
     DatabaseUnusable,
     RollbackOnly,
+    chain,
     one_line,
 )
 from eventservice.client.link import refuse_if_forked
+from eventservice.client.recovery import Probe
 from eventservice.client.retry import RetryPolicy
 from eventservice.database_url import connection_options
 
 Connection = psycopg.Connection[Any]
 
 BUSY_SECONDS = 0.01
-PROBE_SECONDS = 0.25
 STANDBY_SECONDS = 2  # how long recovery waits for a synchronous standby
 
 # Unless the URL says otherwise, notice within half a minute that the server has vanished.
@@ -36,25 +44,13 @@ _CONNECTION_DEFAULTS = {
 }
 _UNDECODABLE = {b"SQL_ASCII", b"EUC_TW"}  # client encodings in which psycopg cannot give text as str
 
-# SQLSTATE prefixes of errors that pass: a lost connection, a serialization failure, a deadlock, a lock
-# timeout, a full disk or other shortage, too many connections, a shutdown, an I/O error.
-_OUTAGES = ("080", "40001", "40P01", "55P03", "53000", "53100", "53300", "57P", "580")
-# These end the connection, but it was the handler that overran a limit on its transaction's time.
-_OVERRUNS = {"25P03", "25P04"}
-
 # Setting this inside a transaction has no effect. But the server reports each change of it, so its return
 # to "off" shows that the handler has ended the transaction.
 _MARKER = "default_transaction_read_only"
 
-# Make this transaction wait for the synchronous standby, and report a wait that is cancelled.
-_SYNCHRONOUS = """
-    set_config('client_min_messages', 'warning', true),
-    set_config('synchronous_commit', case current_setting('synchronous_commit')
-        when 'remote_apply' then 'remote_apply' else 'on' end, true)
-"""
 # A commit waits for the standby only if it has written something. This writes to the WAL alone.
 _BARRIER = f"""
-    select {_SYNCHRONOUS}, pg_logical_emit_message(true, 'eventservice', '')
+    select {POSTGRES_SYNCHRONOUS}, pg_logical_emit_message(true, 'eventservice', '')
     where current_setting('synchronous_standby_names') <> ''
 """
 _PREPARED = """
@@ -110,7 +106,7 @@ class Database:
         self._role = ""
         self._branch: tuple[str, str] | None = None  # the id and owner of what `prepare` left
         self._wait_cancelled = False
-        self._probe: threading.Thread | None = None
+        self._probe = Probe(self._is_at_work)
 
     # ---- Connecting ----
 
@@ -123,8 +119,8 @@ class Database:
         self._options["client_encoding"] = "UTF8"
         return self.open(**overrides)
 
-    def check(self, retry: RetryPolicy) -> None:
-        """Wait for the server, and make sure that it can prepare."""
+    def can_prepare(self, retry: RetryPolicy) -> bool:
+        """Waits for the server, and raises DatabaseAway if `retry` gives up."""
         conninfo = psycopg.conninfo.make_conninfo(**self._options).encode()
         while True:
             was_up = pq.PGconn.ping(conninfo) == pq.Ping.OK
@@ -136,12 +132,8 @@ class Database:
                 if was_up and pq.PGconn.ping(conninfo) == pq.Ping.OK:
                     raise DatabaseUnusable(one_line(error)) from None
                 if not retry.pause(error):
-                    return
-        if not int(slots):
-            raise DatabaseUnusable(
-                "the database cannot prepare transactions; set max_prepared_transactions = 100 "
-                "in postgresql.conf, and restart PostgreSQL"
-            )
+                    raise DatabaseAway(one_line(error)) from None
+        return bool(int(slots))
 
     @property
     def connected(self) -> bool:
@@ -212,13 +204,11 @@ class Database:
             connection.info.transaction_status != pq.TransactionStatus.INTRANS
             or connection.info.parameter_status(_MARKER) == "off"
         ):
-            raise RollbackOnly(
-                "the handler swallowed an SQL error, or ended the database's transaction itself"
-            )
+            raise RollbackOnly(ENDED_BY_HANDLER)
         self._wait_cancelled = False
         try:
             # Not tpc_prepare, which would take a second round trip.
-            statement = f"select current_user, {_SYNCHRONOUS}; prepare transaction {{}}"
+            statement = f"select current_user, {POSTGRES_SYNCHRONOUS}; prepare transaction {{}}"
             self._branch = branch_id, _rows(connection, statement, branch_id)[0][0]
         except psycopg.errors.OutOfMemory as error:  # all of max_prepared_transactions are in use
             raise DatabaseAway(one_line(error)) from None
@@ -254,8 +244,7 @@ class Database:
         self.connection.autocommit = True
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
-        # A cancelled wait for the synchronous standby is reported as success, with only this warning.
-        self._wait_cancelled |= notice.source_function == "SyncRepWaitForLSN"
+        self._wait_cancelled |= is_cancelled_standby_wait(notice)
 
     # ---- Telling an outage from a bad event ----
 
@@ -266,17 +255,13 @@ class Database:
 
     def is_outage(self, error: BaseException | None) -> bool:
         """Whether the database, and not the event, is behind this exception or one that led to it."""
-        chain: list[BaseException] = []
-        while error and error not in chain:
-            chain.append(error)
-            error = error.__cause__ or error.__context__
-        states = {each.sqlstate or "" for each in chain if isinstance(each, psycopg.Error)}
-        if states & _OVERRUNS:
+        states = {each.sqlstate or "" for each in chain(error) if isinstance(each, psycopg.Error)}
+        if states.intersection(POSTGRES_OVERRUNS):
             return False
         if "25006" in states and self.connected and self.connection.info.parameter_status(_MARKER) != "off":
             self.close()  # the database is read-only, and only a new connection will see that change
             return True
-        return self.broken or any(state.startswith(_OUTAGES) for state in states)
+        return self.broken or any(state.startswith(POSTGRES_OUTAGES) for state in states)
 
     def hangs(self) -> bool:
         """For another thread: whether the worker waits for a server that is not at work on its statement."""
@@ -285,17 +270,12 @@ class Database:
             return True
         if connection.info.transaction_status != pq.TransactionStatus.ACTIVE:
             return False
-        at_work = threading.Event()
+        return not self._probe.succeeds()
 
-        def probe() -> None:
-            with suppress(psycopg.Error), self.open() as other:
-                if not _rows(other, _STALLED, self._backend):
-                    at_work.set()
-
-        if not (self._probe and self._probe.is_alive()):  # it can hang too
-            self._probe = threading.Thread(target=probe, name="eventservice probe", daemon=True)
-            self._probe.start()
-        return not at_work.wait(PROBE_SECONDS)
+    def _is_at_work(self) -> bool:
+        with suppress(psycopg.Error), self.open() as other:
+            return not _rows(other, _STALLED, self._backend)
+        return False
 
     # ---- Recovery ----
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+from eventservice.client.databases import DatabaseArgument, Databases
 from eventservice.client.errors import check_constraint, check_handler
 from eventservice.client.link import Link
 from eventservice.client.outgoing import Keyed, OrderKey, Outgoing, outgoing
@@ -14,7 +15,6 @@ from eventservice.client.proxies import Consumer, Supplier
 from eventservice.client.retry import RetryPolicy
 from eventservice.client.session import Sender, SourceOptions
 from eventservice.client.transaction import Handler
-from eventservice.client.two_phase import database_at
 from eventservice.client.worker import Counts, Worker
 from eventservice.times import parse_time
 
@@ -111,7 +111,7 @@ class Service:
         handler: Handler,
         name: str | None = None,
         batch: int = 1,
-        database: str | Sequence[str] | None = None,
+        database: DatabaseArgument | Sequence[str] | None = None,
         until_idle: float | None = None,
         *,
         limit: int | None = None,
@@ -129,19 +129,18 @@ class Service:
         On MultiCast, workers that give one `subscription` compete for its events, and a new subscription
         starts in history at `since`. `where` is a constraint in the filter language.
         """
-        urls = [database] if isinstance(database, str) else list(database or ())
+        databases = Databases(database)
         check_handler(handler)
         check_name(name)
         check_name(subscription)
         check_constraint(where)
         options = SourceOptions(subscription or "", where or "", _since_ms(since))
-        if urls and name is None:
+        if databases and name is None:
             raise ValueError("a worker with a database needs name=, by which its work is recovered")
         if not (isinstance(batch, int) and 1 <= batch <= MAX_BATCH):
             raise ValueError(f"batch must be from 1 to {MAX_BATCH}, not {batch!r}")
         if min(until_idle or 0, limit or 0) < 0:
             raise ValueError("until_idle and limit cannot be negative")
-        databases = [database_at(url) for url in urls]
         retry = RetryPolicy(stop=stop, who=f"the worker on {channel!r}")
         with retry.stopping_on_signals():
             worker = Worker(self.link, channel, handler, batch, limit, until_idle, retry)

@@ -110,6 +110,15 @@ class Session:
                 raise
         return len(events) - (reply[2] if reply else 0)
 
+    def prepare(self, work: Any, xid: str) -> None:
+        """Raises as `commit` does."""
+        self._commit("prepare", work, xid)
+
+    def rollback_prepared(self, xid: str, reason: str) -> None:
+        """The delivery counts as failed."""
+        arguments = self.store_id, xid, True, errors.as_reason(reason)
+        self.retry.call(self.link.service.call, "rollback_prepared", *arguments)
+
     def rollback(self, reason: str | None = None) -> None:
         """With a reason, the delivery counts as failed."""
         text = errors.as_reason(reason or "")

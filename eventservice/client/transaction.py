@@ -4,21 +4,18 @@ import secrets
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from eventservice import wire
 from eventservice.client import errors
+from eventservice.client.databases import Participant
 from eventservice.client.events import Event
 from eventservice.client.link import Link, refuse_if_forked
 from eventservice.client.outgoing import OrderKey, Outgoing, milliseconds, outgoing
 from eventservice.client.retry import RetryPolicy
 from eventservice.client.session import Received, Sender, Session
-from eventservice.client.two_phase import TwoPhaseCommit
 from eventservice.errors import Cause
 from eventservice.stubs import ES
-
-if TYPE_CHECKING:
-    from eventservice.client.postgres import Connection
 
 # A checkpoint also has to say how many keys were generated before it, if any were.
 _KEYS_MADE = "eventservice.keys_made"
@@ -52,7 +49,7 @@ class StopWorker(BaseException):
 class Batch:
     """The work that a session has not yet committed. It is used again for each batch."""
 
-    def __init__(self, session: Session, participant: TwoPhaseCommit, source: Any, size: int) -> None:
+    def __init__(self, session: Session, participant: Participant, source: Any, size: int) -> None:
         self.session = session
         self.participant = participant
         self.source = source  # ES::ChannelInfo
@@ -96,7 +93,7 @@ class Batch:
     def _undo(self, tx: "Transaction", waiting: deque[Received]) -> None:
         """Drop what the handler did for one event."""
         del self.sent[tx._starts[0] :], self.sent_elsewhere[tx._starts[1] :]
-        if not self.participant.databases:
+        if not self.participant.has_databases:
             return
         # Its rows cannot be told from those of the events before it, so these are handled again.
         self.participant.rollback()
@@ -164,6 +161,7 @@ class Transaction:
         self._starts = len(batch.sent), len(batch.sent_elsewhere)  # where this event's sends begin
         self._outcome: str | int | None = None  # a reason to reject, or milliseconds to put it off
         self._lost: Exception | None = None  # why the event is no longer held
+        self._rejected_over: BaseException | None = None  # what the handler was handling then
         self._returned = False
         self._keys_made = 0
         if received.checkpoint._v is not None:
@@ -194,15 +192,15 @@ class Transaction:
         batch.sent_elsewhere.append((service, event))
 
     @property
-    def database(self) -> "Connection":
+    def database(self) -> Any:
         """The first, or only, database's connection. What is done on it commits with the event."""
         return self.databases[0]
 
     @property
-    def databases(self) -> list["Connection"]:
+    def databases(self) -> list[Any]:
         if connections := self._batch.participant.connections:
             return connections
-        raise ValueError("this worker has no database; pass database=URL to process()")
+        raise ValueError("this worker has no database; pass database= to process()")
 
     @property
     def stopping(self) -> bool:
@@ -225,7 +223,7 @@ class Transaction:
         """Make the event a dead letter. What the handler sent or wrote for it is dropped."""
         self._check_open()
         self._outcome = errors.as_reason(str(reason))
-        self._excuse_outage(sys.exception())
+        self._rejected_over = sys.exception()
 
     def retry(self, *, after: float) -> None:
         """Offer the event again in `after` seconds, uncounted. What the handler sent or wrote is dropped."""
@@ -247,11 +245,9 @@ class Transaction:
             self._returned = True
         if self._lost:
             raise self._lost
-
-    def _excuse_outage(self, error: BaseException | None) -> None:
-        """A handler that rejects on any database error must not make dead letters during an outage."""
-        if self._batch.participant.is_outage(error):
-            self._lost = errors.DatabaseAway(errors.one_line(error) if error else "the connection was lost")
+        # A handler that rejects on any database error must not make dead letters during an outage.
+        if isinstance(self._outcome, str) and self._batch.participant.is_outage(cause := self._rejected_over):
+            raise errors.DatabaseAway(errors.one_line(cause) if cause else "the connection was lost")
 
     def _check_open(self) -> None:
         refuse_if_forked()

@@ -9,11 +9,17 @@ import re
 import threading
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eventservice.client import errors
-from eventservice.client.link import CLOSE_SECONDS, Link
+from eventservice.client.link import CLOSE_SECONDS
+from eventservice.client.recovery import (
+    RECOVERY_SECONDS,
+    Decision,
+    RecoveryCoordinator,
+    RemoteCoordinator,
+    Report,
+)
 from eventservice.client.retry import log
 from eventservice.client.session import NotCommitted, Received, Session
 from eventservice.stubs import ES
@@ -21,11 +27,7 @@ from eventservice.stubs import ES
 if TYPE_CHECKING:
     from eventservice.client.postgres import Connection, Database
 
-RECOVERY_SECONDS = 1  # between a worker's rounds of recovery
-
 _ID = re.compile(r"es\.([^.]+)\.(\d{1,19})\.(\d{1,19})\.(\d{1,2})(?:\.(.+)|~([\w=-]+))", re.ASCII)
-
-Decision = tuple[str, int, int, str]  # ES::Branch: session name, epoch, commit number, database name
 
 
 def database_at(url: str) -> "Database":
@@ -66,48 +68,10 @@ class Branch(NamedTuple):
         return self.session_name, self.epoch, self.number, database.name
 
 
-class RecoveryCoordinator(Protocol):
-    """The service, over the network or through its state folder."""
-
-    def unfinished(self) -> list[Decision]: ...
-
-    def resolve(self, branch: Decision) -> bool | None:
-        """Whether to commit. None if the service cannot say."""
-
-    def finish(self, branches: list[Decision]) -> None: ...
-
-
-class RemoteCoordinator:
-    def __init__(self, link: Link, store_id: str) -> None:
-        self._service = link.service
-        self._store_id = store_id
-
-    def unfinished(self) -> list[Decision]:
-        branches = self._service.call("unfinished", self._store_id)
-        return [(b.session_name, b.epoch, b.number, b.database) for b in branches]
-
-    def resolve(self, branch: Decision) -> bool | None:
-        outcome = self._service.call("resolve", self._store_id, ES.Branch(*branch))
-        return None if outcome is ES.UNDECIDED else outcome is ES.COMMITTED
-
-    def finish(self, branches: list[Decision]) -> None:
-        self._service.call("finish", self._store_id, [ES.Branch(*branch) for branch in branches])
-
-
-@dataclass
-class Report:
-    """Branch ids, by what recovery did with them."""
-
-    committed: list[str] = field(default_factory=list)
-    rolled_back: list[str] = field(default_factory=list)
-    undecided: list[str] = field(default_factory=list)
-    other_store: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
-
-
-def resolve_branches(database: "Database", coordinator: RecoveryCoordinator, store_id: str) -> Report:
+def resolve_branches(
+    database: "Database", coordinator: RecoveryCoordinator, store_id: str, report: Report
+) -> None:
     """Commit or roll back the store's prepared branches, as the service decided."""
-    report = Report()
     for branch_id, owner in database.prepared().items():
         if not (branch := Branch.parse(branch_id)):
             continue
@@ -121,7 +85,6 @@ def resolve_branches(database: "Database", coordinator: RecoveryCoordinator, sto
                     (report.committed if commit else report.rolled_back).append(branch_id)
             except errors.BranchUnavailable as error:
                 report.failed[branch_id] = str(error)
-    return report
 
 
 def forget_decisions(
@@ -148,8 +111,9 @@ class TwoPhaseCommit:
 
     def __init__(self, session: Session, databases: Sequence["Database"]) -> None:
         self.databases = databases
+        self.has_databases = bool(databases)
         self._session = session
-        self._coordinator = RemoteCoordinator(session.link, session.store_id)
+        self._coordinator = RemoteCoordinator(session.link.service, session.store_id)
         self._branch_ids: list[str] = []  # of the open transaction
         self._prepared_as = 0  # the last commit number under which a branch may have been prepared
         self._finished: list[Any] = []  # the last commit's branches, to report with the next
@@ -228,6 +192,13 @@ class TwoPhaseCommit:
     def is_outage(self, error: BaseException | None) -> bool:
         return isinstance(error, errors.DatabaseAway) or any(each.is_outage(error) for each in self.databases)
 
+    @property
+    def broken(self) -> bool:
+        return any(database.broken for database in self.databases)
+
+    def hangs(self) -> bool:
+        return any(database.hangs() for database in self.databases)
+
     def disconnect(self) -> None:
         self._branch_ids = []
         for database in self.databases:
@@ -248,7 +219,7 @@ class TwoPhaseCommit:
         session = self._session
         if not database.end_fenced(self._worker_id, session.epoch):
             self._warn(f"a fenced worker may hold locks in {database.name}; only its own role can end it")
-        report = resolve_branches(database, self._coordinator, session.store_id)
+        resolve_branches(database, self._coordinator, session.store_id, report := Report())
         if report.committed or report.rolled_back:
             log.info("recovered in %s: %r", database.name, report)
         for branch_id, why in report.failed.items():

@@ -3,22 +3,18 @@
 import math
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from omniORB import CORBA
 
 from eventservice.client import errors
+from eventservice.client.databases import Databases, Participant
 from eventservice.client.link import CLOSE_SECONDS, Link, is_forked
 from eventservice.client.retry import RetryPolicy, log
 from eventservice.client.session import MAX_WAIT, NotCommitted, Received, Session, SourceOptions
 from eventservice.client.transaction import Batch, Handler, HandlerFailed
-from eventservice.client.two_phase import TwoPhaseCommit
 from eventservice.errors import Cause, Fenced, NoSuchChannel
-
-if TYPE_CHECKING:
-    from eventservice.client.postgres import Database
 
 HEARTBEAT_SECONDS = 0.25
 PROBES_PER_TRANSACTION = 4  # of the databases, in each -ltrntime
@@ -35,13 +31,11 @@ class Counts(NamedTuple):
 class Heartbeat(threading.Thread):
     """During a batch, shows that the worker lives, and keeps a hung database from using up -ltrntime."""
 
-    def __init__(
-        self, session: Session, databases: Sequence["Database"], ltrntime: int, keep_alive: bool
-    ) -> None:
+    def __init__(self, session: Session, participant: Participant, ltrntime: int, keep_alive: bool) -> None:
         super().__init__(name="eventservice heartbeat", daemon=True)
         self.busy_since: float | None = None
         self._session = session
-        self._databases = databases
+        self._participant = participant
         self._probe_interval = ltrntime / PROBES_PER_TRANSACTION
         self._keep_alive = keep_alive
         self._closing = threading.Event()
@@ -56,7 +50,7 @@ class Heartbeat(threading.Thread):
             extend = self._keep_alive
             if not extend and now - max(since, probed_at) >= self._probe_interval:
                 probed_at = now
-                extend = any(database.hangs() for database in self._databases)
+                extend = self._participant.hangs()
             with suppress(CORBA.SystemException, Fenced):  # the worker's next call raises the same
                 self._session.remote.call("keep_alive" if extend else "ping")
 
@@ -87,22 +81,22 @@ class Worker:
         self._processed = self._dead = 0
         self._disconnects: tuple[int, list[float]] = (0, [])  # an event's id, and when its connection broke
 
-    def run(
-        self, name: str, options: SourceOptions, databases: Sequence["Database"], keep_alive: bool
-    ) -> Counts:
+    def run(self, name: str, options: SourceOptions, databases: Databases, keep_alive: bool) -> Counts:
         cleanup = ExitStack()
         try:
-            for database in databases:
-                database.check(self._retry)
+            databases.check(self._retry)
             if self._open(name, options):
-                self._participant = TwoPhaseCommit(self._session, databases)
+                self._participant = databases.join(self._session)
                 self._batch = Batch(self._session, self._participant, self._source, self._batch_size)
                 self._heartbeat = Heartbeat(
-                    self._session, databases, self._source.transaction_time, keep_alive
+                    self._session, self._participant, self._source.transaction_time, keep_alive
                 )
                 for each in (self._participant, self._session, self._heartbeat):
                     cleanup.callback(each.close)
                 self._loop()
+        except errors.DatabaseAway:
+            if not self._retry.stopping:
+                raise
         except CORBA.SystemException as error:
             if not (self._retry.stopping and errors.is_retryable(error)):
                 raise
@@ -193,12 +187,18 @@ class Worker:
         if isinstance(failure, HandlerFailed) and isinstance(failure.__cause__, Exception):
             error = failure.__cause__
             # An outage that a handler reports is another server's: after one of ours, no event is held.
-            retryable = errors.is_temporary_refusal(error) or self._is_database_outage(failure, error)
+            retryable = errors.is_temporary_refusal(error) or self._is_database_outage(
+                failure.event_id, error
+            )
+            failed = not retryable
+        elif isinstance(error, errors.RollbackOnly):
+            first = self._batch.confirmed[0].id if self._batch.confirmed else 0
+            retryable = self._is_database_outage(first, error)
             failed = not retryable
         else:
             self._disconnects = (0, [])
             retryable = errors.is_retryable(error) or self._participant.is_outage(error)
-            failed = not retryable and (isinstance(error, errors.RollbackOnly) or errors.is_bad_event(error))
+            failed = not retryable and errors.is_bad_event(error)
         timed_out = errors.cause(error) is Cause.TRANSACTION_TIMEOUT
         if not (retryable or failed or timed_out):
             raise error
@@ -213,13 +213,13 @@ class Worker:
         if retryable:
             self._retry.pause(error)
 
-    def _is_database_outage(self, failure: HandlerFailed, error: Exception) -> bool:
+    def _is_database_outage(self, event_id: int, error: Exception) -> bool:
         if not self._participant.is_outage(error):
             return False
-        if not any(database.broken for database in self._participant.databases):
+        if not self._participant.broken:
             return True
-        if self._disconnects[0] != failure.event_id:
-            self._disconnects = (failure.event_id, [])
+        if self._disconnects[0] != event_id:
+            self._disconnects = (event_id, [])
         times = self._disconnects[1]
         times.append(time.monotonic())
         return len(times) < MAX_DISCONNECTS or times[-1] - times[0] < MAX_DISCONNECT_SECONDS

@@ -134,7 +134,9 @@ class PreparedTransactions:
                 channel.release(events)
         held = [delivery for _, deliveries in prepared.held for delivery in deliveries]
         if prepared.consumer:
-            prepared.consumer.requeue(sorted(held, key=lambda each: each.key), prepared.failure)
+            died = prepared.consumer.requeue(sorted(held, key=lambda each: each.key), prepared.failure)
+            if died and (session := self._sessions.by_token.get(prepared.by.token)):
+                session.transaction.made_dead_letter = True
         elif held:
             prepared.held[0][0].requeue(held)
 

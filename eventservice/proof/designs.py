@@ -19,9 +19,9 @@ from omniORB import CORBA
 from eventservice.client import Event, Keyed, Transaction, connect, errors
 from eventservice.client.retry import RetryPolicy
 from eventservice.client.session import NotCommitted, Session
-from eventservice.client.two_phase import database_at
 from eventservice.proof.plan import Mode
 from eventservice.proof.processes import TIMEOUT_SECONDS
+from eventservice.proof.table import connector_for, execute, literals
 from eventservice.proof.tally import invoice, number_in
 
 GROUP = "proof"
@@ -39,6 +39,7 @@ class Job(NamedTuple):
     name: str  # of the session
     table: str
     database: str | None
+    two_phase: bool
     checkpoint_file: str
     flaky: bool  # whether the handler fails now and then
 
@@ -60,11 +61,14 @@ def one_commit(job: Job, until_idle: bool) -> None:
         text = bill(job, event.data)
         tx.push(INVOICES, text)
         if job.database:
-            tx.database.execute(f"insert into {job.table} values (%s)", [text])
+            execute(tx.database, f"insert into {job.table} values {literals([text])}")
 
     with connect(job.address, patience=TIMEOUT_SECONDS) as service:
         idle = WAIT_MS / 1000 if until_idle else None
-        service.process(ORDERS, handle, job.name, job.batch, job.database, idle)
+        database = (
+            connector_for(job.database, job.table) if job.database and not job.two_phase else job.database
+        )
+        service.process(ORDERS, handle, job.name, job.batch, database, idle)
 
 
 class SeparateCommits:
@@ -76,7 +80,7 @@ class SeparateCommits:
         signal.signal(signal.SIGTERM, self._leave)
         self._service = connect(job.address, patience=TIMEOUT_SECONDS)
         self._session = Session(self._service.link, job.name, ORDERS, RetryPolicy(TIMEOUT_SECONDS))
-        self._database = database_at(job.database).open() if job.database else None
+        self._database = connector_for(job.database, job.table).connect() if job.database else None
         self._checkpoint = Path(job.checkpoint_file)
 
     def ack_on_receipt(self, events: list[Event]) -> None:
@@ -116,8 +120,7 @@ class SeparateCommits:
 
     def _resume(self, invoices: list[str]) -> None:
         """Design 3 repeats the send that follows its checkpoint, and that duplicates nothing."""
-        if self._database:
-            self._database.execute(f"delete from {self._job.table} where invoice = any(%s)", [invoices])
+        self._write(f"delete from {self._job.table} where invoice in ({literals(invoices)})")
         self._send(invoices, keyed=True)
 
     def _confirm(self, events: list[Event]) -> None:
@@ -127,8 +130,12 @@ class SeparateCommits:
 
     def _send(self, invoices: list[str], *, keyed: bool = False) -> None:
         self._service.push_many(INVOICES, [Keyed(text, text) if keyed else text for text in invoices])
+        self._write(f"insert into {self._job.table} values {literals(invoices)}")
+
+    def _write(self, statement: str) -> None:
         if self._database:
-            self._database.execute(f"insert into {self._job.table} select unnest(%s::text[])", [invoices])
+            self._database.sql.run(statement)
+            self._database.commit()
 
     def _leave(self, *_: object) -> None:
         self._leaving = True

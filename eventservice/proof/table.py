@@ -1,68 +1,103 @@
 """A scratch table in the user's database. It has no unique key, so that a duplicate shows."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from eventservice.client.errors import DatabaseUnusable, one_line
+from eventservice.client import databases
+from eventservice.client.connector import Connection, Connector, describe
+from eventservice.client.dialects import is_driver_error
+from eventservice.client.errors import DatabaseAway, DatabaseUnusable
 from eventservice.client.retry import RetryPolicy
-from eventservice.client.two_phase import Branch, database_at
+from eventservice.client.two_phase import Branch
 from eventservice.errors import CommandError
 from eventservice.proof.processes import Scratch, wait_for
 
 
+def connector_for(url: str, table: str) -> Connector:
+    """With a commit table of the run's own, so that it can be dropped."""
+    connector, _ = databases.reach(url)
+    connector.table = f"{table}_commits"
+    return connector
+
+
+def execute(handle: Any, statement: str) -> None:
+    """On a SQLAlchemy Connection or a psycopg one."""
+    getattr(handle, "exec_driver_sql", handle.execute)(statement)
+
+
+def literals(invoices: Sequence[str]) -> str:
+    """Drivers mark parameters in different ways. Only the trial's own text comes here."""
+    return ", ".join("('{}')".format(invoice.replace("'", "''")) for invoice in invoices)
+
+
 class Table:
-    """Its name is also the worker's, which tells this run's prepared transactions from anyone else's."""
+    """The workers' names start with its name, which tells this run's prepared transactions from others."""
 
     def __init__(self, url: str, scratch: Scratch) -> None:
         self.url = url
         self.name = f"esprove_{secrets.token_hex(6)}"
         try:
-            self._database = database_at(url)
-            self._database.check(RetryPolicy(0))
-        except DatabaseUnusable as error:
+            self._connector = connector_for(url, self.name)
+            _, postgres = databases.reach(url)
+            self.two_phase = bool(postgres and postgres.can_prepare(RetryPolicy(0)))
+        except (DatabaseUnusable, DatabaseAway) as error:
             raise CommandError(str(error)) from None
         with self._connection("cannot make a scratch table") as connection:
             # Before it is made, so that Ctrl-C at this very moment leaves none.
             scratch.cleanup.callback(wait_for, self._drop, f"a lock to drop the table {self.name}")
-            connection.execute(f"create table {self.name} (invoice text not null)")
+            sql = connection.sql
+            sql.run(f"create table {self.name} (invoice varchar(200) not null){sql.table_options}")
+            connection.commit()
 
     def rows(self) -> Iterator[str]:
-        with self._connection("cannot count the rows") as connection:
-            for (invoice,) in connection.cursor().stream(f"select invoice from {self.name}"):
+        with (
+            self._connection("cannot count the rows") as connection,
+            closing(connection.sql.connection.cursor()) as cursor,
+        ):
+            cursor.execute(f"select invoice from {self.name}")
+            for (invoice,) in cursor:
                 yield invoice
 
     def prepared(self) -> list[str]:
         with self._connection("cannot list prepared transactions") as connection:
             return self._branches(connection)
 
-    def _branches(self, connection: Any) -> list[str]:
-        ids = [gid for (gid,) in connection.execute("select gid from pg_prepared_xacts")]
+    def _branches(self, connection: Connection) -> list[str]:
+        rows = connection.sql.rows("select gid from pg_prepared_xacts") if self.two_phase else []
+        connection.rollback()
         return [
-            gid for gid in ids if (branch := Branch.parse(gid)) and branch.session_name.startswith(self.name)
+            gid for (gid,) in rows if (ours := Branch.parse(gid)) and ours.session_name.startswith(self.name)
         ]
 
     def _drop(self) -> bool:
         """False while a killed worker's connection is still at work, and may yet prepare."""
-        from psycopg import errors
-
-        busy = errors.LockNotAvailable, errors.UndefinedObject, errors.ObjectNotInPrerequisiteState
         trouble = f"drop the table {self.name} yourself, after any prepared transaction of that name"
-        with self._connection(trouble) as connection, suppress(*busy):
-            for branch in self._branches(connection):
-                connection.tpc_rollback(branch)
-            connection.execute("set lock_timeout = 500")
-            connection.execute(f"drop table if exists {self.name}")
+        with self._connection(trouble) as connection, suppress(*self._busy_errors()):
+            if self.two_phase:
+                for branch in self._branches(connection):
+                    connection.handle.tpc_rollback(branch)
+                connection.sql.run("set lock_timeout = 500")
+            for table in (self.name, self._connector.table):
+                connection.sql.run(f"drop table if exists {table}")
+            connection.commit()
             return True
         return False
 
-    @contextmanager
-    def _connection(self, trouble: str) -> Iterator[Any]:
-        import psycopg
+    def _busy_errors(self) -> tuple[type[Exception], ...]:
+        if not self.two_phase:
+            return ()
+        from psycopg import errors
 
+        return errors.LockNotAvailable, errors.UndefinedObject, errors.ObjectNotInPrerequisiteState
+
+    @contextmanager
+    def _connection(self, trouble: str) -> Iterator[Connection]:
         try:
-            with self._database.open() as connection:
+            with closing(self._connector.connect()) as connection:
                 yield connection
-        except psycopg.Error as error:
-            raise CommandError(f"{trouble}: {one_line(error)}") from None
+        except Exception as error:
+            if isinstance(error, DatabaseAway | DatabaseUnusable) or is_driver_error(error):
+                raise CommandError(f"{trouble}: {describe(error)}") from None
+            raise

@@ -40,7 +40,7 @@ class Result:
     dead: int
     channel: Tally
     table: Tally | None
-    prepared: int  # prepared transactions left in the database
+    prepared: int  # prepared transactions left in the database or the service
     injections: Counter[str]  # by the name of the fault
     batch: int
     out_of_order: int | None = None  # None if order was not tried
@@ -201,11 +201,13 @@ class Trial:
         if ordering:  # no passing failure is to make a dead letter, or a long wait
             settings = "-redeliver", "1000", "-backoff", "0.01", "-backoffmax", "0.05"
             system.command("essetcnfchnl", "-g", designs.GROUP, "-c", "orders", "-s", *settings)
-        name, url = (table.name, table.url) if table else ("esprove", None)
+        name, url, two_phase = (table.name, table.url, table.two_phase) if table else ("esprove", None, False)
         names = [f"{name}-{number}" for number in range(POOL_SIZE)] if ordering else [name]
         checkpoint = str(self._scratch.folder / "checkpoint")
         jobs = [
-            designs.Job(system.address, self._mode, batch, each, name, url, checkpoint, bool(ordering))
+            designs.Job(
+                system.address, self._mode, batch, each, name, url, two_phase, checkpoint, bool(ordering)
+            )
             for each in names
         ]
         self._worker = Workers(jobs, self._scratch)
@@ -250,7 +252,8 @@ class Trial:
             rows = InvoiceCounter(sent)
             for row in self._table.rows():
                 rows.add(row)
-            table, prepared = rows.tally(dead), len(self._table.prepared())
+            in_service = json.loads(self._system.command("estran", "list", "--json"))["prepared"]
+            table, prepared = rows.tally(dead), len(self._table.prepared()) + len(in_service)
         out_of_order = ordered.out_of_order if self._ordering else None
         return Result(
             sent, dead, invoices.tally(dead), table, prepared, self._injections, batch, out_of_order

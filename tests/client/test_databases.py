@@ -13,7 +13,7 @@ import pytest
 from omniORB import CORBA
 
 from eventservice.client import DatabaseUnusable, Fenced, connect
-from eventservice.client.link import Remote
+from eventservice.client.session import Session
 from eventservice.client.two_phase import Branch
 from tests.harness import Service, freeze, wait_until
 from tests.postgres import PASSWORD, Postgres, prepared, query
@@ -203,20 +203,29 @@ def test_a_fenced_worker_that_hears_of_it_leaves_nothing_prepared(client, url, b
     assert billed() == []
 
 
-def test_a_named_worker_whose_session_is_gone_rolls_back_and_opens_another(client, url, billed, monkeypatch):
+@pytest.mark.parametrize("successor", [False, True], ids=["alone", "with a successor"])
+def test_a_worker_whose_session_was_removed_opens_another_unless_its_name_is_taken(
+    service, client, relay, relayed, url, billed, background, monkeypatch, successor
+):
+    service.set(keytime=1)
+    handles, open_session = [], Session.open
+    monkeypatch.setattr(
+        Session, "open", lambda self: (open_session(self), handles.append(self.remote.reference))
+    )
+    silence = relay.hold("receive_detailed", reply=False)
+    work = background(relayed.process, "g/in", bill, "w", 1, url, limit=2)
+    silence.wait()
+    handles[0].close()  # as when the service takes its holder to have crashed
+    wait_until(handles[0]._non_existent)
+    service.set(keytime=3600)
+    if successor:
+        client.link.service.call("open_session", "w", "")
     client.push_many("g/in", [1, 2])
-    gone, real_call = [], Remote.call
-
-    def call(remote, operation, *arguments):
-        if operation == "commit_placed" and not gone:
-            gone.append(remote)
-        if remote in gone:
-            raise CORBA.OBJECT_NOT_EXIST(0, CORBA.COMPLETED_NO)
-        return real_call(remote, operation, *arguments)
-
-    monkeypatch.setattr(Remote, "call", call)
-    assert client.process("g/in", bill, name="w", database=url, until_idle=0) == (2, 0)
-    assert (len(gone), billed()) == (1, [1, 2])
+    silence.release()
+    if successor:
+        assert (type(work.exception(60)), billed()) == (Fenced, [])
+    else:
+        assert (work.result(60), billed()) == ((2, 0), [1, 2])
 
 
 def test_a_commit_that_loses_to_its_timeout(service, client, relay, relayed, url, billed, background):
@@ -556,13 +565,12 @@ def test_two_databases_commit_together_or_not_at_all(service, client, postgres, 
 
 def test_an_unusable_database_is_named_before_anyone_is_fenced(client, url):
     with Postgres(max_prepared_transactions=0) as stock:
-        cases = {
-            stock.url(): "set max_prepared_transactions",
-            url.replace(PASSWORD, f"{PASSWORD}x"): "password authentication failed",
-            f"{url}x": "does not exist",
-            url.replace("://", ":/"): "no database URL",
-        }
-        for bad, words in cases.items():
+        for bad, words in [
+            ([url, stock.url()], "set max_prepared_transactions"),
+            (url.replace(PASSWORD, f"{PASSWORD}x"), "password authentication failed"),
+            (f"{url}x", "does not exist"),
+            (url.replace("://", ":/"), "no database URL"),
+        ]:
             with pytest.raises(DatabaseUnusable, match=words) as caught:
                 client.process("g/in", bill, name="w", database=bad)
             assert PASSWORD not in str(caught.value)

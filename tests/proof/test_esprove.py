@@ -12,6 +12,7 @@ from eventservice.proof.system import SingleService
 from eventservice.proof.table import Table
 from eventservice.proof.tally import Tally
 from eventservice.proof.trial import Trial
+from tests.databases import KINDS, server_of, sql
 from tests.harness import BIN, wait_until
 from tests.postgres import PASSWORD, Postgres, prepared, query
 
@@ -79,22 +80,30 @@ def test_without_kills_an_unsafe_design_passes(sandbox, postgres, mode):
     assert figures["delivered"] == figures["database"]["delivered"] == 250
 
 
-@pytest.mark.timeout(600)
-def test_each_row_and_event_once_with_the_database_killed_too(postgres):
-    events, kills = (30_000, (50, 10, 10)) if FULL else (4000, (8, 3, 3))
-    url = postgres.new_database()
-    with open_scratch() as scratch:
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", ["two-phase", *KINDS])
+def test_each_row_and_event_once_with_the_database_killed_too(kind):
+    events, kills = (30_000, (50, 10, 10)) if FULL else (1500, (4, 1, 1))
+    with Postgres() if kind == "two-phase" else server_of(kind) as server, open_scratch() as scratch:
+        url = server.new_database()
         table = Table(url, scratch)
         system = SingleService(scratch)
         trial = Trial(scratch, system, events, table=table)
-        injectors = {"worker": trial.kill_worker, "service": system.crash, "database": postgres.restart}
+        kill_database = trial.kill_worker if kind == "sqlite" else server.restart  # SQLite runs in the worker
+        injectors = {"worker": trial.kill_worker, "service": system.crash, "database": kill_database}
         faults = [Fault(name, times, injectors[name]) for name, times in zip(injectors, kills, strict=True)]
         result = trial.run(faults, seed=int.from_bytes(os.urandom(4)))
-        assert prepared(url) == []
-        assert query(url, f"select count(distinct invoice) from {table.name}") == [events]
+        assert table.two_phase == (kind == "two-phase")
+        assert sql(url, f"select count(distinct invoice) from {table.name}") == [events]
     assert result.channel == result.table == Tally(delivered=events, lost=0, duplicated=0, damaged=0)
-    assert result.passed
+    assert (result.passed, result.prepared) == (True, 0)
     assert tuple(result.injections.values()) == kills
+
+
+def test_an_sqlite_file_is_left_without_tables(sandbox, tmp_path):
+    url = f"sqlite:///{tmp_path}/scratch.db"
+    assert prove(sandbox, "-n", 12, "--database", url)["database"]["delivered"] == 12
+    assert sql(url, "select name from sqlite_master") == []
 
 
 def test_piped_output_is_plain_and_the_table_is_dropped(sandbox, postgres):

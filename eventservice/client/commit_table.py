@@ -1,0 +1,207 @@
+"""The table in an application's database that says which of a worker's commits happened.
+
+Each worker has one row, which holds the number of its last commit. The worker updates the row in the
+handler's transaction *before* the service prepares, and so holds the row's lock until that transaction ends.
+Whoever gets the lock later reads a final answer, even if the worker was only frozen or its commit was slow.
+"""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from eventservice.client.connector import Connection, describe
+from eventservice.client.errors import DatabaseAway, DatabaseUnusable
+from eventservice.client.retry import log
+from eventservice.errors import Fenced
+
+_XID = re.compile(r"es\.([0-9a-f]{32})\.([0-9a-f]{16})\.(\d{1,18})\.(\d{1,18})", re.ASCII)
+_COLUMNS = (
+    "worker char(32) primary key, token char(16) not null, "
+    "epoch bigint not null, last_commit bigint not null, version bigint not null"
+)
+
+
+def worker_id(store_id: str, session_name: str) -> str:
+    return hashlib.sha256(f"{store_id}.{session_name}".encode()).hexdigest()[:32]
+
+
+class Xid(NamedTuple):
+    """The id under which the service prepares a commit. It says where to find the decision."""
+
+    worker: str
+    token: str  # random, and made with the row: it tells this database from any other
+    epoch: int
+    number: int
+
+    def __str__(self) -> str:
+        return f"es.{self.worker}.{self.token}.{self.epoch}.{self.number}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Xid | None":
+        match = _XID.fullmatch(text)
+        return cls(match[1], match[2], int(match[3]), int(match[4])) if match else None
+
+    @property
+    def owner(self) -> str:
+        """Marks the connections of this worker and epoch."""
+        return f"eventservice {self.worker} {self.epoch}"
+
+
+class CommitTable:
+    """On one connection. Except for `record`, each method is a transaction, and raises DatabaseAway."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
+        self._sql = connection.sql
+        self.name = f"{connection.sql.schema}{name}"
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            self._sql.begin()
+            yield
+            self.connection.commit()
+        except BaseException as error:
+            with suppress(Exception):
+                self.connection.rollback()
+            if isinstance(error, Exception) and not isinstance(error, DatabaseUnusable | Fenced):
+                raise DatabaseAway(describe(error)) from error
+            raise
+
+    # ---- Setting up ----
+
+    def exists(self) -> bool:
+        """False also if it may not be read."""
+        try:
+            self._sql.rows(f"select worker, token, epoch, last_commit, version from {self.name} where 1 = 0")
+        except Exception as error:
+            if self._sql.is_passing(error):
+                raise DatabaseAway(describe(error)) from None
+            return False
+        finally:
+            try:
+                self.connection.rollback()
+            except Exception as error:
+                raise DatabaseAway(describe(error)) from None
+        return True
+
+    def set_up(self) -> None:
+        """Create the table if need be, and make sure that it can be written and rolled back."""
+        create = f"create table if not exists {self.name} ({_COLUMNS}){self._sql.table_options}"
+        try:
+            if not self.exists():
+                try:
+                    with self._transaction():
+                        self._sql.run(create)
+                except DatabaseAway:
+                    if not self.exists():  # else another worker has just made it
+                        raise
+            self._try_out()
+        except DatabaseAway as away:
+            error = away.__cause__
+            if not error or self._sql.is_passing(error) or re.search("read.?only", str(away), re.IGNORECASE):
+                raise
+            self.exists()  # raises if the connection was lost
+            raise DatabaseUnusable(
+                f"cannot use the table {self.name}: {away}. Have the database's owner run this: {create}; "
+                f"grant select, insert, update, delete on {self.name} to the worker's user"
+            ) from None
+
+    def _try_out(self) -> None:
+        trial = Xid(secrets.token_hex(16), secrets.token_hex(8), 0, 0)
+        with self._transaction():
+            self._insert(trial)
+            self._sql.run(self._touch(trial))
+            self.connection.rollback()
+            self._sql.begin()
+            if self._row(trial.worker):
+                self._sql.run(f"delete from {self.name} where {_key(trial)}")
+                raise DatabaseUnusable(
+                    f"a rollback does not undo a write to {self.name}; "
+                    "turn autocommit off, and give the table an engine with transactions, such as InnoDB"
+                )
+
+    # ---- A worker's row ----
+
+    def end_predecessor(self, worker: str, epoch: int) -> None:
+        """A frozen or cut-off predecessor holds its locks for as long as its connection lasts."""
+        with self._transaction():
+            last = self._row(worker)
+        if last and last.epoch > epoch:
+            raise Fenced("another worker has opened this session's name")
+        if last:
+            try:
+                with self._transaction():
+                    self._sql.end_connections(last.owner)
+            except DatabaseAway as error:
+                log.warning("cannot end a fenced worker's connection, which may hold locks: %r", str(error))
+
+    def claim(self, worker: str, epoch: int) -> Xid:
+        """Take the row over, and return its last commit. No earlier commit may still be prepared."""
+        with self._transaction():
+            if not self._row(worker):
+                self._insert(Xid(worker, secrets.token_hex(8), epoch, 0))
+            last = self._row(worker, lock=True)
+            if not last or last.epoch > epoch:
+                raise Fenced("another worker has opened this session's name")
+            if last.epoch < epoch:
+                last = last._replace(epoch=epoch, number=0)
+            self._sql.write(self._touch(last, f", epoch = {epoch}, last_commit = {last.number}"))
+            self._sql.mark_owner(last.owner)
+        return last
+
+    def record(self, xid: Xid) -> None:
+        """End the handler's work by adding the decision to its transaction."""
+        update = f"{self._touch(xid, f', last_commit = {xid.number}')} and epoch = {xid.epoch}"
+        if self._sql.end_work(xid.owner, update) != 1:
+            raise DatabaseAway(f"the worker's row in {self.name} was taken over or deleted")
+
+    def is_writable(self, xid: Xid) -> bool:
+        """Tries a write, and rolls back whatever was open."""
+        try:
+            self.connection.rollback()
+            self._sql.begin()
+            self._sql.run(self._touch(xid))
+            self.connection.rollback()
+        except Exception:
+            return False
+        return True
+
+    def remove(self, xid: Xid) -> None:
+        with self._transaction():
+            self._sql.run(f"delete from {self.name} where {_key(xid)} and epoch = {xid.epoch}")
+
+    # ---- Recovery ----
+
+    def outcome(self, xid: Xid) -> bool | None:
+        """Whether the commit happened. None if it is another database's. Raises while it can still happen."""
+        with self._transaction():
+            last = self._row(xid.worker, lock=True)
+            if not last or last.token != xid.token:
+                return None
+            # A write of our own commits only once what we have read is on disk, and on the standby.
+            self._sql.write(self._touch(xid))
+        return last == xid
+
+    def _row(self, worker: str, *, lock: bool = False) -> Xid | None:
+        select = f"select token, epoch, last_commit from {self.name} where worker = '{worker}'"
+        rows = self._sql.rows(select + (self._sql.no_wait if lock else ""))
+        for token, epoch, number in rows:
+            return Xid(worker, token if isinstance(token, str) else bytes(token).decode(), epoch, number)
+        return None
+
+    def _insert(self, xid: Xid) -> None:
+        self._sql.run(
+            f"insert into {self.name} (worker, token, epoch, last_commit, version) "
+            f"values ('{xid.worker}', '{xid.token}', {xid.epoch}, {xid.number}, 0)"
+        )
+
+    def _touch(self, xid: Xid, changes: str = "") -> str:
+        return f"update {self.name} set version = version + 1{changes} where {_key(xid)}"
+
+
+def _key(xid: Xid) -> str:
+    return f"worker = '{xid.worker}' and token = '{xid.token}'"

@@ -1,0 +1,625 @@
+"""One database without two-phase commit: SQLite, MariaDB and a stock PostgreSQL, at each point of failure."""
+
+import json
+import re
+import signal
+import sqlite3
+import threading
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+
+import psycopg
+import pymysql
+import pytest
+import sqlalchemy
+from sqlalchemy import orm
+
+from eventservice.client import DatabaseUnusable, Fenced, Keyed
+from tests.databases import KINDS, open_url, server_of, sql
+from tests.harness import freeze, wait_until
+from tests.postgres import PASSWORD, Postgres
+
+pytestmark = pytest.mark.xdist_group("any_database")  # so that each server starts once
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+with_a_server = pytest.mark.parametrize("kind", KINDS[1:])
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with ExitStack() as stack:
+        yield cache(lambda kind: stack.enter_context(server_of(kind)))
+
+
+@pytest.fixture
+def kind():
+    """For what does not depend on the database."""
+    return "sqlite"
+
+
+@pytest.fixture
+def server(servers, kind):
+    return servers(kind).start()
+
+
+@pytest.fixture
+def url(server):
+    url = server.new_database()
+    sql(url, "create table paid (id int)")
+    return url
+
+
+@pytest.fixture
+def process(client, url):
+    """Runs the worker w on a DB-API connection, until it is idle."""
+
+    def process(handler=None, name="w", client=client, **options):
+        options = {"database": partial(open_url, url), "until_idle": 0, **options}
+        return client.process("g/in", handler or bill, name, **options)
+
+    return process
+
+
+def run(tx, statement):
+    if isinstance(tx.database, sqlalchemy.Connection):
+        tx.database.execute(sqlalchemy.text(statement))
+    else:
+        tx.database.cursor().execute(statement)
+
+
+def bill(event, tx):
+    run(tx, f"insert into paid values ({event.data})")
+    tx.push("g/out", event)
+
+
+def prepared(service):
+    return service.admin("transactions")["prepared"]
+
+
+def reasons(service):
+    return [row["reason"] for row in service.admin("events", path="g/in", dead=True)]
+
+
+@pytest.fixture
+def billed(service, url, drain):
+    """What both the database and g/out hold, once nothing is left prepared."""
+
+    def billed():
+        assert prepared(service) == []
+        rows = sql(url, "select id from paid order by id")
+        assert sorted(drain()) == rows
+        return rows
+
+    return billed
+
+
+@pytest.fixture
+def worker(script, relay, url):
+    """The worker w in a process of its own, behind the relay."""
+    driver = {"sqlite": "sqlite3", "mariadb": "pymysql", "postgresql": "psycopg"}[url.partition(":")[0]]
+    parts = sqlalchemy.make_url(url)
+    arguments = parts.translate_connect_args(
+        username="user", database="dbname" if driver == "psycopg" else "database"
+    )
+    code = """
+        import {driver}
+        def bill(event, tx):
+            tx.database.cursor().execute(f"insert into paid values ({{event.data}})")
+            tx.push("g/out", event)
+            {then}
+        try:
+            service.process("g/in", bill, name="w", database=lambda: {driver}.connect(**{arguments!r}))
+        except Fenced:
+            print("fenced")
+    """
+    return lambda then="": script(code.format(driver=driver, arguments=arguments, then=then), relay.address)
+
+
+# The call that is held, whether the service has run it, and whether the database has committed by then.
+POINTS = {
+    "before prepare": ("prepare", False, False),
+    "after prepare": ("prepare", True, False),
+    "after the decision": ("commit_prepared", False, True),
+    "after the commit": ("commit_prepared", True, True),
+}
+
+
+@pytest.fixture
+def hold(client, relay):
+    """Pushes event 1, and returns a trap that stops its worker at the point."""
+
+    def hold(point):
+        client.push("g/in", 1)
+        return relay.hold(POINTS[point][0], reply=POINTS[point][1])
+
+    return hold
+
+
+@pytest.fixture
+def crash(hold, worker):
+    def crash(point):
+        trap, process = hold(point), worker()
+        trap.wait()
+        process.kill()
+        process.wait()
+        trap.cut()
+
+    return crash
+
+
+class Wrapped:
+    """A DB-API connection whose commit of a handler's rows goes through `commit(real)`."""
+
+    def __init__(self, url, commits):
+        self._real, self._commits, self.armed = open_url(url), commits, False
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def commit(self):
+        armed, self.armed = self.armed, False
+        (self._commits.pop(0) if armed and self._commits else type(self._real).commit)(self._real)
+
+
+def bill_and_arm(event, tx):
+    bill(event, tx)
+    tx.database.armed = True
+
+
+# ---- Ways to connect ----
+
+
+class Base(orm.DeclarativeBase):
+    pass
+
+
+class Paid(Base):
+    __tablename__ = "paid"
+    id = orm.mapped_column(sqlalchemy.Integer, primary_key=True, autoincrement=False)
+
+
+def engine_for(url, **options):
+    url = url.replace("mariadb:", "mariadb+pymysql:").replace("postgresql:", "postgresql+psycopg:")
+    return sqlalchemy.create_engine(url, **options)
+
+
+@every_kind
+def test_every_way_to_connect_commits_rows_with_events_and_none_without(
+    service, client, kind, url, process, billed
+):
+    service.set(redeliver=1)
+
+    def with_orm(event, tx):
+        with orm.Session(tx.database) as session:
+            session.add(Paid(id=event.data))
+            session.commit()
+        tx.push("g/out", event)
+
+    autocommit = {"isolation_level": None} if kind == "sqlite" else {"autocommit": True}
+    dicts = {
+        "mariadb": {"cursorclass": pymysql.cursors.DictCursor},
+        "postgres": {"row_factory": psycopg.rows.dict_row},
+    }
+    ways = [
+        (url, bill),
+        ([url], bill),
+        (engine_for(url), bill),
+        (engine_for(url), with_orm),
+        (engine_for(url, isolation_level="AUTOCOMMIT"), with_orm),
+        (partial(open_url, url), bill),
+        (partial(open_url, url, **autocommit, **dicts.get(kind, {})), bill),
+    ]
+    for index, (database, write) in enumerate(ways):
+
+        def handler(event, tx, write=write):
+            write(event, tx)
+            if event.data % 10 == 1:
+                tx.reject("no")
+            assert event.data % 10 != 3
+
+        client.push_many("g/in", range(10 * index, 10 * index + 5))
+        assert process(handler, "請求'%", database=database, batch=3) == (3, 2)
+    assert billed() == [10 * index + each for index in range(len(ways)) for each in (0, 2, 4)]
+    assert sql(url, "select count(*) from eventservice_commits") == [0]
+
+
+def test_an_engine_in_memory_keeps_its_rows_and_can_commit_afterwards(client, process):
+    engine = sqlalchemy.create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+    client.push("g/in", 1)
+    assert process(database=engine) == (1, 0)
+    with engine.begin() as connection:
+        connection.execute(sqlalchemy.insert(Paid).values(id=2))
+    with engine.connect() as connection:
+        assert connection.scalars(sqlalchemy.select(Paid.id)).all() == [1, 2]
+
+
+# ---- Each point of failure ----
+
+
+@every_kind
+@pytest.mark.parametrize("point", POINTS)
+def test_the_worker_is_killed(service, url, crash, process, billed, point):
+    crash(point)
+    decided = POINTS[point][2]
+    assert len(prepared(service)) == (point in ("after prepare", "after the decision"))
+    assert sql(url, "select id from paid") == [1] * decided
+    assert process() == (not decided, 0)
+    assert billed() == [1]
+
+
+@pytest.mark.parametrize("point", POINTS)
+@pytest.mark.parametrize("failure", ["the call is lost", "the service is killed"])
+def test_the_worker_loses_the_service(service, relayed, hold, process, billed, background, point, failure):
+    trap = hold(point)
+    work = background(process, client=relayed)
+    trap.wait()
+    if failure == "the service is killed":
+        service.restart()
+    trap.cut()
+    assert (work.result(60), billed()) == ((1, 0), [1])
+
+
+@with_a_server
+@pytest.mark.parametrize("point", ["after prepare", "after the decision"])
+def test_the_database_is_killed(service, relayed, server, hold, process, billed, background, point):
+    service.set(redeliver=1)
+    trap = hold(point)
+    work = background(process, client=relayed)
+    trap.wait()
+    server.kill()
+    trap.release()
+    server.start()
+    assert (work.result(60), billed()) == ((1, 0), [1])
+
+
+@every_kind
+def test_the_databases_commit_or_its_reply_is_lost(service, client, url, process, billed):
+    service.set(redeliver=1)
+    client.push_many("g/in", [1, 2])
+
+    def lose_request(real):
+        real.close()
+        raise ConnectionResetError
+
+    def lose_reply(real):
+        real.commit()
+        lose_request(real)
+
+    def fail_afterwards(real):
+        real.commit()
+        raise RuntimeError("on a connection that still works")
+
+    commits = [lose_request, lose_reply, fail_afterwards]
+    assert process(bill_and_arm, database=lambda: Wrapped(url, commits)) == (2, 0)
+    assert (commits, billed()) == ([], [1, 2])
+
+
+@every_kind
+def test_a_fenced_workers_late_commit_is_waited_for(
+    service, relayed, url, hold, process, billed, background, monkeypatch, caplog
+):
+    # As when the successor may not end the connection.
+    for dialect in ("PostgreSQL", "MariaDB"):
+        monkeypatch.setattr(f"eventservice.client.dialects.{dialect}.end_connections", lambda *_: None)
+    trap = hold("after prepare")
+    old = background(process, client=relayed, until_idle=None)
+    trap.wait()
+    relayed.link.service.call("open_session", "w", "")
+    new = background(process, database=partial(open_url, url, **{"timeout": 0} if "sqlite" in url else {}))
+    wait_until(lambda: "still trying" in caplog.text)
+    assert len(prepared(service)) == 1
+    trap.release()
+    assert (new.result(60), billed()) == ((0, 0), [1])
+    assert isinstance(old.exception(60), Fenced)
+
+
+@with_a_server
+@pytest.mark.parametrize("point", ["in the handler", "after prepare"])
+def test_a_frozen_workers_commit_can_no_longer_land(client, url, hold, worker, process, billed, point):
+    sql(url, "alter table paid add primary key (id)")  # so that its row is in its successor's way
+    if point == "in the handler":
+        client.push("g/in", 1)
+        old = worker("print('holding'); input()")
+        assert old.stdout.readline() == "holding\n"
+        freeze(old.pid)
+    else:
+        trap, old = hold(point), worker()
+        trap.wait()
+        freeze(old.pid)
+        trap.release()
+    assert process() == (1, 0)
+    old.send_signal(signal.SIGCONT)
+    assert (old.communicate("\n", 30)[0], billed()) == ("fenced\n", [1])
+
+
+@pytest.mark.parametrize("point", ["after prepare", "after the decision"])
+def test_another_worker_finishes_what_one_that_never_returns_has_left(client, crash, process, billed, point):
+    crash(point)
+    client.push("g/in", 2)
+    process(name="other")
+    assert billed() == [1, 2]
+
+
+def test_another_database_decides_nothing(service, server, url, crash, process, billed, caplog):
+    crash("after the decision")
+    other = server.new_database()
+    assert process(database=other, until_idle=None, stop=StopAfter(caplog, "another database")) == (0, 0)
+    assert len(recover(service, other)["other_database"]) == len(prepared(service)) == 1
+    assert (process(), billed()) == ((0, 0), [1])
+
+
+class StopAfter(threading.Event):
+    def __init__(self, caplog, words):
+        self.is_set = lambda: words in caplog.text
+
+
+def test_a_server_that_has_since_learnt_to_prepare_still_gets_its_commit_finished(
+    service, client, relay, script
+):
+    with Postgres(max_prepared_transactions=0, fsync="off") as postgres:
+        url = postgres.new_database()
+        client.push("g/in", 1)
+        trap = relay.hold("commit_prepared", reply=False)
+        crashed = script(f"service.process('g/in', lambda *_: None, 'w', 1, {url!r})", relay.address)
+        trap.wait()
+        crashed.kill()
+        postgres.settings["max_prepared_transactions"] = 10
+        postgres.restart()
+        assert client.process("g/in", bill, "w", 1, url, until_idle=0) == (0, 0)
+    assert (prepared(service), service.ledger("g/in")["consumed"]) == ([], 1)
+
+
+@every_kind
+def test_a_crash_after_a_checkpoint_keeps_the_rows_before_it(client, url, worker, process, billed):
+    client.push("g/in", 1)
+    then = "tx.checkpoint('half'); tx.database.cursor().execute('insert into paid values (9)'); die()"
+    assert worker(then).wait(60) == -signal.SIGKILL
+
+    def rest(event, tx):
+        assert event.checkpoint == "half"
+        run(tx, "insert into paid values (2)")
+        tx.push("g/out", 2)
+
+    assert (process(rest), billed()) == ((1, 0), [1, 2])
+
+
+# ---- What handlers do ----
+
+
+@every_kind
+@pytest.mark.parametrize("way", ["DB-API", "Engine"])
+def test_a_handler_that_ends_the_transaction_fails_and_costs_no_other_row(
+    service, client, kind, url, process, billed, way
+):
+    service.set(redeliver=1, backoff=0.01)
+    misdeeds = {
+        1: lambda tx: tx.database.commit(),
+        3: lambda tx: tx.database.rollback(),
+        5: lambda tx: run(tx, "rollback"),
+    }
+    if way == "Engine" or kind != "mariadb":  # PyMySQL does not tell this from a lost connection
+        misdeeds[7] = lambda tx: tx.database.close()
+    client.push_many("g/in", range(9))
+
+    def handler(event, tx):
+        bill(event, tx)
+        misdeeds.get(event.data, lambda _: None)(tx)
+
+    options = {"database": engine_for(url)} if way == "Engine" else {}
+    assert process(handler, batch=9, **options) == (9 - len(misdeeds), len(misdeeds))
+    assert billed() == [each for each in range(9) if each not in misdeeds]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_constraint_that_fails_at_commit_is_a_failed_delivery(service, client, kind, url, process, billed):
+    service.set(redeliver=1)
+    sql(
+        url,
+        "create table known (id int primary key)",
+        "insert into known values (1), (3)",
+        "drop table paid",
+        "create table paid (id int references known deferrable initially deferred)",
+    )
+
+    def connect():
+        connection = open_url(url)
+        if kind == "sqlite":
+            connection.execute("pragma foreign_keys = on")
+        return connection
+
+    client.push_many("g/in", [1, 2, 3])
+    assert (process(database=connect), billed()) == ((2, 1), [1, 3])
+    assert "foreign key" in reasons(service)[0].lower()
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_what_postgresql_lets_a_handler_do(service, client, url, process, billed):
+    service.set(redeliver=1)
+    tenant = f"{url.rpartition('/')[2]}_tenant"
+    sql(url, f"create role {tenant}", f"grant all on paid to {tenant}")
+    client.push_many("g/in", range(3))
+
+    def handler(event, tx):
+        run(tx, "set transaction isolation level serializable")
+        run(tx, f"set local role {tenant}; notify billing, '{event.data}'")
+        bill(event, tx)
+        run(tx, "set local search_path = ''")
+        if event.data == 1:
+            with suppress(psycopg.Error):
+                run(tx, "select 1/0")
+
+    with psycopg.connect(url, autocommit=True) as listener:
+        listener.execute("listen billing")
+        assert process(handler, database=url) == (2, 1)
+        assert [each.payload for each in listener.notifies(timeout=30, stop_after=2)] == ["0", "2"]
+    assert (billed(), "swallowed an SQL error" in reasons(service)[0]) == ([0, 2], True)
+
+
+def test_an_event_that_is_put_off_keeps_its_key_in_order(client, url, process):
+    client.push_many("g/in", [Keyed(number, order_key=number % 2) for number in range(6)])
+    put_off = [2]
+
+    def handler(event, tx):
+        bill(event, tx)
+        if event.data in put_off:
+            tx.retry(after=put_off.pop() / 10)
+
+    assert process(handler, batch=6) == (6, 0)
+    assert sorted(sql(url, "select id from paid order by rowid"), key=lambda n: n % 2) == [0, 2, 4, 1, 3, 5]
+
+
+# ---- Outages ----
+
+
+@every_kind
+def test_a_lock_timeout_or_a_lost_connection_makes_no_dead_letter(
+    service, client, kind, url, process, billed
+):
+    service.set(redeliver=1)
+    client.push_many("g/in", range(4))
+
+    def busy(_):
+        error = sqlite3.OperationalError("database is locked")
+        error.sqlite_errorcode = sqlite3.SQLITE_BUSY
+        raise error
+
+    troubles = {
+        "sqlite": [busy] * 2,
+        "mariadb": ["signal sqlstate '40001' set mysql_errno = 1213", "kill connection_id()"],
+        "postgres": [
+            "do $$ begin raise deadlock_detected; end $$",
+            "select pg_terminate_backend(pg_backend_pid())",
+        ],
+    }[kind] * 2
+    waiting = dict(enumerate(troubles))
+
+    def handler(event, tx):
+        bill(event, tx)
+        try:
+            if trouble := waiting.pop(event.data, None):
+                trouble(tx) if callable(trouble) else run(tx, trouble)
+        except Exception as error:
+            if event.data < 2:
+                raise
+            tx.reject(str(error))
+
+    assert (process(handler, database=url), billed()) == ((4, 0), [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_hung_database_is_not_the_events_fault(service, client, server, process, billed):
+    service.set("g/in", redeliver=1, ltrntime=2)
+    client.push("g/in", 1)
+
+    def handler(event, tx):
+        freeze(server.process.pid)
+        threading.Timer(2.5, server.process.send_signal, [signal.SIGCONT]).start()
+        bill(event, tx)
+
+    assert (process(handler), billed()) == ((1, 0), [1])
+
+
+# ---- Databases that cannot serve ----
+
+
+@with_a_server
+def test_without_the_right_to_create_the_table_its_ddl_is_printed(client, kind, url, process, billed):
+    user = url.rpartition("/")[2]
+    login = "login password" if kind == "postgres" else "identified by"
+    sql(url, f"create user {user} {login} 'a'", f"grant all on paid to {user}")
+    limited = re.sub("//.*@", f"//{user}:a@", url)
+    client.push("g/in", 1)
+    for step in ("create table [^;]*", "grant .* to "):
+        with pytest.raises(DatabaseUnusable, match="denied") as caught:
+            process(database=limited)
+        statement = re.search(step, str(caught.value).partition("run this")[2])[0]
+        sql(url, statement + user * statement.startswith("grant"))
+    assert (process(database=limited), billed()) == ((1, 0), [1])
+    assert client.link.service.call("open_session", "w", "").epoch == 2  # the refusals fenced nobody
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+@pytest.mark.parametrize("table", ["paid", "eventservice_commits"])
+def test_a_table_without_transactions_stops_the_worker_and_duplicates_nothing(
+    client, url, process, billed, table
+):
+    process()
+    sql(url, f"alter table {table} engine=MyISAM")
+    client.push_many("g/in", [1, 2])
+    with pytest.raises(DatabaseUnusable, match="InnoDB"):
+        process()
+    sql(url, f"alter table {table} engine=InnoDB")
+    assert (process(), billed()) == ((1 if table == "paid" else 2, 0), [1, 2])
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_wrong_settings_are_named_without_the_password(client, url, process, tmp_path):
+    (tmp_path / "text").write_text("no database " * 100)
+    for bad, words in [
+        (url.replace(PASSWORD, f"{PASSWORD}x"), "Access denied"),
+        (f"{url}x", "Unknown database"),
+        (url.replace(PASSWORD, f"x@{PASSWORD}"), "%40"),
+        (url.replace("://", ":/"), "no database URL"),
+        (f"mysql://user:{PASSWORD}/shop", "no database URL"),
+        (f"sqlite:///{tmp_path}/absent/shop.db", "unable to open"),
+        (f"sqlite:///{tmp_path}/text", "not a database"),
+        ("sqlite://", "sqlite:///FILE"),
+        (lambda: None, "not a DB-API connection"),
+    ]:
+        with pytest.raises(DatabaseUnusable, match=words) as caught:
+            process(database=bad)
+        assert PASSWORD not in str(caught.value)
+    with pytest.raises(TypeError, match="a function that returns"):
+        process(database=sqlite3.connect(":memory:"))
+    with pytest.raises(ValueError, match="several databases"):
+        process(database=[url, url])
+
+
+# ---- estran ----
+
+
+def recover(service, url, *options):
+    return json.loads(service.run("estran", "recover", "--database", url, "--json", *options).stdout)
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"), [("sqlite", "running"), ("mariadb", "stopped"), ("postgres", "by address")]
+)
+@pytest.mark.parametrize("point", ["after prepare", "after the decision"])
+def test_estran_recovers(service, url, crash, billed, way, point):
+    crash(point)
+    [row] = prepared(service)
+    if way == "stopped":
+        service.kill()
+    report = recover(service, url, *["--address", service.address] * (way == "by address"))
+    if way == "stopped":
+        service.restart()
+    decided = POINTS[point][2]
+    assert report["committed" if decided else "rolled_back"] == [row["xid"]]
+    assert (billed(), service.ledger("g/in")["queued"]) == ([1] * decided, not decided)
+
+
+@with_a_server
+def test_estran_leaves_a_commit_that_can_still_happen(
+    service, relayed, url, hold, process, billed, background
+):
+    trap = hold("after prepare")
+    work = background(process, client=relayed)
+    trap.wait()
+    assert "still be committing" in service.run("estran", "recover", "--database", url, status=1).stderr
+    trap.release()
+    assert (work.result(60), billed()) == ((1, 0), [1])
+
+
+@pytest.mark.parametrize("verb", ["commit", "rollback"])
+def test_an_operator_can_end_a_prepared_transaction(service, crash, tmp_path, verb):
+    crash("after prepare")
+    [row] = prepared(service)
+    assert row["xid"] in service.run("estran", "list").stdout
+    absent = f"sqlite:///{tmp_path}/typo.db"
+    assert "does not exist" in service.run("estran", "recover", "--database", absent, status=1).stderr
+    service.run("estran", verb, row["xid"])
+    assert "nothing is prepared" in service.run("estran", verb, row["xid"], status=1).stderr
+    queued = [service.ledger(path)["queued"] for path in ("g/in", "g/out")]
+    assert queued == ([0, 1] if verb == "commit" else [1, 0])
