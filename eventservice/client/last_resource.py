@@ -5,9 +5,11 @@ table, and the service commits. That row is the decision. After a crash, recover
 transaction that the service still has prepared.
 """
 
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from queue import SimpleQueue
 from typing import Any
 
 from omniORB import CORBA
@@ -68,6 +70,47 @@ def resolve_prepared(
             (report.committed if committed else report.rolled_back).append(each.xid)
 
 
+class _Finisher(threading.Thread):
+    """Tells the service of a decision while the worker goes on, which hides one of a commit's three syncs."""
+
+    def __init__(self, coordinator: RecoveryCoordinator, retry: RetryPolicy) -> None:
+        super().__init__(name="eventservice finisher", daemon=True)
+        self._coordinator = coordinator
+        self._retry = retry
+        self._xid = ""  # decided, and not known to be committed in the service
+        self._requests: SimpleQueue[str] = SimpleQueue()
+        self._idle = threading.Lock()
+        self.start()
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._xid)
+
+    def finish(self, xid: str) -> None:
+        self._idle.acquire()
+        self._xid = xid
+        self._requests.put(xid)
+
+    def run(self) -> None:
+        for _ in iter(self._requests.get, ""):
+            with suppress(Exception):  # `wait` tries again, and raises
+                self._commit()
+            self._idle.release()
+
+    def wait(self) -> None:
+        with self._idle:
+            if self._xid:
+                self._retry.call(self._commit)
+
+    def _commit(self) -> None:
+        self._coordinator.end_prepared(self._xid, commit=True)
+        self._xid = ""
+
+    def close(self) -> None:
+        self._requests.put("")
+        self.join(CLOSE_SECONDS)
+
+
 class LastResourceCommit:
     """A worker's one database, as a participant in its session's commits."""
 
@@ -79,7 +122,7 @@ class LastResourceCommit:
         self._connector = connector
         self._coordinator = RemoteCoordinator(session.link.service, session.store_id)
         self._worker = worker_id(session.store_id, session.name)
-        self._table: CommitTable | None = None  # while this is set, `_last` is finished in the service
+        self._table: CommitTable | None = None
         self._last = Xid(self._worker, "", 0, 0)  # what the worker's row says
         self._dialect: Dialect | None = None  # of the last connection
         self._in_transaction = False
@@ -87,6 +130,7 @@ class LastResourceCommit:
         self._waiting = False  # for the database, in a statement that is not the handler's
         self._recover_at = 0.0
         self._probe = Probe(self._answers)
+        self._finisher = _Finisher(self._coordinator, session.retry)
 
     @property
     def connections(self) -> list[Any]:
@@ -106,6 +150,7 @@ class LastResourceCommit:
             self._table = self._open()
         elif time.monotonic() >= self._recover_at and not self._in_transaction:
             self._recover_at = time.monotonic() + RECOVERY_SECONDS
+            self._finisher.wait()
             abandoned = [each for each in self._coordinator.prepared() if each.age >= ABANDONED_SECONDS]
             with suppress(CORBA.NO_PERMISSION):
                 self._recover(self._table, abandoned)
@@ -149,7 +194,8 @@ class LastResourceCommit:
         self._coordinator = RemoteCoordinator(
             self._session.link.service.with_timeout(CLOSE_SECONDS), self._session.store_id
         )
-        if self._in_transaction:
+        self._finisher.close()
+        if self._in_transaction or self._finisher.is_behind:
             self.disconnect()
         with suppress(errors.DatabaseAway, errors.DatabaseUnusable, CORBA.SystemException, Fenced):
             if self._table is None and self._last.token:
@@ -197,6 +243,7 @@ class LastResourceCommit:
 
     def commit(self, work: Any, max_events: int, wait: float) -> list[Received]:
         session = self._session
+        self._finisher.wait()  # the row is about to lose the last decision, and commits must stay in order
         if not self._in_transaction:
             return session.commit(work, max_events, wait)
         xid = self._last._replace(number=work.number)
@@ -207,13 +254,15 @@ class LastResourceCommit:
         except BaseException:
             self.disconnect()  # the next connection finishes whatever is prepared
             raise
+        if work.checkpoint:  # its event is held again only once the service has committed
+            self._finisher.wait()
         if self._wrote_for_good:  # only now, so that these rows at least are not written twice
             raise errors.DatabaseUnusable(_NO_ROLLBACK)
         return []
 
     def _decide(self, xid: Xid) -> None:
-        """Returns once both sides have committed."""
-        retry, table = self._session.retry, self._connected()
+        """Commit in the database, and have the service follow."""
+        table = self._connected()
         try:
             table.connection.commit()
         except Exception as error:
@@ -228,7 +277,7 @@ class LastResourceCommit:
                 raise errors.DatabaseAway(describe(error)) from None
         else:
             self._last = xid
-            retry.call(lambda: self._coordinator.end_prepared(str(xid), commit=True))
+            self._finisher.finish(str(xid))
 
     def _reconnect(self) -> None:
         self.disconnect()
