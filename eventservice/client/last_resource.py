@@ -248,7 +248,7 @@ class LastResourceCommit:
             return session.commit(work, max_events, wait)
         xid = self._last._replace(number=work.number)
         try:
-            session.prepare(work, str(xid))
+            received = session.prepare(work, str(xid), max_events)
             self._in_transaction = False
             self._decide(xid)
         except BaseException:
@@ -258,7 +258,7 @@ class LastResourceCommit:
             self._finisher.wait()
         if self._wrote_for_good:  # only now, so that these rows at least are not written twice
             raise errors.DatabaseUnusable(_NO_ROLLBACK)
-        return []
+        return received
 
     def _decide(self, xid: Xid) -> None:
         """Commit in the database, and have the service follow."""

@@ -110,9 +110,10 @@ class Session:
                 raise
         return len(events) - (reply[2] if reply else 0)
 
-    def prepare(self, work: Any, xid: str) -> None:
-        """Raises as `commit` does."""
-        self._commit("prepare", work, xid)
+    def prepare(self, work: Any, xid: str, max_events: int) -> list[Received]:
+        """As `commit`, but the work takes effect only once it is committed by its `xid`."""
+        reply = self._commit("prepare_and_receive", work, xid, max_events)
+        return _received(*reply) if reply else []
 
     def rollback_prepared(self, xid: str, reason: str) -> None:
         """The delivery counts as failed."""

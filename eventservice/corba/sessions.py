@@ -100,14 +100,23 @@ class SessionServant(Servant[Session], ES__POA.Session):
     def prepare(self, changes: Any, places: Sequence[Any], xid: str) -> None:
         self._commit(self._handle(), changes, places, xid)
 
+    def prepare_and_receive(
+        self, changes: Any, places: Sequence[Any], xid: str, max_events: int
+    ) -> tuple[list[Any], list[Any]]:
+        self._commit(handle := self._handle(), changes, places, xid)
+        return self._receive_next(handle, max_events, 0)
+
     def commit_placed(
         self, changes: Any, places: Sequence[Any], max_events: int, wait_ms: int
     ) -> tuple[list[Any], list[Any], int]:
         skipped = self._commit(handle := self._handle(), changes, places)
+        return *self._receive_next(handle, max_events, wait_ms), skipped
+
+    def _receive_next(self, handle: Handle, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
         try:
-            return *(self._receive(handle, max_events, wait_ms) if max_events else ([], [])), skipped
+            return self._receive(handle, max_events, wait_ms) if max_events else ([], [])
         except (Refused, Fenced, NoSuchChannel):
-            return [], [], skipped  # an exception would say that the commit had failed
+            return [], []  # an exception would say that the commit had failed
 
     def commit_and_receive(self, changes: Any, max_events: int, wait_ms: int) -> list[Any]:
         return self.commit_placed(changes, (), max_events, wait_ms)[0]

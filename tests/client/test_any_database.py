@@ -117,8 +117,8 @@ def worker(script, relay, url):
 
 # The call that is held, whether the service has run it, and whether the database has committed by then.
 POINTS = {
-    "before prepare": ("prepare", False, False),
-    "after prepare": ("prepare", True, False),
+    "before prepare": ("prepare_and_receive", False, False),
+    "after prepare": ("prepare_and_receive", True, False),
     "after the decision": ("commit_prepared", False, True),
     "after the commit": ("commit_prepared", True, True),
 }
