@@ -250,7 +250,8 @@ class LastResourceCommit:
         try:
             received = session.prepare(work, str(xid), max_events)
             self._in_transaction = False
-            self._decide(xid)
+            with self._own_statements():
+                self._decide(xid)
         except BaseException:
             self.disconnect()  # the next connection finishes whatever is prepared
             raise
@@ -270,6 +271,7 @@ class LastResourceCommit:
             # Even an error that seems to be a refusal can follow a commit. Only the row knows.
             if refused and table.outcome(xid) is False:
                 reason = f"{type(error).__name__}: {describe(error)}"
+                self._session.rollback()  # the next events, which are not to blame
                 self._session.rollback_prepared(str(xid), reason)
                 raise errors.RollbackOnly(reason) from error
             self._reconnect()

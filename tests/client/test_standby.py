@@ -1,5 +1,8 @@
-"""Two-phase commit with a database whose synchronous standby is cut off, and later promoted."""
+"""Commits with a database whose synchronous standby is cut off, and later promoted."""
 
+from functools import partial
+
+import psycopg
 import pytest
 
 from tests.failover.replication import Replicated
@@ -82,3 +85,24 @@ def test_nothing_is_decided_or_counted_until_the_standby_has_the_branch(
     promoted = fail_over(cluster)
     assert (work.result(60), set(tries)) == ((1, 0), {0})
     assert (query(promoted, "select id from paid"), drain(), prepared(promoted)) == ([1], [1], [])
+
+
+def test_without_two_phase_commit_the_service_commits_only_what_the_standby_has(
+    service, client, relay, relayed, cluster, background, drain
+):
+    service.set("g/in", redeliver=1, ltrntime=2)
+    client.push_many("g/in", [1, 2])
+    trap = relay.hold("prepare_and_receive", reply=True)
+    connect = partial(psycopg.connect, cluster.url, target_session_attrs="read-write")
+    work = background(relayed.process, "g/in", bill, "w", 1, connect, until_idle=0)
+    trap.wait()
+    cluster.standby.kill()
+    trap.release()
+    wait_until(lambda: query(cluster.primary_url, f"select pg_cancel_backend(pid) {WAITING}"))
+    wait_until(lambda: query(cluster.primary_url, "select id from paid") == [1])
+    wait_until(lambda: query(cluster.primary_url, f"select 1 {WAITING}"))
+    assert service.ledger("g/out")["accepted"] == 0
+
+    promoted = fail_over(cluster)
+    assert work.result(60) == (2, 0)
+    assert (query(promoted, "select id from paid order by id"), drain()) == ([1, 2], [1, 2])
