@@ -19,7 +19,7 @@ class Timers:
         self._on_sooner = on_sooner
         self._heap: list[tuple[float, int, Timer]] = []  # an entry is stale if its timer has another deadline
         self._order = count()
-        self._compact_at = 0
+        self._stale = 0  # entries, at most
         self._wall_offset = self._steady_offset = wall() - now()
         self.on_clock_set: Callable[[], None] = lambda: None
 
@@ -37,13 +37,17 @@ class Timers:
         self._steady_offset = self._wall_offset + seconds
 
     def add(self, timer: "Timer") -> None:
-        if len(self._heap) > self._compact_at:  # stale entries would keep their owners alive
-            self._heap = [entry for entry in self._heap if entry[0] == entry[2].due]
-            heapq.heapify(self._heap)
-            self._compact_at = 2 * len(self._heap) + 100
         heapq.heappush(self._heap, (timer.due, next(self._order), timer))
         if self._heap[0][2] is timer:
             self._on_sooner()
+
+    def note_stale(self) -> None:
+        """A running timer's entry no longer counts. Left in the heap, it would keep its owner alive."""
+        self._stale += 1
+        if self._stale > len(self._heap) // 2:
+            self._heap = [entry for entry in self._heap if entry[0] == entry[2].due]
+            heapq.heapify(self._heap)
+            self._stale = 0
 
     def first(self) -> "Timer | None":
         """The running timer with the earliest deadline."""
@@ -80,6 +84,7 @@ class Timer:
 
     def start(self, due: float) -> None:
         if due < self.due:
+            self.stop()
             self.due = due
             self._timers.add(self)
 
@@ -91,7 +96,9 @@ class Timer:
         self.start_in(wall - self._timers.wall())
 
     def stop(self) -> None:
-        self.due = NEVER
+        if self.due != NEVER:
+            self.due = NEVER
+            self._timers.note_stale()
 
     def fire(self) -> None:
         self.due = NEVER

@@ -108,7 +108,7 @@ def test_crowds_that_die_or_leave_at_once_leave_nothing_behind(in_memory, progra
 
     come_and_go("crowd", 1000)
     come_and_go("visit", 0)
-    wait_until(lambda: footprint(service)[1] - first_heap < 20)  # at the peak it is 60 MB more
+    wait_until(lambda: footprint(service)[1] - first_heap < 30)  # at the peak it is 90 MB more
     print(f"heap in MB: {first_heap=:.1f} {footprint(service)=}")
 
 
