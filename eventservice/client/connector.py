@@ -11,6 +11,7 @@ from eventservice.client.errors import DatabaseAway, DatabaseUnusable, one_line
 from eventservice.database_url import check_password_is_quoted
 
 TABLE = "eventservice_commits"
+_NOT_NEW = "the function given as database= must return a new connection each time"
 
 # Drivers give no code for a failure to connect, or none that they share. Waiting cures none of these.
 _WRONG_SETTINGS = re.compile(
@@ -29,10 +30,12 @@ class Connection:
 
     def __init__(self, handle: Any, *, from_engine: bool) -> None:
         self.handle = handle
+        self.closed = False
         self._from_engine = from_engine
         self._driver = handle.connection.dbapi_connection if from_engine else handle
         self._transaction: Any = None  # SQLAlchemy's
         try:
+            self._driver.commit()  # what the application has set up on it, such as a search path
             if not (dialect := dialect_of(self._driver)):
                 raise DatabaseUnusable("the database must be PostgreSQL, MariaDB, MySQL or SQLite")
             self.sql = dialect
@@ -74,6 +77,7 @@ class Connection:
 
     def close(self) -> None:
         """Open work is rolled back."""
+        self.closed = True
         with suppress(Exception):
             self.rollback()
         with suppress(Exception):
@@ -89,6 +93,7 @@ class Connector:
     def __init__(self, connect: Callable[[], Any], *, from_engine: bool = False) -> None:
         self.table = TABLE  # in which the workers record their commits
         self.file: Path | None = None  # if a URL has named one
+        self._first: Connection | None = None
         self._connect = connect
         self._from_engine = from_engine
 
@@ -126,15 +131,22 @@ class Connector:
 
     def connect(self) -> Connection:
         """Raises DatabaseUnusable if the settings are wrong, and DatabaseAway if waiting may help."""
+        first, handle = self._first, None
         try:
             handle = self._connect()
+            if first and handle is first.handle and not first.closed:
+                raise ValueError(_NOT_NEW)
             if not (self._from_engine or hasattr(handle, "cursor")):
                 raise DatabaseUnusable(
                     f"database= returned a {type(handle).__name__}, not a DB-API connection"
                 )
-            return Connection(handle, from_engine=self._from_engine)
+            connection = Connection(handle, from_engine=self._from_engine)
         except Exception as error:
             if not (is_driver_error(error) or isinstance(error, OSError)):
                 raise
+            if first and handle is first.handle:
+                raise ValueError(_NOT_NEW) from None
             words = describe(error)
             raise (DatabaseUnusable if _WRONG_SETTINGS.search(words) else DatabaseAway)(words) from None
+        self._first = first or connection
+        return connection

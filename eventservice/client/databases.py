@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from eventservice.client import last_resource
 from eventservice.client.commit_table import Xid
-from eventservice.client.connector import Connector
+from eventservice.client.connector import Connection, Connector
 from eventservice.client.errors import DatabaseUnusable
 from eventservice.client.recovery import RemoteCoordinator
 from eventservice.client.retry import RetryPolicy
@@ -103,6 +103,7 @@ class Databases:
         reached = [reach(each) for each in several if each is not None]
         self._connectors = [connector for connector, _ in reached]
         self._postgres = [postgres for _, postgres in reached if postgres]
+        self._first: Connection | None = None
         if len(reached) > max(len(self._postgres), 1):
             raise ValueError("several databases need two-phase commit, so each must be a postgresql:// URL")
 
@@ -119,12 +120,16 @@ class Databases:
                 )
             self._postgres = []
         if self._connectors and not self._postgres:
-            last_resource.check(self._connectors[0], retry)
+            self._first = last_resource.first_connection(self._connectors[0], retry)
 
     def join(self, session: Session) -> Participant:
         if len(self._connectors) == 1 and (not self._postgres or _has_prepared_work(session)):
-            return last_resource.LastResourceCommit(session, self._connectors[0])
+            return last_resource.LastResourceCommit(session, self._connectors[0], self._first)
         return TwoPhaseCommit(session, self._postgres)
+
+    def close(self) -> None:
+        if self._first and not self._first.closed:
+            self._first.close()
 
 
 def _has_prepared_work(session: Session) -> bool:

@@ -8,7 +8,7 @@ transaction that the service still has prepared.
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,7 +16,7 @@ from omniORB import CORBA
 
 from eventservice.client import errors
 from eventservice.client.commit_table import CommitTable, Xid, worker_id
-from eventservice.client.connector import Connector, describe
+from eventservice.client.connector import Connection, Connector, describe
 from eventservice.client.dialects import Dialect
 from eventservice.client.link import CLOSE_SECONDS, refuse_if_forked
 from eventservice.client.recovery import (
@@ -38,15 +38,15 @@ _NO_ROLLBACK = (
 )
 
 
-def check(connector: Connector, retry: RetryPolicy) -> None:
+def first_connection(connector: Connector, retry: RetryPolicy) -> Connection:
     """Wait for the database, and make sure that it can serve. Raises DatabaseAway if `retry` gives up."""
     while True:
         try:
-            connection = connector.connect()
-            try:
-                return CommitTable(connection, connector.table).set_up()
-            finally:
-                connection.close()
+            with ExitStack() as on_error:
+                connection = on_error.enter_context(closing(connector.connect()))
+                CommitTable(connection, connector.table).set_up()
+                on_error.pop_all()
+                return connection
         except errors.DatabaseAway as error:
             if not retry.pause(error):
                 raise
@@ -116,10 +116,11 @@ class LastResourceCommit:
 
     has_databases = True
 
-    def __init__(self, session: Session, connector: Connector) -> None:
+    def __init__(self, session: Session, connector: Connector, first: Connection | None) -> None:
         self.broken = False
         self._session = session
         self._connector = connector
+        self._first = first  # open, and not yet used
         self._coordinator = RemoteCoordinator(session.link.service, session.store_id)
         self._worker = worker_id(session.store_id, session.name)
         self._table: CommitTable | None = None
@@ -158,12 +159,14 @@ class LastResourceCommit:
     def _open(self) -> CommitTable:
         """The row holds one decision, so the name's prepared work has to be finished before it is used."""
         session, self.broken = self._session, False
+        first, self._first = self._first, None
         try:
-            table = CommitTable(self._connector.connect(), self._connector.table)
+            table = CommitTable(first or self._connector.connect(), self._connector.table)
         except errors.DatabaseUnusable as error:  # it served before, so someone may be at work on it
             raise errors.DatabaseAway(str(error)) from None
         try:
-            table.set_up()
+            if not first:
+                table.set_up()
             table.end_predecessor(self._worker, session.epoch)
             ours = [each for each in self._coordinator.prepared() if each.session_name == session.name]
             report = self._recover(table, ours)

@@ -83,6 +83,7 @@ class Worker:
 
     def run(self, name: str, options: SourceOptions, databases: Databases, keep_alive: bool) -> Counts:
         cleanup = ExitStack()
+        cleanup.callback(databases.close)
         try:
             databases.check(self._retry)
             if self._open(name, options):

@@ -234,6 +234,23 @@ def test_an_engine_in_memory_keeps_its_rows_and_can_commit_afterwards(client, pr
         assert connection.scalars(sqlalchemy.select(Paid.id)).all() == [1, 2]
 
 
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_function_may_set_its_connection_up_but_not_return_a_closed_one(client, url, process):
+    sql(url, "create schema shop", "create table shop.paid (id int)")
+    only = open_url(url)
+    only.execute("set search_path = shop")
+    client.push_many("g/in", [1, 2])
+
+    def handler(event, tx):
+        bill(event, tx)
+        if event.data == 2:
+            run(tx, "select pg_terminate_backend(pg_backend_pid())")
+
+    with pytest.raises(ValueError, match="a new connection each time"):
+        process(handler, database=lambda: only)
+    assert sql(url, "select id from shop.paid") == [1]
+
+
 # ---- Each point of failure ----
 
 
