@@ -8,6 +8,7 @@ from bench.row import US, Figures, Goal, Row, Sides
 from bench.stage import MeasurementError, Stage, timed, wait_until
 from bench.systems.service import GROUP, Service
 from bench.usage import cpu_percent, heap_mb, threads
+from eventservice.client import connect
 
 MANY = 1000
 
@@ -20,6 +21,17 @@ def _usage(service: Service, seconds: float) -> Figures:
 def _idle_channels(stage: Stage) -> Sides:
     service = Service(stage)
     service.command("esmkchnl", "-g", GROUP, "-c", *(f"channel{number}" for number in range(MANY)))
+    return {US: partial(_usage, service, stage.seconds)}
+
+
+def _waiting_events(stage: Stage) -> Sides:
+    service = Service(stage)
+    names = [f"channel{number}" for number in range(10 * MANY)]
+    service.command("esmkchnl", "-g", GROUP, "-c", *names, "-ptp")
+    with connect(service.address) as client:
+        for name in names:
+            client.push(f"{GROUP}/{name}", "an event")
+    wait_until(lambda: cpu_percent(service.pid, 1) < 5, "the service to settle")
     return {US: partial(_usage, service, stage.seconds)}
 
 
@@ -43,6 +55,14 @@ def _blocked_consumers(seconds: float) -> Figures:
 ROWS = [
     Row(
         "idle-channels", "1,000 idle channels", "idle", ("cpu_percent", "heap_mb", "threads"), _idle_channels
+    ),
+    Row(
+        "idle-events",
+        "10,000 idle channels, each with an event",
+        "idle",
+        ("cpu_percent", "heap_mb", "threads"),
+        _waiting_events,
+        (Goal("cpu_percent", 1, at_most=True),),
     ),
     Row(
         "idle-consumers",

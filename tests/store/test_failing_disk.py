@@ -1,10 +1,13 @@
 """The service on a disk that counts its syncs, or fails them."""
 
+import threading
+
 import pytest
 from omniORB import CORBA
 
 from eventservice.errors import Cause, Refused
 from eventservice.store import lmdb
+from tests.callbacks import PushConsumer
 from tests.harness import refused, wait_until
 from tests.store.disk import Disk
 
@@ -53,6 +56,31 @@ def test_a_commit_whose_sync_failed_is_cancelled_and_not_synced_again(stopped, d
     stopped.restart()
     supplier.push("after")
     assert consumer.drain() == ["before", "after"]
+
+
+def test_a_push_consumer_gets_each_event_once_while_its_acks_cannot_be_written(stopped, disk):
+    channel, gate = stopped.start().make(), threading.Event()
+    channel.subscribe((consumer := PushConsumer(lambda _: gate.wait(60)))._this())
+    supplier = channel.supplier()
+    supplier.push(*range(300))
+    with disk.failing("writes"):
+        gate.set()
+        wait_until(lambda: "action=write_failed" in stopped.log and len(consumer.events) > 100)
+        with refused(Cause.WRITE_FAILED):
+            supplier.push("refused")
+    wait_until(lambda: channel.ledger()["consumed"] == 300)
+    assert consumer.offered == list(range(300))
+
+
+def test_a_volatile_channel_goes_on_while_a_connect_waits_for_its_sync(stopped, disk, background):
+    channel = stopped.start().make(persistent=False)
+    consumer, supplier, writes = channel.consumer(), channel.supplier(), len(disk.calls())
+    with disk.failing("hanging"):
+        connecting = background(channel.consumer)
+        wait_until(lambda: len(disk.calls()) > writes)
+        supplier.push(1)
+        assert consumer.pull() == 1 and not connecting.done()
+    connecting.result(60)
 
 
 def test_if_the_disk_does_not_come_back_the_outcome_is_unknown(tmp_path, monkeypatch):
