@@ -84,7 +84,7 @@ class Spec:
             "backoffmax": 1, "contime": choice([2, 600]), "keytime": choice([1, 1, 3]),
             "chkcon": choice(["auto", "no"]),
         }  # fmt: skip
-        ptp, persistent = random.random() < 0.5, random.random() < 0.75
+        ptp, persistent = random.random() < 0.5, random.random() < 0.65
         return cls(
             name,
             ptp,
@@ -201,7 +201,7 @@ class World:
         service.run_exclusive(broker.configure, service=replace(broker.record, settings=settings))
         for spec in self.specs.values():
             self.made(service.make_channel(spec.record()))
-            consumers = [Puller, Puller, PushConsumer, Worker, Worker] + [Link] * 2 * bool(self.after(spec))
+            consumers = [Puller, Puller, PushConsumer, Worker, Worker] + [Link] * 4 * bool(self.after(spec))
             kinds = [
                 Supplier,
                 *random.choices([Supplier, Worker, PullSupplier], [1, 3, 1], k=random.randint(0, 2)),
