@@ -343,12 +343,13 @@ class ChannelDelta:
             limit.timer.start_in(0)
         for delivery, size in self._checkpoints:
             delivery.checkpoint_size = size
-        for queue, deliveries in self._gone.items():
-            queue.remove(deliveries)
         for queue, deliveries in self._added.items():
             queue.put(deliveries)
             if queue.id not in channel.queues:
                 self._added_aside(queue, deliveries)
+        # Last, since this may read a key's next events from the store, and would find the new ones there.
+        for queue, deliveries in self._gone.items():
+            queue.remove(deliveries)
 
         if self._added and channel.limits.ltime:
             self._tidy_at = min(self._tidy_at, *(channel.expiry_of(each[0]) for each in self._added.values()))

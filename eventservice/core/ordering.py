@@ -24,9 +24,9 @@ class Chains:
     def __init__(
         self,
         blocked: MutableMapping[bytes, Delivery],
-        read: Callable[[str, int], tuple[list[Delivery], bool]] | None,
+        read: Callable[[str, int], list[Delivery]] | None,
     ) -> None:
-        """`read` gives a key's first events that were passed over, and whether there are more.
+        """`read` gives up to so many of a key's first events, from among those that were passed over.
 
         A volatile queue has none: it keeps every event.
         """
@@ -75,11 +75,10 @@ class Chains:
                     del members[index]
         if not members and order_key in self._cut_short:
             assert self._read
-            members[:], more = self._read(
-                order_key, max(min(MAX_CHAIN, MAX_BLOCKED - len(self.blocked)), MIN_REFILL)
-            )
+            limit = max(min(MAX_CHAIN, MAX_BLOCKED - len(self.blocked)), MIN_REFILL)
+            members[:] = self._read(order_key, limit)
             self.blocked.update((each.key, each) for each in members if is_waiting(each.key))
-            if not more:
+            if len(members) < limit:
                 self._cut_short.remove(order_key)
         if not members:
             del self.members[order_key]

@@ -31,7 +31,6 @@ from eventservice.core.schema import (
     ChannelKeys,
     Store,
     end_of,
-    is_sound,
     rows_under,
     u64,
 )
@@ -60,6 +59,7 @@ class Queue:
         self._stand_in = stand_in
         self.id = queue_id
         self.prefix, self._index_prefix, self.length_key = keys.queue(queue_id)
+        self._plain = self.prefix + u64(PLAIN_RANK)  # events with order keys have no other rank
         self._key_size = len(self.prefix) + POSITION.size
         self._store = store
         self._ledger = ledger
@@ -180,6 +180,7 @@ class Queue:
     def remove(self, deliveries: Iterable[Delivery]) -> None:
         """Forget in-flight deliveries whose rows have been deleted. Their keys' next events become ready."""
         by_key: dict[str, list[Delivery]] = {}
+        heads = []
         for delivery in deliveries:
             del self.in_flight[delivery.key]
             self.length -= 1
@@ -187,12 +188,13 @@ class Queue:
                 by_key.setdefault(delivery.order_key, []).append(delivery)
         for order_key, gone in by_key.items():
             if head := self.chains.leave(order_key, gone, self._is_waiting):
-                self.put([head], new=False)
-            elif self.on_ready and order_key not in self.chains.members:  # it may lie beyond the horizon
-                for key in self._first_of(order_key, 1):
-                    for tell in self.on_ready:
-                        tell(key)
-                    self.wake()
+                heads.append(head)
+            elif self.on_ready and self.unread and (key := self._stored_head(order_key)):
+                for tell in self.on_ready:  # a filtered consumer looks beyond the horizon
+                    tell(key)
+                self.wake()
+        if heads:
+            self.put(heads, new=False)
 
     def restore(self, deliveries: Iterable[Delivery]) -> None:
         """The reverse of `remove`."""
@@ -242,7 +244,7 @@ class Queue:
         if key <= self._horizon or not self._is_waiting(key):
             return self._ready.get(key)
         found = self.find(key)
-        return None if found and found.order_key and self._first_of(found.order_key, 1) != [key] else found
+        return None if found and found.order_key and self._stored_head(found.order_key) != key else found
 
     def has_ready_before(self, key: bytes) -> bool:
         """May be true when there is none."""
@@ -264,7 +266,7 @@ class Queue:
 
     def between(self, start: int, stop: int) -> list[Delivery]:
         """Of a persistent queue: the events with ids in this range that are where they were first put."""
-        plain, by_age = self.prefix + u64(PLAIN_RANK), self._index_prefix + BY_AGE
+        plain, by_age = self._plain, self._index_prefix + BY_AGE
         rows = self._store.scan(plain + u64(start), plain + u64(stop), stop - start) if self.length else []
         found = [self._decode(key, row) for key, row in rows]
         ranked = (
@@ -280,9 +282,8 @@ class Queue:
 
     def oldest(self, limit: int) -> list[Delivery]:
         """The oldest deliveries that are not in flight, whatever their rank."""
-        plain = self.prefix + u64(PLAIN_RANK)
-        found = [*self.ready_after(plain, limit), *self.delayed.values()]
-        found = [delivery for delivery in found if delivery.key.startswith(plain)]
+        found = [*self.ready_after(self._plain, limit), *self.delayed.values()]
+        found = [delivery for delivery in found if delivery.key.startswith(self._plain)]
         found += islice(self.by_index(BY_AGE, limit), limit)
         return sorted(found, key=lambda delivery: delivery.key[-8:])[:limit]
 
@@ -296,16 +297,25 @@ class Queue:
     def index_keys(self, delivery: Delivery) -> list[bytes]:
         return index_keys(self.id, self._index_prefix, delivery)
 
-    def _first_of(self, order_key: str, limit: int) -> list[bytes]:
-        prefix = _order_prefix(self._index_prefix, order_key)
-        return [key for _, key in self._store.scan(prefix, end_of(prefix), limit) if self._is_applied(key)]
+    def _stored_with(self, order_key: str, page: int) -> Iterator[Delivery]:
+        """A key's events, in order. A damaged row that has left the queue has left its index entry behind."""
+        entries = rows_under(self._store, _order_prefix(self._index_prefix, order_key), page)
+        while keys := [self._plain + entry[-8:] for entry, _ in islice(entries, page)]:
+            for key, row in zip(keys, self._store.get_many(keys), strict=True):
+                if row is None or not self._is_applied(key):
+                    continue
+                if (delivery := self._known(key)) is None:
+                    delivery = self._decode(key, row)
+                    delivery.order_key = order_key  # a damaged row does not say
+                if delivery.order_key:
+                    yield delivery
 
-    def _read_chain(self, order_key: str, limit: int) -> tuple[list[Delivery], bool]:
-        keys = [key for key in self._first_of(order_key, limit) if key <= self._horizon]
-        rows = zip(keys, self._store.get_many(keys), strict=True)
-        return [self._known(key) or self._decode(key, row) for key, row in rows if is_sound(row)], len(
-            keys
-        ) == limit
+    def _stored_head(self, order_key: str) -> bytes | None:
+        return next((each.key for each in self._stored_with(order_key, 1) if not each.damaged), None)
+
+    def _read_chain(self, order_key: str, limit: int) -> list[Delivery]:
+        stored = islice(self._stored_with(order_key, limit), limit)
+        return [delivery for delivery in stored if delivery.key <= self._horizon]
 
     def _read(self, cursor: bytes, limit: int) -> tuple[list[Delivery], bytes]:
         """The deliveries of the next `limit` rows, in any state, and the key up to which it has read."""

@@ -15,6 +15,7 @@ ANY_ORDER, FIFO_ORDER, PRIORITY_ORDER, DEADLINE_ORDER, LIFO_ORDER = range(5)
 TICKS_PER_SECOND = 10_000_000  # TimeBase::TimeT
 MAX_TICKS = (1 << 64) - 1
 MAX_PRIORITY = 32767
+STRICT = "all"  # as -orderby, and then as the one order key
 
 Test = Callable[[FilterInput], bool]
 
@@ -127,8 +128,8 @@ class Router:
         self._suppliers = dict(suppliers)  # by proxy key
         self._only_type = only_type
         self._reader = reader
-        self._order_by = order_by
-        self._find_key = compile_path(order_by) if order_by not in ("", "all") else None
+        self._strict = order_by == STRICT
+        self._find_key = compile_path(order_by) if order_by not in ("", STRICT) else None
         self._plain_targets = [Target(route.queue_id) for route in self.routes]
         self._plain = all(route.plain for route in self.routes)
         self._consumers_read = any(route.reads_payloads for route in self.routes)
@@ -151,12 +152,11 @@ class Router:
                     event.priority = rules.priority
                 if rules.timeout is not None and not event.expires_at:
                     event.expires_at = expiry(wall, rules.timeout)
-            if self._order_by and not event.order_key:
-                if self._find_key:
-                    contents = contents or self._reader.filter_input(event.payload)
-                event.order_key = (
-                    order_key_of(self._find_key(contents)) if self._find_key and contents else "all"
-                )
+            if self._strict:  # an event with a key of its own would escape the order
+                event.order_key = STRICT
+            elif self._find_key and not event.order_key:
+                contents = contents or self._reader.filter_input(event.payload)
+                event.order_key = order_key_of(self._find_key(contents))
             if not event.wanted:
                 event.targets = ()
             elif self._plain and not (event.priority or event.expires_at or event.only):
