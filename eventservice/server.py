@@ -27,6 +27,7 @@ from eventservice.service.api import Service
 from eventservice.service.log_output import repeats, start_logging
 from eventservice.service.monitor import Monitor
 from eventservice.service.tuning import Tuning
+from eventservice.service.writer import Platform
 from eventservice.store import DurableStore, Lease, open_store
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ class Server:
 
     def _serve(self, store: DurableStore, lease: Lease | None) -> transport.Call:
         """Returns the way in for commands."""
-        service = Service(store, self._reload, lease)
+        service = Service(store, self._reload, lease, Platform(outside_clock=store.clock))
         broker = service.broker
         codeset = service.run_exclusive(broker.start_serving)
         broker.on_pressure = PressureLog(broker, self._home.command).review

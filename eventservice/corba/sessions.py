@@ -149,7 +149,7 @@ class SessionServant(Servant[Session], ES__POA.Session):
                 raise Refused(Cause.BAD_ARGUMENT)
             event.order_key = place.order_key or event.order_key
             if place.delay_ms:
-                event.due_rank = self.service.rank_after(place.delay_ms / 1000)
+                event.due_rank = self.service.rank_after(place.delay_ms / 1000, event.due_rank)
         return outgoing
 
     def _scope(self, channel: str) -> Scope:

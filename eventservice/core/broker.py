@@ -1,5 +1,6 @@
 """The registry: the service's settings and channels, loaded from the store and found by name."""
 
+import json
 import secrets
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +36,7 @@ from eventservice.core.routing import PayloadReader
 from eventservice.core.schema import SERVICE_KEY, Rows, Store, rows_under, u32
 from eventservice.core.session import Sessions
 from eventservice.core.settings import DEFAULTS, Limits, Network, Values, check_exposure, networks
-from eventservice.core.timers import Timer, Timers
+from eventservice.core.timers import CLOCK_JUMP_SECONDS, NEVER, Timer, Timers
 from eventservice.errors import DAMAGE_CURE, Cause, CommandError, NoSuchChannel, Refused, UsageError
 
 MAX_NAME_BYTES = 64
@@ -100,6 +101,7 @@ class Broker:
         self.history_limit = self.committer.history_limit = HistoryLimit(
             lambda: (channel.history for channel in self.channels.values()), self.disk, self.runtime
         )
+        self._steady_leads = {"wall": 0.0}  # as they were loaded
         timers.on_clock_set = self._note_clock
         self.sessions.subscribed = lambda: {p.record.session for p in self.directory.proxies.values()} - {""}
 
@@ -173,7 +175,8 @@ class Broker:
             elif key.startswith(schema.PREPARED):
                 prepared.append((key[len(schema.PREPARED) :].decode(), row))
             elif key == schema.CLOCK_KEY:
-                self.runtime.timers.steady_lead = float(row)
+                self._steady_leads = json.loads(row)
+                self.runtime.timers.resume_steady(self._steady_leads)
             elif key == SERVICE_KEY:
                 self.record = ServiceRecord.decode(row)
         self._apply_settings(self.channels.values())
@@ -213,13 +216,22 @@ class Broker:
 
     def _note_clock(self) -> None:
         log.warning("clock_set", note="delays keep their length")
-        self.runtime.defer(Commit.of_records({schema.CLOCK_KEY: b"%f" % self.runtime.timers.steady_lead}))
+        self._save_clock(self.runtime.timers.steady_leads())
+
+    def _save_clock(self, leads: dict[str, float]) -> None:
+        self.runtime.defer(Commit.of_records({schema.CLOCK_KEY: json.dumps(leads).encode()}))
 
     def start_serving(self) -> str:
         """End the proxies that ended with their connections. Returns the code set to serve with."""
         for clients in self.clients.values():
             if temporary := [proxy for proxy in clients.proxies.values() if proxy.record.temporary]:
                 clients.disconnect(temporary, "the service restarted", succession=Succession())
+        leads = self.runtime.timers.steady_leads()
+        if any(
+            abs(lead - self._steady_leads.get(name, NEVER)) > CLOCK_JUMP_SECONDS
+            for name, lead in leads.items()
+        ):
+            self._save_clock(leads)
         wanted, stored = self.settings["codeset"], self.record.stored_codeset
         if wanted != stored:  # stored payloads are in the old one, and do not say so themselves
             channels = self.channels.values()

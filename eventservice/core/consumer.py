@@ -98,6 +98,9 @@ class Consumer:
         if peek and reserved and queue.waiters:  # asking again and again must not starve the others
             self.unreserve()
             return []
+        held = self._held if queue.indexed else None
+        if held and (held.last or held.followers):
+            (held.refresh if continuing else held.clear)()
         probing = backoff.outage and not continuing
         if probing:
             max_events = 1
@@ -115,13 +118,12 @@ class Consumer:
             if self.selector:
                 self.selector.keep(reserved.key)
             queue.requeue([reserved], wake=False)
+            if held:
+                held.refresh()
 
         taken: list[Delivery] = []
         expired: list[Delivery] = []
-        source, size = self.selector or queue, 0
-        held = self._held if queue.indexed else None
-        if held and (held.last or held.followers):
-            (held.refresh if continuing else held.clear)()
+        source, size, put_off = self.selector or queue, 0, 0
         barrier = None
         if backoff.in_order and queue.delayed:
             # An event that awaits a retry holds back the subscription's later ones, or only those of its key.
@@ -138,6 +140,9 @@ class Consumer:
                 queue.requeue([delivery], wake=not backoff.in_order)
                 break
             elif delivery.not_before and self._put_off(delivery):
+                size -= delivery.size + delivery.checkpoint_size + ENVELOPE_BYTES
+                put_off += 1
+                self.behind = put_off == PER_TURN
                 continue
             else:
                 taken.append(delivery)
@@ -185,6 +190,17 @@ class Consumer:
             return full
         return queue.waiting - len(queue.delayed) >= missing or any(
             first.retry_alone for first in queue.ready_after(queue.prefix, 1)
+        )
+
+    @property
+    def may_be_blocked(self) -> bool:
+        """Whether its next events may be waiting for events of their keys that are in flight."""
+        queue = self.queue
+        return (
+            queue.indexed
+            and queue.has_ready
+            and bool(self.selector or not queue.head_is_ready)
+            and any(each.order_key for each in queue.in_flight.values())
         )
 
     def unreserve(self) -> None:

@@ -7,7 +7,7 @@ So memory follows the events in use, and neither the number of keys nor the back
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from heapq import heappush
 from operator import attrgetter
 
@@ -18,6 +18,12 @@ MAX_BLOCKED = 4096  # and of all its keys
 MIN_REFILL = 8
 
 _position = attrgetter("key")
+
+
+def overtakes(going: Iterable[Delivery], staying: Iterable[Delivery]) -> bool:
+    """Whether an event would end before an earlier one of its key."""
+    firsts = {each.order_key: each.key for each in sorted(staying, key=_position, reverse=True)}
+    return any(each.order_key and firsts.get(each.order_key, each.key) < each.key for each in going)
 
 
 class Chains:

@@ -93,6 +93,11 @@ class Queue:
         return self.length > len(self.in_flight) + len(self.delayed)
 
     @property
+    def head_is_ready(self) -> bool:
+        """Whether an event can be taken with no read of the store."""
+        return bool(self._ready)
+
+    @property
     def missing(self) -> int:
         """How many deliveries the length counts that have no row. That shows once all rows have been read."""
         known = len(self._ready) + len(self.in_flight) + len(self.delayed)

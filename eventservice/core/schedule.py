@@ -22,9 +22,11 @@ MAX_DELAY_SECONDS = 10 * 366 * 86_400
 PER_TURN = 1000
 
 
-def rank_after(timers: Timers, seconds: float) -> int:
+def rank_after(timers: Timers, seconds: float, not_before: int = 0) -> int:
     if not 0 <= seconds <= MAX_DELAY_SECONDS:
         raise Refused(Cause.BAD_ARGUMENT)
+    if not_before and seconds_until(timers, not_before) > seconds:
+        return not_before
     return math.ceil((timers.steady() + seconds) * 1000)
 
 

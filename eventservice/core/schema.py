@@ -6,7 +6,7 @@ channel's bulk rows are only read in pages, so neither memory nor start-up time 
     r s                            ServiceRecord          r g NAME           GroupRecord
     r n TOKEN                      SessionRecord          r d EPOCH N NAME   Decision
     r e                            EpochRecord            r h                the health check's probe
-    r x XID                        a prepared transaction      r k           the steady clock's lead, in ASCII
+    r x XID                        a prepared transaction      r k           the steady clock's leads
     r t CHANNEL                    a removed channel whose bulk rows are still to be cleared
     r o                            where this store and those that it was copied from have been served
     r c CHANNEL                    ChannelRecord, and under it:

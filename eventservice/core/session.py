@@ -15,6 +15,7 @@ from eventservice.core.channel import Channel, Credit
 from eventservice.core.clients import CONNECTION_FAILED, Clients
 from eventservice.core.commit import Commit, Move, Runtime, SessionStep
 from eventservice.core.event import MAX_REASON, Delivery, PendingEvent
+from eventservice.core.ordering import overtakes
 from eventservice.core.proxy import CLOSED, Proxy
 from eventservice.core.records import Branch, Decision, EpochRecord, SessionRecord, Succession
 from eventservice.core.schema import EPOCHS_KEY, SESSIONS, Rows, decision_key
@@ -301,12 +302,8 @@ class Session:
             raise Refused(Cause.ROLLED_BACK)  # a restart or a lost connection has taken part of it
         source = transaction.consumer.channel if transaction.consumer and held else None
         acked, rejected, kept = parts = [list(map(held.pop, each)) for each in named]
-        if held or kept:  # no event may overtake an earlier one of its order key
-            firsts = {
-                d.order_key: d.key for d in sorted([*held.values(), *kept], key=lambda d: d.key, reverse=True)
-            }
-            if any(each.order_key and firsts.get(each.order_key, each.key) < each.key for each in acked):
-                raise Refused(Cause.BAD_ARGUMENT)
+        if (held or kept) and overtakes(acked, [*held.values(), *kept]):
+            raise Refused(Cause.BAD_ARGUMENT)
         credit = Credit(source, acked, rejected) if source else None
         if source and work.checkpoint:
             self._check_checkpoint(source, len(work.checkpoint[1]), kept[0])
@@ -449,11 +446,13 @@ class Sessions:
             filter_by(source.wake(reader.record.key), constraints)
         else:
             reader = obtain(session=name, temporary=not name, member_of=member_of, constraints=constraints)
-        if shared:  # it collects what any member wants
-            wanted = [member.record.constraints for member in source.members_of(shared)]
-            filter_by(
-                source.wake(shared.record.key), sorted({each[0] for each in wanted}) if all(wanted) else []
-            )
+        if shared:  # it collects what any of its workers wants, also for one that is away
+            wanted = {options.constraint} | {
+                each.record.constraint
+                for each in self.by_token.values()
+                if each.is_read_by(shared) and not (name and each.record.name == name)
+            }
+            filter_by(source.wake(shared.record.key), sorted(wanted) if all(wanted) else [])
         return reader
 
     def reattach(self, session: Session, source: Clients) -> None:

@@ -1,7 +1,7 @@
 """The one heap of deadlines. Nothing in the core polls, so an idle channel costs no time."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 
 NEVER = float("inf")
@@ -21,20 +21,26 @@ class Timers:
         self._order = count()
         self._stale = 0  # entries, at most
         self._wall_offset = self._steady_offset = wall() - now()
+        # The name and time of a clock that outlives the process, and is not set with this machine's.
+        self.outside_clock: Callable[[], dict[str, float]] = dict
         self.on_clock_set: Callable[[], None] = lambda: None
 
     def steady(self) -> float:
         """The time that the wall clock would show had it never been set while the service ran."""
         return self.now() + self._steady_offset
 
-    @property
-    def steady_lead(self) -> float:
-        """Over the wall clock. It is stored, so that the steady clock goes on after a restart."""
-        return self._steady_offset - self._wall_offset
+    def steady_leads(self) -> dict[str, float]:
+        """Its lead over each other clock. These are stored, so that it goes on after a restart."""
+        steady = self.steady()
+        return {name: steady - time for name, time in self._other_clocks().items()}
 
-    @steady_lead.setter
-    def steady_lead(self, seconds: float) -> None:
-        self._steady_offset = self._wall_offset + seconds
+    def resume_steady(self, leads: Mapping[str, float]) -> None:
+        """From the best clock that is still there. The wall clock always is."""
+        name, time = next(each for each in self._other_clocks().items() if each[0] in leads)
+        self._steady_offset = time + leads[name] - self.now()
+
+    def _other_clocks(self) -> dict[str, float]:
+        return {**self.outside_clock(), "wall": self.wall()}
 
     def add(self, timer: "Timer") -> None:
         heapq.heappush(self._heap, (timer.due, next(self._order), timer))
@@ -58,12 +64,12 @@ class Timers:
 
     def follow_wall_clock(self) -> None:
         """If the wall clock has been set, have the timers that go by it work out their deadlines again."""
-        offset = self.wall() - self.now()
-        if abs(offset - self._wall_offset) > CLOCK_JUMP_SECONDS:
-            self._wall_offset = offset
-            self.on_clock_set()
+        before, wall, after = self.now(), self.wall(), self.now()  # the thread may be held up in between
+        if not before - CLOCK_JUMP_SECONDS <= wall - self._wall_offset <= after + CLOCK_JUMP_SECONDS:
+            self._wall_offset = wall - after
             for timer in [timer for due, _, timer in self._heap if timer.by_wall_clock and due == timer.due]:
                 timer.start_in(0)
+            self.on_clock_set()
 
 
 class Timer:

@@ -24,6 +24,7 @@ from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.ledger import QUEUED
 from eventservice.core.notification.endpoint import Admin
 from eventservice.core.notification.filter import Filter, Types
+from eventservice.core.ordering import overtakes
 from eventservice.core.prepared import Prepared, Preparer
 from eventservice.core.proxy import ABSENT, CLOSED, CONNECTED, DORMANT, Proxy
 from eventservice.core.records import ChannelRecord, ProxyRecord, Role, Succession, token_of
@@ -121,6 +122,7 @@ class Service:
         self._now = platform.now
         self._lock = platform.lock()
         self._timers = Timers(platform.now, platform.wall, lambda: self.on_timer())
+        self._timers.outside_clock = platform.outside_clock
         self._writer = Writer(store, platform, self._unlocked, on_broken)
         self.broker = Broker(
             store, MemoryStore, self.reader, self._timers, self._writer.write_now, self._lock.locked
@@ -445,7 +447,8 @@ class Service:
         if transaction_id:
             with self._lock:
                 transaction = proxy.transaction
-                if transaction.id == transaction_id and transaction.release(taken, failure) and failure:
+                released = transaction.id == transaction_id and transaction.release(taken, failure)
+                if released and (failure or overtakes(transaction.held, taken)):
                     transaction.abort()
         elif proxy.consumer and not in_doubt:  # a plain pull is at most once
             try:
@@ -710,9 +713,9 @@ class Service:
 
     # ---- The service as a whole ----
 
-    def rank_after(self, seconds: float) -> int:
+    def rank_after(self, seconds: float, not_before: int = 0) -> int:
         """For an event that is to be delayed. Needs no lock."""
-        return rank_after(self._timers, seconds)
+        return rank_after(self._timers, seconds, not_before)
 
     def check_lease(self) -> None:
         """Another node may have taken over while this process was frozen. Needs no lock."""

@@ -99,7 +99,7 @@ class Dispatcher:
         wanted = run_length or self.batch_size
         pacing = 0 if run_length or wanted == 1 else proxy.qos.get("PacingInterval", 0) / TICKS_PER_SECOND
         try:
-            if consumer.queue.chains.members and not consumer.queue.has_ready_before(b"\xff"):
+            if consumer.may_be_blocked:
                 self._service.flush()  # its last acks may be what the next events wait for
             return self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
         except Disconnected:

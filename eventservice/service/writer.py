@@ -35,6 +35,7 @@ class Platform:
 
     now: Callable[[], float] = time.monotonic
     wall: Callable[[], float] = time.time
+    outside_clock: Callable[[], dict[str, float]] = dict  # as in Timers
     sleep: Callable[[float], None] = time.sleep
     lock: Callable[[], threading.Lock] = threading.Lock
     signal: Callable[[], Signal] = SimpleQueue

@@ -17,6 +17,9 @@ class DurableStore(Store, Protocol):
 
     def disk_bytes(self) -> int: ...
 
+    def clock(self) -> dict[str, float]:
+        """The name and time of a clock that whoever opens the store next is likely to share."""
+
     def close(self) -> None: ...
 
 

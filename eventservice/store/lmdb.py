@@ -34,6 +34,7 @@ MIN_WASTE = 32 << 20  # the file is compacted when its free pages exceed this pl
 MAX_ROWS_COPIED_UNDER_LOCK = 5000
 MAX_COPY_ROUNDS = 10
 COMPACTION_RETRY_SECONDS = 30
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 _FAILURES = (OSError, DamageError, lmdb.Error)
 
@@ -130,6 +131,11 @@ class LmdbStore:
     def check_files(self) -> list[str]:
         with self._writing:
             return check_all_pages(self._data.path)
+
+    def clock(self) -> dict[str, float]:
+        with suppress(OSError):
+            return {f"boot {BOOT_ID.read_text().strip()}": time.clock_gettime(time.CLOCK_BOOTTIME)}
+        return {}
 
     def disk_bytes(self) -> int:
         return sum(file.stat().st_size for file in (self._data.path, self._folder / journal.FILE_NAME))

@@ -34,6 +34,7 @@ _SCAN = (
     "select key, value from {table} where key >= $1 and key < $2 and key <> '{format}' order by key limit $3"
 )
 _SIZE = "select ''::bytea, int8send(pg_total_relation_size('{table}'))"
+_CLOCK = "select ''::bytea, int8send((extract(epoch from clock_timestamp()) * 1e6)::int8)"
 
 _length = struct.Struct(">i").pack
 
@@ -79,6 +80,7 @@ class PostgresStore:
             {
                 b"get": (_GET.format(**names), [BYTEA_ARRAY]),
                 b"scan": (_SCAN.format(**names), ranged),
+                b"clock": (_CLOCK, []),
                 b"size": (_SIZE.format(**names), []),
             },
         )
@@ -129,6 +131,9 @@ class PostgresStore:
 
     def check_files(self) -> list[str]:
         return []  # they are the database's own
+
+    def clock(self) -> dict[str, float]:
+        return {"database": int.from_bytes(self._read(b"clock")[0][1]) / 1e6}
 
     def disk_bytes(self) -> int:
         return int.from_bytes(self._read(b"size")[0][1])

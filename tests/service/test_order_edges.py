@@ -1,0 +1,84 @@
+"""Order keys where the store, the window and the filters meet. In process, so that each step is exact."""
+
+import pytest
+
+from eventservice.core import ordering
+from eventservice.core.event import PendingEvent
+from eventservice.core.ledger import DEAD, QUEUED
+from eventservice.core.session import SourceOptions
+from eventservice.errors import Damaged
+from tests.in_process import InProcess, Worker
+from tests.service.test_order_keys import NUMBERS, send
+
+
+@pytest.fixture(autouse=True)
+def _short_chains(monkeypatch):
+    monkeypatch.setattr(ordering, "MAX_CHAIN", 2)
+    monkeypatch.setattr(ordering, "MIN_REFILL", 2)
+
+
+def numbers(worker):
+    return list(map(int, worker.drain()))
+
+
+@pytest.mark.parametrize("backlog", range(1, 7))
+def test_one_commit_ends_a_keys_events_and_adds_its_next(backlog):
+    world = InProcess(ptp=True)
+    worker, seen = Worker(world, "w"), []
+    for number in range(backlog):
+        send(world, number, "a")
+    for number in range(backlog, 20):
+        taken, pending = worker.receive(2), PendingEvent(b"%d" % number)
+        pending.order_key = "a"
+        seen += [int(each.payload) for each in taken]
+        worker.commit(taken, [("g/c", pending)])
+    assert seen + numbers(worker) == list(range(20))
+    assert world.problems() == []
+
+
+@pytest.mark.parametrize("constraint", ["", "$ >= 0"])
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("damaged", [[2], [2, 3], [2, 3, 4, 7]], ids=str)
+def test_damaged_events_become_dead_letters_and_their_key_goes_on(damaged, restart, constraint):
+    world = InProcess(reader=NUMBERS, ptp=True)
+    worker = Worker(world, "w", options=SourceOptions(constraint=constraint))
+    for number in range(10):
+        send(world, number, "a")
+    prefix = world.channel.queues[1].prefix
+    rows = world.store.scan(prefix, prefix + b"\xff", 10)
+    world.store.write({rows[number][0]: Damaged(rows[number][1]) for number in damaged}, grows=False)
+    if restart:
+        world.restart()
+    assert numbers(worker) == [number for number in range(10) if number not in damaged]
+    for number in range(10, 20):
+        send(world, number, "a")
+    world.restart()
+    assert numbers(worker) == list(range(10, 20))
+    counts = world.channel.ledger.counts
+    assert (counts[QUEUED], counts[DEAD]) == (0, len(damaged))
+
+
+def test_orderby_all_is_strict_even_for_events_with_keys_of_their_own():
+    world = InProcess(ptp=True, settings={"orderby": "all"})
+    first, second = Worker(world, "first"), Worker(world, "second")
+    for number, key in enumerate(["a", "b", ""]):
+        send(world, number, key)
+    held = first.receive(1)
+    assert numbers(second) == []
+    first.commit(held)
+    assert numbers(second) == [1, 2]
+
+
+def test_a_shared_subscription_goes_on_collecting_for_a_worker_that_is_away():
+    world = InProcess(reader=NUMBERS)
+
+    def start(name, constraint):
+        return Worker(world, name, options=SourceOptions("pool", constraint))
+
+    low, _ = start("low", "$ < 10"), start("high", "$ >= 20")
+    world.change(lambda: world.broker.sessions.close(world.service.find_session(low.handle)))
+    high = start("high", "$ >= 30")
+    for number in 1, 15, 25, 35:
+        send(world, number)
+    assert (numbers(high), numbers(start("low", "$ < 10"))) == ([35], [1])
+    assert world.channel.ledger.counts[QUEUED] == 0
