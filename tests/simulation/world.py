@@ -146,7 +146,8 @@ class World:
             self._trace(" ".join(map(str, (self.scheduler.steps, f"{self.scheduler.now:.3f}", who, *words))))
 
     def new_peer(self):
-        return f"127.0.0.1:{next(self._peers)}"
+        # Each on a host of its own: the model does not know that one subscriber can replace another.
+        return "127.0.{}.{}:1".format(*divmod(next(self._peers), 256))
 
     def after(self, spec):
         return [other for other in self.specs.values() if other.name > spec.name]
