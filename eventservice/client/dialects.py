@@ -232,6 +232,9 @@ class SQLite(Dialect):
         if hasattr(self.connection, "autocommit"):  # since Python 3.12
             self.connection.autocommit = self._LEGACY_TRANSACTION_CONTROL
             self.connection.rollback()
+        self._isolation_level = getattr(self.connection, "isolation_level", "")
+        if self._isolation_level is None:  # or writes after a handler's rollback would commit at once
+            self.connection.isolation_level = ""
         self.run("pragma synchronous = extra")  # anything less can lose a commit in a power cut
         self.schema = "main."
         with suppress(AttributeError):
@@ -239,6 +242,7 @@ class SQLite(Dialect):
 
     def tear_down(self) -> None:
         self.connection.set_authorizer(None)
+        self.connection.isolation_level = self._isolation_level
 
     def _authorize(self, action: int, verb: str | None, *_: object) -> int:
         """1 denies the statement."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import sqlite3
 import threading
@@ -27,8 +28,10 @@ with_a_server = pytest.mark.parametrize("kind", KINDS[1:])
 
 @pytest.fixture(scope="module")
 def servers():
+    # In memory if there is room: these tests kill processes, not the machine, and syncs only slow them.
+    within = "/dev/shm" if shutil.disk_usage("/dev/shm").free > 1 << 30 else None
     with ExitStack() as stack:
-        yield cache(lambda kind: stack.enter_context(server_of(kind)))
+        yield cache(lambda kind: stack.enter_context(server_of(kind, within)))
 
 
 @pytest.fixture
@@ -178,6 +181,10 @@ class Paid(Base):
     id = orm.mapped_column(sqlalchemy.Integer, primary_key=True, autoincrement=False)
 
 
+def autocommit(kind):
+    return {"isolation_level": None} if kind == "sqlite" else {"autocommit": True}
+
+
 def engine_for(url, **options):
     url = url.replace("mariadb:", "mariadb+pymysql:").replace("postgresql:", "postgresql+psycopg:")
     return sqlalchemy.create_engine(url, **options)
@@ -195,7 +202,6 @@ def test_every_way_to_connect_commits_rows_with_events_and_none_without(
             session.commit()
         tx.push("g/out", event)
 
-    autocommit = {"isolation_level": None} if kind == "sqlite" else {"autocommit": True}
     dicts = {
         "mariadb": {"cursorclass": pymysql.cursors.DictCursor},
         "postgres": {"row_factory": psycopg.rows.dict_row},
@@ -207,7 +213,7 @@ def test_every_way_to_connect_commits_rows_with_events_and_none_without(
         (engine_for(url), with_orm),
         (engine_for(url, isolation_level="AUTOCOMMIT"), with_orm),
         (partial(open_url, url), bill),
-        (partial(open_url, url, **autocommit, **dicts.get(kind, {})), bill),
+        (partial(open_url, url, **autocommit(kind), **dicts.get(kind, {})), bill),
     ]
     for index, (database, write) in enumerate(ways):
 
@@ -423,8 +429,8 @@ def test_a_handler_that_ends_the_transaction_fails_and_costs_no_other_row(
         bill(event, tx)
         misdeeds.get(event.data, lambda _: None)(tx)
 
-    options = {"database": engine_for(url)} if way == "Engine" else {}
-    assert process(handler, batch=9, **options) == (9 - len(misdeeds), len(misdeeds))
+    database = engine_for(url) if way == "Engine" else partial(open_url, url, **autocommit(kind))
+    assert process(handler, batch=9, database=database) == (9 - len(misdeeds), len(misdeeds))
     assert billed() == [each for each in range(9) if each not in misdeeds]
 
 

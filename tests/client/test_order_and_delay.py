@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from eventservice.client import Keyed
+from eventservice.client import Fenced, Keyed, connect
 from tests.harness import wait_until
 
 
@@ -126,6 +126,24 @@ def test_workers_of_one_subscription_share_its_events(service, client, taken, ba
     ]
     assert ([each.result(60) for each in pool], sorted(seen)) == ([(1, 0), (1, 0)], [0, 1])
     assert taken("g/news", name="audit2", subscription="audit") == [(0, None), (1, None)]
+
+
+def test_a_pool_sends_an_event_to_another_service_once_whichever_worker_retries_it(service, client, taken):
+    service.make("g/news")
+    taken("g/news", name="w1", subscription="billing")
+    client.push("g/news", 1)
+
+    def handler(event, tx):
+        tx.push("g/out", event, service=other, order_key="k")
+        if not fenced:  # the push above is made, and then the commit here fails
+            fenced.append(client.link.service.call("open_session", "w1", ""))
+
+    fenced = []
+    with connect(service.address) as other:
+        with pytest.raises(Fenced):
+            client.process("g/news", handler, "w1", subscription="billing")
+        assert client.process("g/news", handler, "w2", subscription="billing", until_idle=0) == (1, 0)
+    assert taken("g/out") == [(1, "k")]
 
 
 def test_where_filters_a_worker(service, client, taken):
