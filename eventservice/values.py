@@ -1,5 +1,6 @@
 """A payload's contents with the names from its TypeCode, for filters and for display."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TypeAlias
@@ -41,6 +42,12 @@ class Opaque:
     """What has no parts to look at: an object reference or a TypeCode."""
 
     description: str
+
+
+class Formatted(str):
+    """A date, a UUID or the like as text. Filters compare the text, and Python clients get `parse(text)`."""
+
+    parse: Callable[[str], object]
 
 
 # Anys, aliases and boxes are transparent; characters are str; octet sequences are bytes.

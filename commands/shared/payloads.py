@@ -3,8 +3,10 @@
 import json
 import math
 from collections.abc import Iterator
+from datetime import date
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from omniORB import CORBA
 
@@ -88,14 +90,21 @@ def as_json(value: Value) -> Any:
     return _fit(wire.plain(value))
 
 
+def _key(key: Any) -> str:
+    text = _fit(key)
+    return text if isinstance(text, str) else str(key) if isinstance(key, tuple) else _scalar(key)
+
+
 def _fit(data: Any) -> Any:
     """What JSON has no form for becomes text, and octets become {"hex": ...}."""
     if isinstance(data, dict):
-        return {key if isinstance(key, str) else _scalar(key): _fit(item) for key, item in data.items()}
+        return {_key(key): _fit(item) for key, item in data.items()}
     if isinstance(data, list):
         return [_fit(item) for item in data]
     if isinstance(data, bytes):
         return {"hex": data.hex()}
+    if isinstance(data, date | UUID):
+        return data.isoformat() if isinstance(data, date) else str(data)
     too_long = isinstance(data, int) and data.bit_length() > MAX_DECIMAL_BITS
     if too_long or isinstance(data, Decimal) or (isinstance(data, float) and not math.isfinite(data)):
         return _scalar(data)

@@ -1,6 +1,6 @@
 """Events as applications see them, and as the ORB carries them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omniORB import CORBA
@@ -12,7 +12,6 @@ from CosNotification import EventHeader, EventType, FixedEventHeader, Property, 
 
 # The standard's types for these header fields, which a plain number would not get.
 _HEADER_TYPES = {"Priority": CORBA.TC_short, "Timeout": CORBA.TC_ulonglong}
-_UNREAD: Any = object()
 NO_DETAIL = ES.Detail("", False)
 
 
@@ -31,11 +30,12 @@ class Structured:
 class Event:
     """A received event. Its payload is read only when `data` is asked for."""
 
-    __slots__ = ("_body", "_data", "_detail", "checkpoint", "failures", "id")
+    __slots__ = ("_body", "_data", "_detail", "_editable", "checkpoint", "failures", "id")
 
     def __init__(self, body: Any, event_id: int = 0, failures: int = 0, detail: Any = NO_DETAIL) -> None:
         self._body = body
-        self._data = _UNREAD
+        self._data: Any = None
+        self._editable: wire.Editable | _EditableParts | None = None
         self._detail = detail
         self.id = event_id
         self.failures = failures
@@ -56,9 +56,19 @@ class Event:
 
     @property
     def data(self) -> Any:
-        if self._data is _UNREAD:
-            self._data = (_parts if self.structured else wire.to_python)(self._body._v)
+        """Changes to it are sent, in the original IDL type, when the event is pushed."""
+        self._read()
         return self._data
+
+    @data.setter
+    def data(self, data: Any) -> None:
+        self._read()
+        self._data = data
+
+    def _read(self) -> None:
+        if self._editable is None:
+            self._editable = (_EditableParts if self.structured else wire.Editable)(self._body._v)
+            self._data = self._editable.data
 
     def __repr__(self) -> str:
         return f"Event(id={self.id}, data={self.data!r})"
@@ -67,30 +77,68 @@ class Event:
 def body_of(data: object, codeset: str) -> Any:
     """The ES::Event for anything that can be pushed."""
     if isinstance(data, Event):
-        return data._body
+        if data._editable is None:
+            return data._body
+        return ES.Event(data._body._d, data._editable.with_data(data._data, codeset, "event.data"))
     if isinstance(data, Structured):
         return ES.Event(ES.STRUCTURED_FORM, _structured_event(data, codeset))
     return ES.Event(ES.ANY_FORM, wire.from_python(data, codeset))
 
 
-def _parts(event: Any) -> Structured:
-    def by_name(properties: list[Any]) -> dict[str, Any]:
-        return {each.name: wire.to_python(each.value) for each in properties}
+class _EditableParts:
+    """As wire.Editable, for a structured event."""
 
-    fixed = event.header.fixed_header
-    return Structured(
-        fixed.event_type.domain_name,
-        fixed.event_type.type_name,
-        fixed.event_name,
-        by_name(event.filterable_data),
-        by_name(event.header.variable_header),
-        wire.to_python(event.remainder_of_body),
-    )
+    def __init__(self, event: Any) -> None:
+        self._event = event
+        self._fields = {each.name: wire.Editable(each.value) for each in event.filterable_data}
+        self._header = {each.name: wire.Editable(each.value) for each in event.header.variable_header}
+        self._body = wire.Editable(event.remainder_of_body)
+        fixed = event.header.fixed_header
+        self.data = Structured(
+            fixed.event_type.domain_name,
+            fixed.event_type.type_name,
+            fixed.event_name,
+            {name: each.data for name, each in self._fields.items()},
+            {name: each.data for name, each in self._header.items()},
+            self._body.data,
+        )
+
+    def with_data(self, data: object, codeset: str, path: str) -> Any:
+        if not isinstance(data, Structured):
+            raise TypeError(f"{path} is a Structured, which cannot be set to a {type(data).__name__}")
+
+        def edited(part: str, given: dict[str, Any], olds: dict[str, wire.Editable]) -> dict[str, Any]:
+            return given | {
+                name: old.with_data(given[name], codeset, f"{path}.{part}[{name!r}]", is_member=True)
+                for name, old in olds.items()
+                if name in given
+            }
+
+        fields, header = (
+            edited("fields", data.fields, self._fields),
+            edited("header", data.header, self._header),
+        )
+        body = self._body.with_data(data.body, codeset, f"{path}.body", is_member=True)
+        event = _structured_event(replace(data, fields=fields, header=header, body=body), codeset)
+        event.filterable_data = _with_repeats(self._event.filterable_data, event.filterable_data)
+        header_fields = _with_repeats(self._event.header.variable_header, event.header.variable_header)
+        event.header.variable_header = header_fields
+        return event
+
+
+def _with_repeats(original: list[Any], edited: list[Any]) -> list[Any]:
+    """A dict shows only the last property of a name. The others stay for as long as it does."""
+    last = {each.name: each for each in original}
+    if len(last) == len(original):
+        return edited
+    new = {each.name: each for each in edited}
+    kept = [new[each.name] if each is last[each.name] else each for each in original if each.name in new]
+    return kept + [each for each in edited if each.name not in last]
 
 
 def _structured_event(parts: Structured, codeset: str) -> Any:
     def header_value(name: str, value: object) -> wire.OpaqueAny:
-        if name not in _HEADER_TYPES or isinstance(value, CORBA.Any):
+        if name not in _HEADER_TYPES or isinstance(value, CORBA.Any | wire.OpaqueAny):
             return wire.from_python(value, codeset)
         try:
             return wire.make_any(_HEADER_TYPES[name], value)

@@ -38,6 +38,8 @@ def outgoing(
         raise TypeError(f"a channel is named by a str such as 'shop/orders', not by {channel!r}")
     if key is not None and not (isinstance(key, str) and key and "\0" not in key):
         raise ValueError(f"a key is a str that is not empty and holds no NUL, not {key!r}")
+    if isinstance(data, Keyed):  # as a tuple, it would be sent whole
+        raise TypeError("a Keyed is for push_many; give push the data, and the key as key=")
     if order_key is not None:
         order_key = _checked_order_key(order_key)
     elif isinstance(data, Event):

@@ -6,6 +6,7 @@ minor code, usually while the ORB decodes the call and so before any servant run
 
 from eventservice.wire.budget import counting_parts
 from eventservice.wire.contents import value_of
+from eventservice.wire.editing import Editable
 from eventservice.wire.ior import prefer_utf8
 from eventservice.wire.opaque import OpaqueAny, kind_of, make_any
 from eventservice.wire.operations import opaque_operation, patch_skeleton
@@ -26,6 +27,7 @@ ORB_OPTIONS = ("-ORBvalidateUTF8", "1")
 
 __all__ = [
     "ORB_OPTIONS",
+    "Editable",
     "OpaqueAny",
     "counting_parts",
     "from_python",

@@ -2,10 +2,12 @@
 
 import struct
 from collections.abc import Callable
+from datetime import date, datetime
 from decimal import Decimal
 from typing import TypeAlias
+from uuid import UUID
 
-from eventservice.values import Enumerator, Opaque, Struct, Union, Value
+from eventservice.values import Enumerator, Formatted, Opaque, Struct, Union, Value
 from eventservice.wire import java
 from eventservice.wire.descriptors import Choice, Raw, Record
 from eventservice.wire.opaque import OpaqueAny
@@ -23,6 +25,13 @@ PAIR_ID = "IDL:ES/Pair:1.0"
 PAIRS_ID = "IDL:ES/Pairs:1.0"
 INTEGER_ID = "IDL:ES/BigInteger:1.0"
 TEXT_ID = "IDL:ES/Text:1.0"
+# These travel as strings. A datetime is also a date, so it comes first.
+FORMATTED: dict[str, tuple[type, Callable[[str], object]]] = {
+    "IDL:ES/DateTime:1.0": (datetime, datetime.fromisoformat),
+    "IDL:ES/Date:1.0": (date, date.fromisoformat),
+    "IDL:ES/UUID:1.0": (UUID, UUID),
+    "IDL:ES/Decimal:1.0": (Decimal, Decimal),
+}
 
 _AS_THEY_ARE = frozenset(
     {Kind.NULL, Kind.VOID, Kind.BOOLEAN, Kind.OCTET, Kind.DOUBLE, Kind.STRING, Kind.WSTRING, Kind.PRINCIPAL}
@@ -69,6 +78,8 @@ class _Readers:
         return reader
 
     def _python_type(self, declared: Type) -> Reader | None:
+        if declared.repository_id in FORMATTED and declared.unaliased().kind is Kind.STRING:
+            return lambda raw, _: _formatted(raw, FORMATTED[declared.repository_id][1])
         if not _is_python_type(declared):
             return None
         if declared.repository_id == DICTIONARY_ID:
@@ -107,7 +118,7 @@ class _Readers:
         kind = element.unaliased().kind
         if kind is Kind.CHAR:
             return lambda raw, _: list(raw.decode("latin-1"))
-        if kind in _AS_THEY_ARE:
+        if kind in _AS_THEY_ARE and element.repository_id not in FORMATTED:
             return _as_it_is
 
         def read(raw: list[Raw], seen: Seen) -> Value:
@@ -164,7 +175,7 @@ class _Readers:
         else:
             value = java.natural(Struct(of.type.name, of.type.repository_id, of.names, values), declared_id)
         # Only a value with no others inside is shown twice, or a small graph could unfold to a huge tree.
-        if isinstance(value, int | Decimal) or _is_flat(of):
+        if isinstance(value, int | Decimal) or is_flat(of):
             seen[id(instance)] = value
         return value
 
@@ -180,7 +191,8 @@ def _is_python_type(declared: Type) -> bool:
     return declared.repository_id in (INTEGER_ID, TEXT_ID) and element.kind is Kind.OCTET
 
 
-def _is_flat(of: ValueClass) -> bool:
+def is_flat(of: ValueClass) -> bool:
+    """Whether it can hold no other valuetype."""
     return not any(map(_may_hold_values, of.members))
 
 
@@ -204,6 +216,12 @@ def _enumerator_reader(found: Type) -> Reader:
 def _dictionary(raw: list[Record], seen: Seen) -> Value:
     names = tuple([entry[0] for entry in raw])
     return Struct("Dictionary", DICTIONARY_ID, names, tuple([read_any(e[1], seen) for e in raw]))
+
+
+def _formatted(raw: str, parse: Callable[[str], object]) -> Value:
+    text = Formatted(raw)
+    text.parse = parse
+    return text
 
 
 def _fixed(raw: bytes, scale: int) -> Value:

@@ -204,6 +204,14 @@ class ExceptionBody(Choice):
         super().__init__(first, rest)
         self.members = members
 
+    def with_members(self, changed: list[Raw]) -> "ExceptionBody":
+        """A copy in the same form."""
+        members = (*changed, *self.members[len(changed) :])  # the layout may end with a probe
+        id_parts = len(self._v) - len(members)
+        if id_parts < 0:
+            return ExceptionBody(members[0], Record(*members[1:]), members)
+        return ExceptionBody(self._d, Record(*self._v[:id_parts], *members), members)
+
 
 def _exception_layout(exception: Type, members: list[Descriptor], id_is_next: bool) -> Descriptor:
     """An exception in an any, with its repository id before its members or, from omniORB 4.2, without.

@@ -1,20 +1,38 @@
 """Plain Python data to opaque anys and back."""
 
+from contextlib import suppress
+from datetime import date
+from decimal import Decimal
 from functools import cache
-from typing import Any
+from itertools import repeat
+from typing import Any, TypeAlias
 
+import omniORB
 from omniORB import CORBA, tcInternal
 
 import eventservice.stubs  # noqa: F401
-from eventservice.values import Enumerator, Opaque, Struct, Union, Value
-from eventservice.wire.contents import DICTIONARY_ID, INTEGER_ID, PAIR_ID, PAIRS_ID, TEXT_ID, value_of
+from eventservice.values import Enumerator, Formatted, Opaque, Struct, Union, Value
+from eventservice.wire.contents import (
+    DICTIONARY_ID,
+    FORMATTED,
+    INTEGER_ID,
+    PAIR_ID,
+    PAIRS_ID,
+    TEXT_ID,
+    value_of,
+)
 from eventservice.wire.descriptors import Record
 from eventservice.wire.layout import MAX_DEPTH
 from eventservice.wire.opaque import OpaqueAny, head_of, make_any
-from eventservice.wire.typecode import Kind
+from eventservice.wire.scalars import pack_fixed
+from eventservice.wire.typecode import MAX_FIXED_DIGITS, Kind
 
 import CosNotification
 
+# The elements that each list was made with, by the id of the Value that it was made from.
+Elements: TypeAlias = dict[int, tuple[object, ...]]
+
+_ALREADY_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 _LEVELS_PER_LIST = 2  # the sequence and the any
 _LEVELS_PER_DICT = 3  # and the struct between them
 
@@ -66,13 +84,17 @@ class _Heads:
         self.pairs = head_of(PAIRS)
         self.integer = head_of(INTEGER)
         self.text = head_of(TEXT)
+        self.formatted = [(of, head_of(_alias(name, CORBA.TC_string))) for name, (of, _) in FORMATTED.items()]
 
 
 _heads = cache(_Heads)
 
 
 def from_python(data: object, codeset: str = "UTF-8") -> OpaqueAny:
-    """An any that `to_python` turns back into `data`. `codeset` is the service's, which limits a `string`."""
+    """An any that `to_python` turns back into `data`, except that a tuple comes back as a list.
+
+    `codeset` is the service's, which limits a `string`.
+    """
     return _convert(data, codeset, 0)
 
 
@@ -81,35 +103,46 @@ def to_python(value: OpaqueAny) -> Any:
     return plain(value_of(value))
 
 
-def plain(value: Value) -> Any:
+def plain(value: Value, elements: Elements | None = None) -> Any:
     """Structs and unions become dicts; enumerators, references and TypeCodes become text."""
+    if type(value) in _ALREADY_PLAIN:
+        return value
     if isinstance(value, list):
-        return _list_or_pairs(value)
+        return _list_or_pairs(value, elements)
     if isinstance(value, Struct):
-        return dict(zip(_keys(value), map(plain, value.values), strict=True))
+        return dict(zip(member_keys(value.names), map(plain, value.values, repeat(elements)), strict=True))
     if isinstance(value, Union):
-        member = {} if value.name is None else {value.name or "_v": plain(value.value)}
+        member = {} if value.name is None else {value.name or "_v": plain(value.value, elements)}
         return {"_d": plain(value.discriminator), **member}
     if isinstance(value, Enumerator):
         return value.name or value.ordinal
     if isinstance(value, Opaque):
         return value.description
+    if isinstance(value, Formatted):
+        try:
+            return value.parse(value)
+        except (ValueError, ArithmeticError):
+            return str(value)
     return value
 
 
-def _keys(value: Struct) -> tuple[str, ...] | range:
+def member_keys(names: tuple[str, ...]) -> tuple[str, ...] | range:
     """A TypeCode may leave its member names out; positions then keep the members apart."""
-    return value.names if len(set(value.names)) == len(value.names) else range(len(value.names))
+    return names if len(set(names)) == len(names) else range(len(names))
 
 
-def _list_or_pairs(items: list[Value]) -> Any:
-    converted = [plain(item) for item in items]
+def _list_or_pairs(items: list[Value], elements: Elements | None) -> Any:
+    converted = list(map(plain, items, repeat(elements)))
     if items and all(isinstance(item, Struct) and item.repository_id == PAIR_ID for item in items):
-        try:
-            return {pair["key"]: pair["value"] for pair in converted}
-        except (KeyError, TypeError):
-            return converted  # someone else's type of that name
+        with suppress(KeyError, TypeError):  # someone else's type of that name
+            return {_as_key(pair["key"]): pair["value"] for pair in converted}
+    if elements is not None:
+        elements[id(items)] = tuple(converted)
     return converted
+
+
+def _as_key(data: object) -> object:
+    return tuple(map(_as_key, data)) if isinstance(data, list) else data
 
 
 def _convert(data: object, codeset: str, depth: int) -> OpaqueAny:
@@ -126,7 +159,7 @@ def _convert(data: object, codeset: str, depth: int) -> OpaqueAny:
         return _from_integer(data)
     if isinstance(data, float):
         return OpaqueAny(heads.double, data)
-    if isinstance(data, list):
+    if isinstance(data, list | tuple):
         depth = _deeper(depth, _LEVELS_PER_LIST)
         return OpaqueAny(heads.list, [_convert(item, codeset, depth) for item in data])
     if isinstance(data, dict):
@@ -135,9 +168,38 @@ def _convert(data: object, codeset: str, depth: int) -> OpaqueAny:
         return data
     if isinstance(data, CORBA.Any):
         return make_any(data.typecode(), data.value())
+    return _from_object(data)
+
+
+def _from_object(data: object) -> OpaqueAny:
+    if isinstance(data, Decimal) and (typecode := _fixed_type(data)):
+        return OpaqueAny(head_of(typecode), pack_fixed(data, typecode.fixed_digits(), typecode.fixed_scale()))
+    for of, head in _heads().formatted:
+        if isinstance(data, of):
+            return OpaqueAny(head, data.isoformat() if isinstance(data, date) else str(data))
+    name = type(data).__name__
+    repository_id = getattr(data, "_parent_id", None) or getattr(type(data), "_NP_RepositoryId", None)
+    if typecode := isinstance(repository_id, str) and omniORB.findTypeCode(repository_id):
+        try:
+            return make_any(typecode, data)
+        except (CORBA.BAD_PARAM, CORBA.MARSHAL) as error:
+            raise ValueError(
+                f"cannot send this {name}: a member does not fit its IDL type ({error})"
+            ) from None
     raise TypeError(
-        f"cannot send a {type(data).__name__}; use None, a number, str, bytes, list, dict or CORBA.Any"
+        f"cannot send a {name}; use None, a number, str, bytes, list, tuple, dict, Decimal, datetime, date, "
+        "UUID, a CORBA.Any or an instance of a class that omniidl made"
     )
+
+
+def _fixed_type(number: Decimal) -> CORBA.TypeCode | None:
+    """None if no `fixed` holds it exactly."""
+    _, digits, exponent = number.as_tuple()
+    if not isinstance(exponent, int):
+        return None
+    scale = max(-exponent, 0)
+    length = max(len(digits) + max(exponent, 0), scale)
+    return tcInternal.createFixedTC(length, scale) if length <= MAX_FIXED_DIGITS else None
 
 
 def _deeper(depth: int, levels: int) -> int:
@@ -161,15 +223,15 @@ def _from_integer(number: int) -> OpaqueAny:
 
 def _from_text(text: str, codeset: str) -> OpaqueAny:
     heads = _heads()
-    if _fits(text, codeset):
+    if fits(text, codeset):
         return OpaqueAny(heads.string, text)
-    if _fits(text, "UTF-16"):
+    if fits(text, "UTF-16"):
         return OpaqueAny(heads.wstring, text)
     return OpaqueAny(heads.text, text.encode("utf-8", "surrogatepass"))
 
 
 def _from_dict(data: dict[object, object], codeset: str, depth: int) -> OpaqueAny:
-    if all(isinstance(key, str) and _fits(key, codeset) for key in data):
+    if all(isinstance(key, str) and fits(key, codeset) for key in data):
         entries = [Record(key, _convert(item, codeset, depth)) for key, item in data.items()]
         return OpaqueAny(_heads().dictionary, entries)
     pairs = [
@@ -178,7 +240,7 @@ def _from_dict(data: dict[object, object], codeset: str, depth: int) -> OpaqueAn
     return OpaqueAny(_heads().pairs, pairs)
 
 
-def _fits(text: str, codeset: str) -> bool:
+def fits(text: str, codeset: str) -> bool:
     if "\0" in text:
         return False
     if text.isascii():

@@ -1,6 +1,7 @@
-"""`long double` and `wchar`, the two basic types that omniORBpy cannot read."""
+"""`long double`, `wchar` and `fixed`, the basic types that we do not leave to omniORBpy."""
 
 import math
+from decimal import Decimal
 from functools import cache
 
 from eventservice.wire import descriptors as d
@@ -57,10 +58,27 @@ def _is_x87(low: int, high: int) -> bool:
     return low >> 63 == 1 and has_exponent and not _is_everyday(high >> 48)
 
 
+def pack_fixed(number: Decimal, digits: int, scale: int) -> Record | None:
+    """None unless it fits without rounding."""
+    if not number.is_finite() or (number and not -scale <= number.adjusted() < digits - scale):
+        return None
+    numerator, denominator = number.as_integer_ratio()
+    units, rest = divmod(abs(numerator) * 10 ** max(scale, 0), denominator * 10 ** max(-scale, 0))
+    sign = "d" if numerator < 0 else "c"
+    return None if rest else Record(bytes.fromhex(f"{units:0{digits // 2 * 2 + 1}}{sign}"))
+
+
 class _Writing:
     """The discriminator of a wchar that has been read. Its one member is the probe's."""
 
     m0 = None
+
+
+_WRITING = _Writing()
+
+
+def wchar(character: str) -> Choice:
+    return Choice(_WRITING, character)
 
 
 @cache
@@ -69,24 +87,21 @@ def wchar_layout() -> Descriptor:
 
     On the wire it is a length and then UTF-16. Once read, `_v` is the character.
     """
-    writing = _Writing()
 
     def choose(address: int | None) -> object:
         if address and not Stream(address).has_utf16:
             raise refusal(Unsupported("a wchar needs GIOP 1.2 and a full reference, which agree on UTF-16"))
-        return "reading" if address else writing
+        return "reading" if address else _WRITING
 
     def make(form: object, read: Raw) -> Choice:
         try:
-            return Choice(
-                writing, read if form is writing else read._v[-2:].decode(_ORDER_BY_MARK[read._v[:-2]])
-            )
+            return wchar(read if form is _WRITING else read._v[-2:].decode(_ORDER_BY_MARK[read._v[:-2]]))
         except (KeyError, UnicodeDecodeError):
             raise refusal(Unsupported(_NOT_ONE_UNIT)) from None
 
     by_size = {size: d.array_of(d.OCTET, size) for size in (2, 4)}
     forms = {
         "reading": d.union_of(d.OCTET, by_size, d.refusing(Unsupported, _NOT_ONE_UNIT)),
-        writing: Kind.WCHAR.value,
+        _WRITING: Kind.WCHAR.value,
     }
     return d.union_of(d.struct_of(probe(), make=choose), forms, make=make)

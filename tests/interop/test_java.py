@@ -50,7 +50,7 @@ def jvm():
 @pytest.fixture(scope="module")
 def carried(jvm):
     names = [name for name in jvm("names").split() if name not in REFUSED]
-    assert len(names) == 38
+    assert len(names) == 39
     return names
 
 
@@ -140,6 +140,20 @@ def test_a_python_worker_forwards_java_objects_intact(service, jvm):
     with connect(service.address) as client:
         client.process("g/c", lambda event, work: work.push("g/next", event), batch=10, until_idle=0)
     assert [jvm("pull", consumer, name) for name in names] == ["intact"] * len(names)
+
+
+def test_java_reads_an_object_that_python_has_changed(service, jvm):
+    supplier, consumer = service.make(ptp=True).supplier().proxy, service.make("g/next").consumer().proxy
+    assert jvm("push", supplier, "bean") == "pushed"
+
+    def annotate(event, work):
+        event.data["note"] = "至急"
+        event.data["totals"]["count"] += 1
+        work.push("g/next", event)
+
+    with connect(service.address) as client:
+        client.process("g/c", annotate, limit=1)
+    assert jvm("pull", consumer, "bean_annotated") == "intact"
 
 
 def test_another_orb_can_read_javas_unions(service, jvm):

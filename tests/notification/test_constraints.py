@@ -1,6 +1,8 @@
 """The constraint language from end to end, on payloads from Python and from C++."""
 
 import subprocess
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -101,6 +103,16 @@ def test_on_a_python_dict(service):
         channel.supplier().proxy._obj.invoke("push", operation, (data,))
 
     check(service, [*ON_A_REPORT, ("$to.city == 'Osaka'", [], True)], push)
+
+
+def test_on_pythons_dates_and_decimals(service):
+    def push(channel):
+        data = wire.from_python({"due": date(2027, 3, 1), "amount": Decimal("19.90")})
+        operation = wire.opaque_operation(CosEventComm.PushConsumer._d_push)
+        channel.supplier().proxy._obj.invoke("push", operation, (data,))
+
+    rows = [("$due == '2027-03-01' and $due < '2027-10'", [], True), ("$amount > 19.95", [], False)]
+    check(service, [*rows, ("$amount > 19.5", [], True)], push)
 
 
 def test_on_a_type_from_cpp(service, alarms):

@@ -118,6 +118,10 @@ final class Corpus {
     object("chars", "東京".toCharArray());
     object("totals", new Totals());
     object("bean", new Order());
+    Order annotated = new Order();
+    annotated.note = "至急";
+    annotated.totals.count++;
+    object("bean_annotated", annotated);
     object("subclass", new RushOrder());
     object("beans", new Order[] {new Order(), new Order()});
     object("loose_fields", new Loose());
