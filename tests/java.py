@@ -16,11 +16,15 @@ JAVA = [
     "-Dfile.encoding=UTF-8",
     "-Dcom.sun.CORBA.ORBServerHost=127.0.0.1",
 ]
+JTA_JARS = [
+    f"/usr/share/java/{name}.jar"
+    for name in ("btm", "geronimo-jta-1.2-spec", "slf4j-api", "slf4j-simple", "postgresql")
+]
 
 
 def classes():
     """The folder with the compiled examples, built as their README says, and the test client."""
-    require(f"{OMG_IDL}/COS")
+    require(f"{OMG_IDL}/COS", *JTA_JARS)
     if not (JAVA_HOME / "bin/java").exists():
         lacking("JDK 8 is not installed; run .ci/install-jdk8")
     here = ROOT / "tests/interop/java"
@@ -28,7 +32,7 @@ def classes():
 
     def build(folder):
         environment = {**os.environ, "JAVA_HOME": str(JAVA_HOME), "PATH": f"{BIN}:{os.environ['PATH']}"}
-        subprocess.run(["make", "-sC", EXAMPLES, f"OUT={folder}"], env=environment, check=True)
+        subprocess.run(["make", "-sC", EXAMPLES, f"OUT={folder}", "jta"], env=environment, check=True)
         run_in(folder, JAVA_HOME / "bin/idlj", "-td", "stubs", here / "samples.idl")
         javac = [JAVA_HOME / "bin/javac", "-encoding", "UTF-8", "-cp", ".", "-sourcepath", "stubs", "-d", "."]
         run_in(folder, *javac, *here.glob("*.java"))
@@ -37,4 +41,4 @@ def classes():
 
 
 def command(main_class):
-    return [*JAVA, "-cp", classes(), main_class]
+    return [*JAVA, "-cp", ":".join([str(classes()), *JTA_JARS]), main_class]

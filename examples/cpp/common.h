@@ -1,4 +1,4 @@
-// What the three examples share: starting the ORB, finding the service, and riding out a restart.
+// What the examples share: starting the ORB, finding the service, and riding out a restart.
 #pragma once
 
 #include <chrono>
@@ -16,6 +16,18 @@ inline std::wstring wide(const std::string& text) {
   size_t length = std::mbstowcs(result.data(), text.c_str(), result.size());
   if (length == size_t(-1)) throw CORBA::DATA_CONVERSION();
   return result.substr(0, length);
+}
+
+template <class Sequence, class Item>
+void append(Sequence& sequence, const Item& item) {
+  sequence.length(sequence.length() + 1);
+  sequence[sequence.length() - 1] = item;
+}
+
+// The ORB that run() has started.
+inline CORBA::ORB_ptr the_orb() {
+  int no_arguments = 0;
+  return CORBA::ORB_init(no_arguments, nullptr, "omniORB4");
 }
 
 // Calls body(service) with the service at argv[1], and turns an exception into a message.
@@ -45,6 +57,17 @@ int run(int argc, char** argv, int arguments, const char* usage, Body body) {
   }
   orb->destroy();
   return status;
+}
+
+// No transaction is open here, so waiting uses up none of its time.
+inline void wait_for_event(ES::ChannelUtil_ptr util, CORBA::Object_ptr proxy) {
+  for (;;) {
+    try {
+      return util->pull_wait(proxy);
+    } catch (const CORBA::COMM_FAILURE& error) {
+      if (error.minor() != ES::MINOR_WAIT_TIMEOUT) throw;
+    }
+  }
 }
 
 // Whether rolling back and trying again can cure this: the service is away or has restarted, the

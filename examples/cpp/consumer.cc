@@ -1,17 +1,6 @@
 // Prints each event, and only then lets the service delete it. It goes on across restarts of the service.
 #include "common.h"
 
-// No transaction is open here, so waiting uses up none of its time.
-static void wait_for_event(ES::ChannelUtil_ptr util, CORBA::Object_ptr proxy) {
-  for (;;) {
-    try {
-      return util->pull_wait(proxy);
-    } catch (const CORBA::COMM_FAILURE& error) {
-      if (error.minor() != ES::MINOR_WAIT_TIMEOUT) throw;
-    }
-  }
-}
-
 int main(int argc, char** argv) {
   return run(argc, argv, 2, "HOST:PORT GROUP/CHANNEL", [&](ES::Service_ptr service) {
     ES::ChannelInfo_var info = service->describe(wide(argv[2]).c_str());

@@ -1,12 +1,6 @@
 // Turns each order into an invoice exactly once, whatever is killed: one commit confirms and sends.
 #include "common.h"
 
-template <class Sequence, class Item>
-static void append(Sequence& sequence, const Item& item) {
-  sequence.length(sequence.length() + 1);
-  sequence[sequence.length() - 1] = item;
-}
-
 static void bill(const ES::Received& order, const std::wstring& target, ES::Work& work) {
   const char* text;
   if (order.body._d() != ES::ANY_FORM || !(order.body.data() >>= text)) {

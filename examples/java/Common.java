@@ -13,7 +13,7 @@ import org.omg.CORBA.TIMEOUT;
 import org.omg.CORBA.TRANSIENT;
 import org.omg.CORBA.UserException;
 
-/** What the three examples share: starting the ORB, finding the service, and riding out a restart. */
+/** What the examples share: starting the ORB, finding the service, and riding out a restart. */
 final class Common {
   interface Body { void run(ES.Service service) throws Exception; }
 

@@ -1,7 +1,16 @@
 # Needs JDK 8, Debian's omniorb-idl, and esidl on the PATH.
+# `make jta` also needs libbtm-java and libgeronimo-jta-1.2-spec-java.
 OUT ?= build
 JAVAC ?= $(if $(JAVA_HOME),$(JAVA_HOME)/bin/)javac
+JARS ?= /usr/share/java
 
-$(OUT)/Worker.class: $(wildcard *.java)
+$(OUT)/Worker.class: $(filter-out JtaWorker.java,$(wildcard *.java))
 	esidl --java $(OUT)/stubs
 	$(JAVAC) -encoding UTF-8 -sourcepath $(OUT)/stubs -d $(OUT) $^
+
+jta: $(OUT)/JtaWorker.class
+
+$(OUT)/JtaWorker.class: JtaWorker.java $(OUT)/Worker.class
+	$(JAVAC) -encoding UTF-8 -cp $(OUT):$(JARS)/btm.jar:$(JARS)/geronimo-jta-1.2-spec.jar -d $(OUT) $<
+
+.PHONY: jta
