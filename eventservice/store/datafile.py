@@ -9,7 +9,7 @@ import os
 import resource
 import struct
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -60,6 +60,9 @@ class DataFile:
         self._free_at_start = 0
         self._disk_full = False  # at the last `make_room`
         self.generation = 0
+        self.pinned: lmdb.Transaction[bytes] | None = (
+            None  # while this is set, reads see it and no later commit
+        )
         self.changed: set[bytes] | None = None  # collects the keys of commits while the file is being copied
 
     def close(self) -> None:
@@ -88,9 +91,17 @@ class DataFile:
             version, stored = transaction.get(FORMAT_KEY), transaction.get(GENERATION_KEY)
         return version, None if stored is None else decode_generation(stored)
 
+    @contextmanager
+    def _reading(self) -> Iterator["lmdb.Transaction[bytes]"]:
+        with (
+            self.in_lmdb(READER),
+            nullcontext(self.pinned) if self.pinned else self.env.begin() as transaction,
+        ):
+            yield transaction
+
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         values: list[bytes | None] = []
-        with self.in_lmdb(READER), self.env.begin(buffers=True) as transaction:
+        with self._reading() as transaction:
             for key in keys:
                 stored = transaction.get(key)
                 values.append(None if stored is None else unseal(key, stored))
@@ -99,7 +110,7 @@ class DataFile:
         return values
 
     def scan(self, start: bytes, stop: bytes, limit: int, skip: Container[bytes]) -> list[Row]:
-        with self.in_lmdb(READER), self.env.begin() as transaction:
+        with self._reading() as transaction:
             _check_order_around(transaction, start)
             return list(islice(rows_in(transaction, start, stop, skip), limit))
 
@@ -263,12 +274,12 @@ def rows_in(
             yield key, value
 
 
-def _check_order_around(transaction: "lmdb.Transaction[bytes | memoryview]", key: bytes) -> None:
+def _check_order_around(transaction: "lmdb.Transaction[bytes]", key: bytes) -> None:
     """A damaged key misleads LMDB's search, which then ends beside that key and misses sound rows."""
     cursor = transaction.cursor()
-    above = [bytes(k) for k in islice(cursor.iternext(values=False), 2)] if cursor.set_range(key) else []
+    above = list(islice(cursor.iternext(values=False), 2)) if cursor.set_range(key) else []
     has_below = cursor.prev() if cursor.set_range(key) else cursor.last()
-    below = [bytes(k) for k in islice(cursor.iterprev(values=False), 2)] if has_below else []
+    below = list(islice(cursor.iterprev(values=False), 2)) if has_below else []
     lower, upper = [*below[::-1], key], [key, *above[1:]] if above[:1] == [key] else [key, *above]
     if any(a >= b for a, b in (*pairwise(lower), *pairwise(upper))):
         raise DamageError("its keys are out of order")

@@ -38,6 +38,6 @@ def seal(key: bytes, value: bytes) -> bytes:
     return value + checksum(b"" if type(value) is Damaged else key, value)
 
 
-def unseal(key: bytes, stored: bytes | memoryview) -> bytes:
-    value = bytes(stored[:-CHECKSUM_SIZE])
+def unseal(key: bytes, stored: bytes) -> bytes:
+    value = stored[:-CHECKSUM_SIZE]
     return value if checksum(key, value) == stored[-CHECKSUM_SIZE:] else Damaged(value)

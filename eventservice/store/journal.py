@@ -28,7 +28,7 @@ from eventservice.store.format import CHECKSUM_SIZE, checksum
 FILE_NAME = "journal"
 # These bound the heap, the time to replay the journal, and the pause while LMDB catches up.
 MAX_ROWS = 4096
-MAX_BYTES = 16 << 20
+MAX_BYTES = 8 << 20
 GROWTH_STEP = 256 << 10
 
 _HEADER = struct.Struct(">QIIIBHI")

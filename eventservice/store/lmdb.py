@@ -4,8 +4,9 @@ A commit is appended to the journal and kept in memory, where reads look first. 
 every few seconds, LMDB catches up with all of them in one transaction. Rows that came and went in between
 never reach it.
 
-A commit enters the journal only if LMDB has the disk space to catch up with it. Otherwise, and if it is too
-large for the journal, it goes straight to LMDB, which can still refuse it.
+Two kinds of commit go straight to LMDB. One is a large one, for which writing twice would cost more than a
+second sync. The other is any commit while the disk is nearly full: the journal takes only what LMDB is sure
+to have room for.
 """
 
 import heapq
@@ -28,6 +29,7 @@ from eventservice.store.pages import MAX_KEY_SIZE
 from eventservice.store.recovery import check_all_pages, damage_message, recover
 from eventservice.store.rewriting import NewFile
 
+MAX_JOURNALED_BYTES = 256 << 10  # of one commit
 MAINTENANCE_SECONDS = 5.0
 FAILED_SYNC_SECONDS = 10.0  # how long a commit whose sync failed waits for the disk to come back
 MIN_WASTE = 32 << 20  # the file is compacted when its free pages exceed this plus half of its contents
@@ -49,6 +51,8 @@ class LmdbStore:
         self._snapshots: set[lmdb.Transaction[bytes]] = set()
         self._closing = threading.Event()
         self._no_compaction_until = 0.0
+        # The last commit, if it went straight to LMDB. Consumers read it next, and so skip its checksums.
+        self._cached: Mapping[bytes, bytes | None] = {}
         try:
             folder.mkdir(mode=0o700, exist_ok=True)
             self._status = status.Status.open(folder / status.FILE_NAME)
@@ -71,13 +75,16 @@ class LmdbStore:
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         with self._reading:
             self._check_usable()
-            pending = self._pending
-            others = [key for key in keys if key not in pending]
+            pending, cached = self._pending, self._cached
+            others = [key for key in keys if key not in pending and key not in cached]
             try:
                 stored = iter(self._data.get_many(others) if others else ())
             except _FAILURES as error:
                 raise self._lose(Cause.STORE_UNAVAILABLE, error) from error
-            return [pending[key] if key in pending else next(stored) for key in keys]
+            return [
+                pending[key] if key in pending else cached[key] if key in cached else next(stored)
+                for key in keys
+            ]
 
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[Row]:
         with self._reading:
@@ -95,7 +102,7 @@ class LmdbStore:
         return ((key, value) for key in keys if (value := self._pending[key]) is not None)
 
     def snapshot(self) -> Iterator[Row]:
-        with self._reading:
+        with self._writing, self._reading:
             self._check_usable()
             transaction = self._data.env.begin()
             self._snapshots.add(transaction)
@@ -151,37 +158,51 @@ class LmdbStore:
             if not rows:
                 return
             try:
-                if not self._fits(len(rows), size):
-                    if self._pending or self._journal.generation is None:
+                if not self._data.make_room(len(self._pending) + len(rows), self._pending_bytes + size):
+                    if self._pending:
                         self._catch_up()
-                    if not self._fits(len(rows), size):
-                        self._commit(rows, grows)
-                        return
-                self._journal.append(rows)
+                    self._commit(rows, grows)
+                elif size <= MAX_JOURNALED_BYTES and self._journal.make_room(len(rows), size):
+                    self._append(rows, size)
+                else:
+                    self._catch_up(rows)
+                    self._cached = dict(rows) if size <= journal.MAX_BYTES else {}
             except journal.SyncError as error:
                 raise self._cancel_last_commit(error) from error
             except OSError as error:
                 raise self._refusal(error) from error
             except (DamageError, lmdb.Error) as error:
                 raise self._lose(Cause.OUTCOME_UNKNOWN, error) from error
-            self._status.set_position(self._data.generation, self._journal.rows)
-            self._pending_bytes += size
-            with self._reading:
-                for key in rows:
-                    if key not in self._pending:
-                        insort(self._pending_keys, key)
-                self._pending.update(rows)
 
-    def _fits(self, rows: int, size: int) -> bool:
-        has_room = self._data.make_room(len(self._pending) + rows, self._pending_bytes + size)
-        return has_room and self._journal.make_room(rows, size)
-
-    def _catch_up(self) -> None:
-        self._commit({key: self._pending[key] for key in self._pending_keys}, grows=None)
+    def _append(self, rows: Mapping[bytes, bytes | None], size: int) -> None:
+        self._journal.append(rows)
+        self._status.set_position(self._data.generation, self._journal.rows)
+        self._pending_bytes += size
         with self._reading:
-            self._pending, self._pending_keys, self._pending_bytes = {}, [], 0
+            for key in rows:
+                if key not in self._pending:
+                    insort(self._pending_keys, key)
+            self._pending.update(rows)
+
+    def _catch_up(self, more: Mapping[bytes, bytes | None] = {}) -> None:
+        """Commit the journal's rows to LMDB, and `more` rows with them."""
+        data, committed = self._data, False
+        with self._reading:  # a read must not see `more` together with the older values that memory still has
+            data.pinned = data.env.begin() if more and self._pending else None
+        try:
+            self._commit({key: self._pending[key] for key in self._pending_keys} | dict(more), grows=None)
+            committed = True
+        finally:
+            with self._reading:
+                if data.pinned:
+                    data.pinned.abort()
+                    data.pinned = None
+                if committed:
+                    self._pending, self._pending_keys, self._pending_bytes = {}, [], 0
 
     def _commit(self, rows: Mapping[bytes, bytes | None], grows: bool | None) -> None:
+        with self._reading:
+            self._cached = {}
         try:
             self._data.commit(rows, grows=grows)
         except OSError as error:

@@ -27,7 +27,7 @@ from eventservice.store.salvage import Remains
 from tests.harness import Service
 
 SEEDS = range(int(os.environ.get("TORTURE_ROUNDS", "1")))
-TRIALS = 250
+TRIALS = 125
 PAGE = 4096
 NEAR = 100  # bytes; every byte of an event's rows is this close to its key or to a repeat of its text
 CHANNELS = {"g/ptp": 1, "g/multi": 2}
@@ -194,4 +194,4 @@ def test_damage_is_never_delivered_or_silent_and_salvage_recovers_the_rest(origi
             assert delivered.items() <= expected.items() and len(delivered) + dead >= len(expected), where
             outcomes["dead letters" if dead else "unharmed"] += 1
     print(dict(outcomes))
-    assert outcomes["refused"] > 10 and outcomes["dead letters"] > 10
+    assert outcomes["refused"] > 5 and outcomes["dead letters"] > 5

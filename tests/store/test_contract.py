@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from eventservice.errors import Damaged
+from eventservice.store.datafile import DataFile
 from eventservice.store.lmdb import LmdbStore
 from eventservice.store.memory import MemoryStore
 from eventservice.store.postgres.candidate import Candidate
@@ -81,6 +82,22 @@ def test_rows_are_there_after_reopening(reopen):
     rows = {b"empty": b"", b"large": bytes(range(256)) * 20_000}
     reopen().write(rows, grows=True)
     assert dict(reopen().snapshot()) == rows
+
+
+def test_a_read_sees_a_large_commit_whole_or_not_at_all(tmp_path, monkeypatch):
+    store, seen = LmdbStore(tmp_path, lost), []
+    for value in (b"in LMDB", b"in the journal"):
+        store.write({b"count": value}, grows=True)
+
+    def commit_and_read(data, rows, *, grows, commit=DataFile.commit):
+        commit(data, rows, grows=grows)
+        seen.extend([store.scan(*EVERYTHING, 9), store.get_many([b"count", b"large"])])
+
+    monkeypatch.setattr(DataFile, "commit", commit_and_read)
+    store.write(rows := {b"count": b"new", b"large": bytes(1 << 20)}, grows=True)
+    assert seen == [[(b"count", b"in the journal")], [b"in the journal", None]]
+    assert dict(store.scan(*EVERYTHING, 9)) == rows
+    store.close()
 
 
 def test_a_snapshot_is_of_one_moment(reopen):

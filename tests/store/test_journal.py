@@ -15,6 +15,7 @@ ROWS = {b"first": b"one" * 300, b"middle": b"two" * 300, b"last": b"three" * 300
 def crashed(tmp_path):
     """A store whose journal holds a commit for each of ROWS."""
     with closing(LmdbStore(tmp_path / "live", pytest.fail)) as store:
+        store.write({b"first": None}, grows=False)  # the first commit after opening goes to LMDB
         for key, value in ROWS.items():
             store.write({key: value}, grows=True)
         return shutil.copytree(tmp_path / "live", tmp_path / "store")

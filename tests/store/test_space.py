@@ -50,13 +50,14 @@ def test_reads_and_writes_go_on_during_compactions(memory_path, background, monk
                 b"b%05d" % dice.randrange(10_000): dice.choice([None, dice.randbytes(500)]) for _ in range(9)
             }
             rows[b"pair1"] = rows[b"pair2"] = dice.randbytes(8)
+            rows[b"pair3"] = rows[b"pair1"] * 40_000 if dice.random() < 0.2 else None  # bypasses the journal
             store.write(rows, grows=True)
             expected.update(rows)
 
     def read():
         while not done.is_set():
-            (_, first), (_, second) = store.scan(b"pair", b"pais", 5)
-            assert first == second
+            assert len({value[:8] for _, value in store.scan(b"pair", b"pais", 5)}) == 1
+            assert len({value[:8] for value in store.get_many([b"pair1", b"pair2", b"pair3"]) if value}) <= 1
 
     threads = [background(write), background(read)]
     files = set()

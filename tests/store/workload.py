@@ -29,6 +29,7 @@ def commits(seed):
 
 def main(folder, seed, first):
     journal.MAX_ROWS, journal.GROWTH_STEP, lmdb.MAINTENANCE_SECONDS = 50, 16 << 10, 3600
+    lmdb.MAX_JOURNALED_BYTES = 20_000
     store = LmdbStore(folder, sys.exit)
     remaining = list(enumerate(commits(seed)))[first:]
 
