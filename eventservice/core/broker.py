@@ -96,7 +96,7 @@ class Broker:
         )  # fmt: skip
         self.sessions = self.committer.sessions = Sessions(self.runtime, self.directory.transactions)
         self.prepared = self.committer.prepared = PreparedTransactions(
-            self._by_id, self.sessions, self.runtime
+            self._by_id, self.sessions, self.runtime, store.set_aside
         )
         self.history_limit = self.committer.history_limit = HistoryLimit(
             lambda: (channel.history for channel in self.channels.values()), self.disk, self.runtime

@@ -5,7 +5,7 @@ that it publishes, and those that it ends stay in flight. Loading restores both.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -24,7 +24,7 @@ from eventservice.core.timers import Timer
 from eventservice.core.transaction import IDLE, MAX_UNCOMMITTED_BYTES
 from eventservice.errors import Cause, Refused
 
-MAX_XID = 300  # characters
+MAX_XID_BYTES = 300  # it is part of a key in the store
 MAX_PREPARED = 100_000
 _EVENT_FIELDS = ("priority", "expires_at", "wanted", "order_key", "due_rank")
 
@@ -32,10 +32,12 @@ _EVENT_FIELDS = ("priority", "expires_at", "wanted", "order_key", "due_rank")
 @dataclass(frozen=True)
 class Preparer:
     label: str
-    token: str = ""  # this and the rest are a session's
+    token: str = ""  # this and the next three are a session's
     name: str = ""
     epoch: int = 0
     number: int = 0
+    source: int = 0  # a local transaction's channel, which lists it even if it holds nothing there
+    target: int = 0
 
 
 @dataclass
@@ -52,6 +54,10 @@ class Prepared:
     warned: bool = field(default=False, init=False)
 
     @property
+    def source(self) -> int:
+        return self.work.source or self.by.source
+
+    @property
     def held(self) -> list[tuple[Queue, list[Delivery]]]:
         work = self.work
         held = [(queue, list(deliveries)) for queue, deliveries, _ in work.acks]
@@ -60,12 +66,20 @@ class Prepared:
 
 
 class PreparedTransactions:
-    def __init__(self, channels: Mapping[int, Channel], sessions: Sessions, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        channels: Mapping[int, Channel],
+        sessions: Sessions,
+        runtime: Runtime,
+        set_aside: Callable[[int], None],
+    ) -> None:
         self._channels = channels
         self._sessions = sessions
         self._runtime = runtime
         self.by_xid: dict[str, Prepared] = {}
         self._size = 0
+        self._set_aside = set_aside
+        self._room = 0  # that their commits will need in the store
         self._warn_after = 0.0
         self._timer = Timer(runtime.timers, self._warn)
 
@@ -75,14 +89,21 @@ class PreparedTransactions:
             self._timer.start_in(0)
 
     def channels_of(self, prepared: Prepared) -> list[Channel]:
-        ids = dict.fromkeys((prepared.work.source, *prepared.work.publishes))
+        ids = dict.fromkeys((prepared.source, prepared.by.target, *prepared.work.publishes))
         return [self._channels[each] for each in ids if each in self._channels]
+
+    def _count(self, prepared: Prepared, sign: int) -> None:
+        """A commit writes the events again, before the store can reuse the prepared row's space."""
+        self._size += sign * prepared.size
+        if room := sum(event.charge for events in prepared.work.publishes.values() for event in events):
+            self._room += sign * room
+            self._set_aside(self._room)
 
     # ---- Preparing ----
 
     def check(self, xid: str) -> None:
         """Call this before the transaction is ended."""
-        if not (xid.isprintable() and 0 < len(xid) <= MAX_XID) or xid in self.by_xid:
+        if not (xid.isprintable() and 0 < len(xid.encode()) <= MAX_XID_BYTES) or xid in self.by_xid:
             raise Refused(Cause.BAD_ARGUMENT)
         if len(self.by_xid) >= MAX_PREPARED or self._size > MAX_UNCOMMITTED_BYTES:
             raise Refused(Cause.TOO_MUCH_UNCOMMITTED)
@@ -92,7 +113,7 @@ class PreparedTransactions:
         prepared = self.by_xid[xid] = Prepared(xid, by, self._runtime.wall(), work, 0, consumer)
         row = _encode(prepared)
         prepared.size = len(row)
-        self._size += len(row)
+        self._count(prepared, 1)
         commit = prepared.writing = Commit.of_records(
             {PREPARED + xid.encode(): row}, grows=bool(work.publishes)
         )
@@ -125,7 +146,7 @@ class PreparedTransactions:
             self._timer.start_at_wall(prepared.prepared_at + self._warn_after)
             return
         del self.by_xid[prepared.xid]
-        self._size -= prepared.size
+        self._count(prepared, -1)
         if commit.source or commit.publishes:
             self._committed(prepared)
             return
@@ -207,10 +228,9 @@ class PreparedTransactions:
                 work.moves = [Move(queue, rejected, source.dead_letters)]
             if kept := take(head["kept"]):
                 work.checkpoint = queue, kept[0], row[at:]
-        self.by_xid[xid] = Prepared(
-            xid, Preparer(**head["by"]), head["prepared_at"], work, len(row), stored=True
-        )
-        self._size += len(row)
+        prepared = Prepared(xid, Preparer(**head["by"]), head["prepared_at"], work, len(row), stored=True)
+        self.by_xid[xid] = prepared
+        self._count(prepared, 1)
 
 
 def _encode(prepared: Prepared) -> bytes:

@@ -129,6 +129,9 @@ class Store(Protocol):
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         """All or nothing, and durable on return. Only a write that does not `grow` may use the reserve."""
 
+    def set_aside(self, size: int) -> None:
+        """From now on, keep room for this many bytes from writes that grow. This does no I/O."""
+
 
 def is_sound(row: bytes | None) -> TypeGuard[bytes]:
     return row is not None and type(row) is not Damaged

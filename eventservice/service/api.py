@@ -479,9 +479,9 @@ class Service:
                 return
             self.broker.prepared.check(xid)
             work = transaction.commit(preparing=True)
-            self._writer.commit(
-                self.broker.prepared.prepare(xid, work, Preparer(proxy.label), proxy.consumer)
-            )
+            source, target = (proxy.channel.id, 0) if proxy.consumer else (0, proxy.channel.id)
+            by = Preparer(proxy.label, source=source, target=target)
+            self._writer.commit(self.broker.prepared.prepare(xid, work, by, proxy.consumer))
 
     def _route_again(self, channel: Channel, events: Sequence[PendingEvent]) -> None:
         """Subscribers may have changed since the push, and the write would filter under the lock."""
@@ -704,9 +704,7 @@ class Service:
 
     def _may_finish(self, prepared: Prepared) -> bool:
         for channel in self.broker.prepared.channels_of(prepared):
-            listed = (
-                channel.limits.conallow if channel.id == prepared.work.source else channel.limits.supallow
-            )
+            listed = channel.limits.conallow if channel.id == prepared.source else channel.limits.supallow
             if listed and not is_among(self.callers.current(), listed):
                 return False
         return True

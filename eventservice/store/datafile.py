@@ -57,6 +57,7 @@ class DataFile:
         self._map_size: int = self.env.info()["map_size"]
         self._allocated = os.fstat(self._file).st_size
         self._measure()
+        self.set_aside = 0  # bytes beyond the reserve, for the commits of prepared transactions
         self._free_at_start = 0
         self._disk_full = False  # at the last `make_room`
         self.generation = 0
@@ -129,7 +130,9 @@ class DataFile:
                 transaction.put(GENERATION_KEY, encode_generation(generation))
                 used = self._bytes_in(transaction)
                 if grows:
-                    self._allocate(used + self.reserve)
+                    # Free pages may be scattered, so they do not count towards much that is set aside.
+                    scattered = self.extent - self.used if self.set_aside > self.reserve // 2 else 0
+                    self._allocate(used + scattered + self.reserve + self.set_aside)
                 elif grows is not None and used > self.used:
                     self._allocate(used + self._reserve_to_keep(deletes=None in rows.values()))
         except lmdb.Error as error:
@@ -172,8 +175,9 @@ class DataFile:
         Free pages within the file do not count: they may be scattered, or in use by a snapshot.
         """
         copied = min(2 * rows * self._page_size, self.used, MAX_COPIED_BYTES)
+        spare = self.reserve + self.set_aside
         try:
-            self._allocate(self.extent + self.reserve + copied + 3 * size + 64 * rows)  # pages are not full
+            self._allocate(self.extent + spare + copied + 3 * size + 64 * rows)  # pages are not full
         except OSError as error:
             self._disk_full = error.errno in NO_ROOM
             return False
@@ -182,7 +186,7 @@ class DataFile:
 
     def claim_reserve(self) -> None:
         with suppress(OSError):
-            self._allocate(self.used + self.reserve)
+            self._allocate(self.used + self.reserve + self.set_aside)
         self._free_at_start = self._allocated - self.used
 
     def _reserve_to_keep(self, *, deletes: bool) -> int:
@@ -194,7 +198,8 @@ class DataFile:
         return max(min(self.reserve, self._free_at_start) - self.reserve // 8, self.reserve // 2)
 
     def trim(self, spare: int) -> None:
-        """Give back what is allocated more than `spare` bytes past the last page."""
+        """Give back what is allocated more than `spare` bytes past the last page and what is set aside."""
+        spare += self.set_aside
         if self._allocated > self.extent + spare + GROWTH_STEP:
             os.ftruncate(self._file, self.extent + spare)
             self._allocated = self.extent + spare

@@ -149,6 +149,10 @@ class LmdbStore:
 
     # ---- Writing ----
 
+    def set_aside(self, size: int) -> None:
+        with self._reading:  # a compaction replaces the file under this lock
+            self._data.set_aside = 2 * size  # pages are not full
+
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         if b"" in rows or max(map(len, rows), default=0) > MAX_KEY_SIZE:
             raise ValueError("LMDB cannot store such a key")  # found now, or it could never catch up
@@ -298,12 +302,12 @@ class LmdbStore:
 
     def _make_room_for_copy(self) -> bool:
         data = self._data
-        needed = data.used + data.reserve
+        needed = data.used + data.reserve + data.set_aside
         if shutil.disk_usage(self._folder).free < needed and not self._pending:
             self._journal.free_space()
             if data.extent - data.used > data.reserve:  # then its free pages can serve as the reserve
                 data.trim(0)
-        return shutil.disk_usage(self._folder).free > data.used
+        return shutil.disk_usage(self._folder).free > data.used + data.set_aside
 
     def _switch_to(self, new: NewFile) -> None:
         old = self._data
@@ -323,6 +327,7 @@ class LmdbStore:
                 new.install()
                 old.close()
                 self._data = DataFile(old.path, self._status)
+                self._data.set_aside = old.set_aside
             except _FAILURES as error:  # it is not known which file a power cut would leave
                 self._lose(Cause.STORE_UNAVAILABLE, error)
                 return

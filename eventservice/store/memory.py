@@ -17,6 +17,9 @@ class MemoryStore:
         keys = self._rows.irange(start, stop, inclusive=(True, False))
         return [(key, self._rows[key]) for key in islice(keys, limit)]
 
+    def set_aside(self, size: int) -> None:
+        pass
+
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         for key, value in rows.items():
             if value is None:

@@ -18,11 +18,12 @@ from tests.namespaces import unshare
 
 
 @pytest.fixture
-def small_disk(stopped, tmp_path):
-    """The store on an 8 MB tmpfs, which lasts as long as the process that mounted it."""
+def small_disk(request, stopped, tmp_path):
+    """The store on a tmpfs, of 8 MB unless parametrized. It lasts as long as the process that mounted it."""
     mount_point = tmp_path / "disk"
     mount_point.mkdir()
-    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && echo mounted && exec cat'
+    megabytes = getattr(request, "param", 8)
+    script = f'mount -t tmpfs -o size={megabytes}m tmpfs "$0" && echo mounted && exec cat'
     command = [*unshare("--mount"), "sh", "-c", script, mount_point]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"mounted\n"

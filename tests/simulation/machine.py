@@ -116,6 +116,9 @@ class Process:
         self._check_usable()
         return self.disk.scan(start, stop, limit)
 
+    def set_aside(self, size):
+        pass
+
     def write(self, rows, *, grows):
         disk, random = self.disk, self.scheduler.random
         self.on_write()

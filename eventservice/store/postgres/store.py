@@ -94,6 +94,9 @@ class PostgresStore:
     def scan(self, start: bytes, stop: bytes, limit: int) -> list[tuple[bytes, bytes]]:
         return [(key, unseal(key, row)) for key, row in self._read(b"scan", start, stop, limit.to_bytes(8))]
 
+    def set_aside(self, size: int) -> None:
+        """PostgreSQL has no way to reserve disk space."""
+
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         lease = self.lease
         if time.monotonic() > lease.valid_until:
