@@ -142,7 +142,8 @@ class Watching(Part):
         for session in [each for each in self._broker.sessions.by_name.values() if each.is_read_by(proxy)]:
             session.fence(None, source="")
         if heir:
-            succession = Succession(heir.record.id, heir.record.first_id, hand_over=True)
+            until = 0 if heir.record.first_id else heir.record.connected_at
+            succession = Succession(heir.record.id, heir.record.first_id, hand_over=True, missed_until=until)
             clients.bequeath(proxy, heir, f"handed to {heir.label} by an operator", succession)
         else:
             self._service.disconnect(proxy, "removed by an operator", tell_client=True)

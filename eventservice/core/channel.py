@@ -88,8 +88,7 @@ class Channel:
         self.schedule = Schedule(record.id, self.queues, self._new_queue, runtime)
         self.history = History(record.id, self.keys, store, runtime)
         self.successions: dict[int, Succession] = {}  # by the id of an abandoned queue
-        # The longest backlog of a subscriber that is there, or None if no absent one has any.
-        self.present_backlog: Callable[[], int | None] = lambda: None
+        self.present_backlog: Callable[[], int | None] = lambda: None  # set by Clients
         self.abandoned: dict[int, Queue] = {}  # their subscribers have left, and they are being emptied
         self.router: Router | None = None  # None after any change that it depends on
         self.max_queued = 0  # where pushes are refused
@@ -282,12 +281,8 @@ class Channel:
     def _lack_of_room(self, size: int, credit: Credit | None) -> Cause | None:
         quota = self.quota
         excess = self.ledger.counts[QUEUED] + self.reserved - self.max_queued
-        if (
-            excess > 0
-            and self.max_queued == self.limits.edmax
-            and (present := self.present_backlog()) is not None
-        ):
-            excess = present + self.reserved - self.max_queued
+        if excess > 0 and self.max_queued == self.limits.edmax:
+            excess = -self._room_under_edmax()
         if excess > 0 and not (
             credit and credit.source is self and excess <= self.freed_by([*credit.acked, *credit.rejected])[0]
         ):
@@ -299,6 +294,13 @@ class Channel:
         ):
             return Cause.OVER_QUOTA
         return None
+
+    def _room_under_edmax(self) -> int:
+        """What only absent subscribers wait for takes none."""
+        present = self.present_backlog()
+        return (
+            self.limits.edmax - self.reserved - (self.ledger.counts[QUEUED] if present is None else present)
+        )
 
     def freed_by(self, deliveries: Sequence[Delivery]) -> tuple[int, int]:
         """The queued events and the bytes that acking these would be sure to free."""
@@ -439,7 +441,7 @@ class Channel:
 
     @property
     def room_for_redo(self) -> int:
-        return max(self.limits.edmax - self.ledger.counts[QUEUED] - self.reserved, 0)
+        return max(self._room_under_edmax(), 0)
 
     def redo(self, letters: Sequence[tuple[Delivery, Queue]]) -> Commit:
         """The commit that gives each dead letter to a subscription."""

@@ -1,6 +1,6 @@
 """One channel's admins, proxies and filters: making them, and removing them when they are done or gone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -34,6 +34,7 @@ from eventservice.errors import AlreadyConnected, Cause, Refused
 MAX_PROXIES = 100_000  # of one channel
 MAX_ADMINS = 10_000  # of one channel
 FORGET_SECONDS = 30 * 86_400  # of silence, after which a supplier or an admin that holds nothing is removed
+NO_RETURN = -1  # as a `resume_from`: no history reaches back to it
 STEPS_PER_TURN = 20  # of succession
 MAX_INHERITED = 2000  # subscriptions whose dead letters one successor gets
 
@@ -73,9 +74,12 @@ class Clients:
         return [p for p in self.proxies.values() if p.record.role == role and p.counts]
 
     def _present_backlog(self) -> int | None:
+        """The longest backlog of a subscriber that is there, or None if no absent or replaced one has any."""
         subscribers = [proxy for proxy in self.proxies.values() if proxy.own_backlog]
         present = [proxy.own_backlog for proxy in subscribers if proxy.state is not ABSENT]
-        return max(present, default=0) if len(present) < len(subscribers) else None
+        return (
+            max(present, default=0) if len(present) < len(subscribers) or self.channel.successions else None
+        )
 
     def heirs(self) -> dict[int, Queue]:
         """By a dead letter's origin, the queue that it goes back to."""
@@ -243,7 +247,7 @@ class Clients:
         )
         if record.connected_at:
             self._check_group_limit()
-            record = replace(record, first_id=channel.ledger.next_id)
+            record = replace(record, subscribed_at=record.connected_at, first_id=channel.ledger.next_id)
         self._take_id(channel.keys.proxy(record.key), record.encode(), grows=role == "supplier")
         proxy = self.load_proxy(record)
         proxy.refilter()
@@ -286,7 +290,7 @@ class Clients:
                 earlier.mark_absent()
         if proxy.state is NEW:
             self._check_group_limit()
-        elif not (proxy.is_callback and proxy.durable and proxy.link_state):
+        elif not (proxy.is_callback and proxy.durable and (proxy.link_state or proxy.state is ABSENT)):
             raise AlreadyConnected
 
     def connect(self, proxy: Proxy, address: str, callback: str = "", link: str = "") -> None:
@@ -294,18 +298,18 @@ class Clients:
 
         Call `check_connect` first.
         """
-        grows, first_id = (
-            proxy.record.role == "supplier",
-            proxy.record.first_id or self.channel.ledger.next_id,
-        )
-        proxy.save(
-            connected_at=self._runtime.wall(),
-            address=address,
-            callback=callback,
-            link=link,
-            first_id=first_id,
-            grows=grows,
-        )
+        wall = self._runtime.wall()
+        changes: dict[str, Any] = {
+            "connected_at": wall,
+            "address": address,
+            "callback": callback,
+            "link": link,
+        }
+        if proxy.state is NEW:
+            changes |= {"subscribed_at": wall, "first_id": self.channel.ledger.next_id}
+        else:
+            changes["claimed"] = True  # its owner has come back to it
+        proxy.save(grows=proxy.record.role == "supplier", **changes)
         proxy.connected()
         self._lineages.add(proxy)
         self._note(proxy)
@@ -369,16 +373,21 @@ class Clients:
         self._review_timer.start_in(0.05)
 
     def _review(self) -> None:
-        now = self._runtime.now()
         noted, self._noted = self._noted, {}
+        try:
+            self._act_on(noted)
+        except Refused:  # a write has failed, and the timer will try again
+            self._noted |= noted
+            raise
+
+    def _act_on(self, noted: Collection[Proxy]) -> None:
+        now = self._runtime.now()
         verdicts = {proxy: verdict for proxy in noted for due, verdict in [proxy.verdict()] if due <= now}
         self._put_to_sleep([proxy for proxy in verdicts if verdicts[proxy] is Verdict.SLEEP])
         gone = [proxy for proxy in verdicts if verdicts[proxy] is Verdict.RECLAIM]
         self.disconnect(gone, RECLAIMED, succession=Succession())
         for proxy in noted:
-            if proxy.state is CONNECTED and (
-                proxy.record.missed_before or proxy.came_back > proxy.record.claimed
-            ):
+            if proxy.needs_welcome:
                 self._welcome_back(proxy)
         for step in list(islice(self._lineages.steps(), STEPS_PER_TURN)):
             self._supersede(step)
@@ -393,27 +402,32 @@ class Clients:
             waiting = channel.schedule.queues.get(queue.id)
             heads = [d for q in filter(None, (queue, waiting)) for d in (*q.oldest(1), *q.in_flight.values())]
             lacks = min([record.resume_from or next_id, *(delivery.id for delivery in heads)])
-            left = replace(record, resume_from=lacks, dormant_since=self._runtime.wall())
             succession = Succession(step.heir.record.id, step.missed_before)
             reason = f"replaced by {step.heir.label}"
-            self.bequeath(
-                proxy, step.heir, reason, succession, {channel.keys.dormant(record.key): left.encode()}
-            )
+            self.bequeath(proxy, step.heir, reason, succession, self._rows_for_return(record, lacks))
         else:
-            park = step.park and channel.history.keep and not record.catch_up
-            proxy.save(missed_before=step.missed_before, resume_from=next_id if park else 0)
+            proxy.save(
+                last_call=record.last_call or proxy.last_call,
+                missed_before=step.missed_before,
+                resume_from=next_id if step.park else 0,
+            )
             proxy.refresh()
         if proxy.record is not record or proxy.state is CLOSED:
             self._note(proxy)  # there may be more
 
+    def _rows_for_return(self, record: ProxyRecord, resume_from: int) -> Rows:
+        """What is kept of a subscription that is ended, in case its owner comes back."""
+        kept = replace(
+            record, resume_from=resume_from, dormant_since=self._runtime.wall(), inherits=[], catch_up={},
+            last_call=0, missed_before=0,
+        )  # fmt: skip
+        return self._forgotten(1) | {self.channel.keys.dormant(record.key): kept.encode()}
+
     def _welcome_back(self, proxy: Proxy) -> None:
         record = proxy.record
-        if record.resume_from and self.channel.history.complete_from > record.resume_from:
-            self._lose(proxy)
-            return
-        catch_up = self._catch_up_from(record.resume_from) if record.resume_from else record.catch_up
+        catch_up = self._catch_up_from(record.resume_from) if record.resume_from else {}
         claimed = record.claimed or proxy.came_back or bool(record.resume_from)
-        proxy.save(claimed=claimed, missed_before=0, resume_from=0, catch_up=catch_up)
+        proxy.save(claimed=claimed, last_call=0, missed_before=0, resume_from=0, catch_up=catch_up)
         proxy.refresh()
         if record.resume_from:
             CatchUp(proxy, self._lose)
@@ -429,8 +443,7 @@ class Clients:
 
     def _lose(self, proxy: Proxy) -> None:
         """History lacks some of what it has missed. Its owner must learn of the gap."""
-        left = replace(proxy.record, resume_from=1, catch_up={}, dormant_since=self._runtime.wall())
-        rows: Rows = {self.channel.keys.dormant(left.key): left.encode()}
+        rows = self._rows_for_return(proxy.record, NO_RETURN)
         self.disconnect(
             [proxy], "history lacks what it missed", tell_clients=True, succession=Succession(), rows=rows
         )
@@ -501,9 +514,7 @@ class Clients:
     def _reinstate(self, old: ProxyRecord) -> Proxy:
         """The owner of a replaced subscription has come back. It gets a new one, under the same reference."""
         channel, has_admin = self.channel, (old.role, old.admin) in self.admins
-        record = replace(
-            old, id=channel.record.last_node + 1, missed_before=0, resume_from=0, inherits=[], claimed=True
-        )
+        record = replace(old, id=channel.record.last_node + 1, resume_from=0, claimed=True)
         if has_admin and channel.history.keep and channel.history.complete_from <= old.resume_from:
             record = replace(record, catch_up=self._catch_up_from(old.resume_from, former_id=old.id))
         elif old.mode == "pull":  # unconnected, so that its pulls raise Disconnected
@@ -513,6 +524,8 @@ class Clients:
         rows: Rows = {channel.keys.dormant(record.key): None, channel.keys.proxy(record.key): record.encode()}
         channel.save(rows, last_node=record.id)
         proxy = self.load_proxy(record)
+        if proxy.is_callback:
+            proxy.mark_absent()  # until it answers, so that its owner may give a new address
         if record.connected_at:
             log.info("reinstated", channel=channel.path, client=proxy.label)
             self._runtime.notices.append(("proxy_connected", proxy))

@@ -366,14 +366,22 @@ class Proxy(Endpoint):
             self.state is ABSENT and self._runtime.now() >= self._absent_since + self.channel.limits.contime
         )
 
+    @property
+    def needs_welcome(self) -> bool:
+        """Whether its client has come back, and its record does not say so yet."""
+        if self.state is CLOSED:
+            return False
+        superseded = self.record.missed_before and (self.state is CONNECTED or not self.can_be_replaced)
+        return bool(superseded) or (self.came_back and not self.record.claimed)
+
     def returned(self) -> None:
         """Its absent client has called or answered."""
-        record = self.record
-        if self.can_be_replaced and (self._died or record.missed_before):
-            self.came_back = self._died or bool(record.resume_from)
-            self._needs_review(self)
+        if self.can_be_replaced and (self._died or self.record.resume_from):
+            self.came_back = True
         self._died, self.last_seen = False, self._runtime.now()
         self.enter(CONNECTED)
+        if self.needs_welcome:
+            self._needs_review(self)
         self._watch()
 
     def ask_if_there(self) -> None:

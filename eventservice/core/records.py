@@ -123,8 +123,10 @@ class ProxyRecord(EndpointRecord):
 
     # A durable MultiCast subscription that nobody has claimed can be replaced: see succession.py.
     claimed: bool = True  # as are all of format 1
+    subscribed_at: float = 0  # its first connect; this and the next are 0 in format 1
     first_id: int = 0  # of the events that it has collected
-    missed_before: int = 0  # once it has a successor: that one's first_id
+    last_call: float = 0  # once it has a successor: when its client was last heard from
+    missed_before: int = 0  # and that successor's first_id
     resume_from: int = 0  # once it has stopped collecting: the first event that it lacks
     inherits: list[int] = field(default_factory=list)  # the subscriptions whose dead letters it gets
     catch_up: dict[str, float] = field(default_factory=dict)  # cursor, end, since, former_id: see catch_up.py
@@ -140,6 +142,7 @@ class Succession(Record):
     heir: int = 0  # a subscription's id; 0 for none
     missed_before: int = 0
     hand_over: bool = False  # they go to the heir's queue instead
+    missed_until: float = 0  # for an heir of format 1, which has no first_id: when it connected
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ that nobody has claimed goes through these steps, and its owner can stop them at
 
     absent      its connection has broken, its callback fails, or it has been silent for -contime
     superseded  a consumer of the same kind has connected from the same host since its last call
-    parked      two of those are absent too, so it stops collecting and a push does not slow with each restart
+    parked      two successors are absent too; it stops collecting, so that restarts do not slow pushes down
     replaced    it has been absent for -contime: what it missed before its successor came is dead letters
 
 An owner who comes back to a parked or replaced subscription gets what it lacks from history.
@@ -64,7 +64,7 @@ class Lineages:
         for kin in self._by_kind.values():
             if not any(each.state is ABSENT and each.can_be_replaced for each in kin):
                 continue
-            members = sorted(kin, key=lambda each: each.record.connected_at)
+            members = sorted(kin, key=lambda each: each.record.subscribed_at)
             for index, proxy in enumerate(members):
                 if proxy.state is ABSENT and proxy.can_be_replaced and (step := _step(proxy, members, index)):
                     yield step
@@ -74,12 +74,13 @@ def _step(proxy: Proxy, members: list[Proxy], index: int) -> Step | None:
     record = proxy.record
     if record.resume_from and not proxy.absent_for_long:
         return None
-    since = record.connected_at if record.missed_before else proxy.last_call
-    later = [each for each in members[index + 1 :] if each.record.connected_at > since]
+    last_call = record.last_call or proxy.last_call
+    later = [each for each in members[index + 1 :] if each.record.subscribed_at > last_call]
     if not later:
         return None
     heir = next((each for each in later if each.state is CONNECTED), later[-1])
-    park = sum(each.state is ABSENT for each in later) >= GENERATIONS_COLLECTING
-    if record.missed_before and not (proxy.absent_for_long or (park and proxy.channel.history.keep)):
+    absent = sum(each.state is ABSENT for each in later)
+    park = absent >= GENERATIONS_COLLECTING and bool(proxy.channel.history.keep)
+    if record.missed_before and not (proxy.absent_for_long or park):
         return None
-    return Step(proxy, record.missed_before or later[0].record.first_id or 1, heir, park)
+    return Step(proxy, record.missed_before or later[0].record.first_id, heir, park)
