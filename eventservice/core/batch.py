@@ -62,6 +62,8 @@ class ChannelDelta:
         if not channel.persistent:
             return
         self._size = max(self._size, 0)  # the size of a damaged event is a guess
+        if self._recording and channel.history.complete_from and not channel.history.sequence:
+            self._history.write_totals()  # a store of format 1 does not yet say where history starts
         rows[channel.keys.ledger] = LEDGER_ROW.pack(self._next_id, self._accepted, self._size, *self._counts)
         for event_id, refcount in self._refcounts.items():
             row = REFCOUNT_ROW.pack(refcount.queued, refcount.dead, refcount.outcome)
@@ -190,7 +192,10 @@ class ChannelDelta:
         others: list[Delivery] = []
         for each in deliveries:
             refcount = each.refcount or self._refcounts.get(each.id) or RefCount(1)
-            (kept if each.id < succession.missed_before or refcount.is_last_chance else others).append(each)
+            missed = each.id < succession.missed_before or refcount.is_last_chance
+            if succession.missed_until and each.shared:  # format 1 did not note that an event was consumed
+                missed = (each.pushed_at or each.accepted_at) < succession.missed_until
+            (kept if missed else others).append(each)
         heir = channel.queues.get(succession.heir) if succession.hand_over else None
         if heir and queue.id & SCHEDULED:
             for each in kept:
@@ -265,14 +270,12 @@ class ChannelDelta:
             counts[after] += 1
             if after > DEAD:
                 self._size -= delivery.size + quota.event_bytes
-                if (
-                    persistent
-                    and (delivery.shared or delivery.size > SMALL_PAYLOAD)
-                    and not (noted and self._recording)
-                ):
+                has_payload_row = persistent and (delivery.shared or delivery.size > SMALL_PAYLOAD)
+                if has_payload_row and (delivery.damaged or not (noted and self._recording)):
                     rows[channel.keys.payloads + u64(delivery.id)] = None
             if noted:
-                ended.setdefault(delivery.origin, []).append((delivery, FINAL if after > DEAD else 0))
+                flags = FINAL if after > DEAD and not delivery.damaged else 0
+                ended.setdefault(delivery.origin, []).append((delivery, flags))
         for each in ended.values():
             self._history.add(each, state, actor or "")
 

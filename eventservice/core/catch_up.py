@@ -5,19 +5,17 @@ while the subscription's live events are held back in its schedule; then those f
 has the cursor, which commits with each step, so a crash causes neither a gap nor a repeat.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from eventservice import log
 from eventservice.core.commit import Commit, Move
-from eventservice.core.event import COPY, PendingEvent
-from eventservice.core.history import UNWANTED
+from eventservice.core.event import COPY, Delivery, PendingEvent
+from eventservice.core.history import UNWANTED, Entry, decode
 from eventservice.core.ledger import CONSUMED, QUEUED
 from eventservice.core.proxy import CLOSED, Proxy
 from eventservice.core.schedule import HELD_BACK
-from eventservice.core.schema import SCHEDULED, u64
+from eventservice.core.schema import SCHEDULED, is_sound, u64
 from eventservice.core.timers import Timer
 
 IDS_PER_STEP = 256
@@ -68,48 +66,47 @@ class CatchUp:
         channel, state = self._channel, self._proxy.record.catch_up
         start = int(state["cursor"])
         stop = min(start + IDS_PER_STEP, int(state["end"]))
+        rows = channel.history.rows_between(start, stop)
+        damaged = not all(map(is_sound, rows))
         events, size = [], 0
-        for event_id, (read, order_key, due_rank) in sorted(self._find(start, stop).items()):
+        for event_id, (source, due_rank) in sorted(self._find(rows, start, stop).items()):
             if size > BYTES_PER_STEP:
                 stop = event_id
                 break
-            if (payload := read()) is not None:
-                event = PendingEvent(payload)
-                event.order_key, event.due_rank, event.replayed, event.only = (
-                    order_key,
-                    due_rank,
-                    COPY,
-                    self._queue.id,
-                )
-                events.append(event)
-                size += len(payload)
+            (payload,) = channel.history.payloads([source])
+            if payload is None:
+                damaged = True
+                continue
+            event = PendingEvent(payload)
+            event.order_key, event.due_rank = source.order_key, due_rank
+            event.replayed, event.only = COPY, self._queue.id
+            events.append(event)
+            size += len(payload)
+        if damaged:
+            channel.report_damage("history", client=self._proxy.label)
+            if not state["since"]:
+                self._on_gap(self._proxy)
+                return
         (channel.router or channel.make_router()).route(events, channel.runtime.wall())
         events = [event for event in events if event.targets]
         channel.reserve(events)
         self._write(Commit({channel.id: events} if events else {}), state | {"cursor": stop})
 
-    def _find(self, start: int, stop: int) -> dict[int, tuple[Callable[[], bytes | None], str, int]]:
-        """By event id: how to read its payload, its order key, and when it is due."""
+    def _find(self, rows: list[bytes], start: int, stop: int) -> dict[int, tuple[Entry | Delivery, int]]:
+        """By event id: its delivery or else its entry in these rows, and the rank when it is due."""
         channel, state = self._channel, self._proxy.record.catch_up
-        found: dict[int, tuple[Callable[[], bytes | None], str, int]] = {}
+        found: dict[int, tuple[Entry | Delivery, int]] = {}
         consumed = set()
-        for bucket in channel.history.buckets(start, stop):
-            for entry in bucket:
-                if entry.fate == CONSUMED and entry.origin == state["former_id"]:
-                    consumed.add(entry.id)
-                elif (
-                    entry.replayed != COPY
-                    and not entry.flags & UNWANTED
-                    and entry.pushed_at >= state["since"]
-                ):
-                    found[entry.id] = partial(_first, channel.history.payloads, entry), entry.order_key, 0
+        for entry in (each for row in rows for each in decode(row) if start <= each.id < stop):
+            if entry.fate == CONSUMED and entry.origin == state["former_id"]:
+                consumed.add(entry.id)
+            elif entry.replayed != COPY and not entry.flags & UNWANTED and entry.pushed_at >= state["since"]:
+                found[entry.id] = entry, 0
         for queue in channel.all_queues():
             for each in queue.between(start, stop) if queue.id & ~SCHEDULED != self._queue.id else ():
                 if each.replayed != COPY and (each.pushed_at or each.accepted_at) >= state["since"]:
-                    due_rank = (
-                        each.position_rank if queue.id & SCHEDULED and each.position_rank != HELD_BACK else 0
-                    )
-                    found[each.id] = partial(_first, channel.payloads, each), each.order_key, due_rank
+                    delayed = queue.id & SCHEDULED and each.position_rank != HELD_BACK
+                    found[each.id] = each, each.position_rank if delayed else 0
         return {event_id: source for event_id, source in found.items() if event_id not in consumed}
 
     def _release(self) -> None:
@@ -132,7 +129,3 @@ class CatchUp:
         proxy.record = record
         if state:
             self._timer.start_in(0)
-
-
-def _first(read: Callable[[Any], Sequence[bytes | None]], source: object) -> bytes | None:
-    return read([source])[0]

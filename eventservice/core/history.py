@@ -29,7 +29,7 @@ from eventservice.core.schema import (
     rows_under,
     u64,
 )
-from eventservice.core.timers import NEVER, Timer
+from eventservice.core.timers import NEVER, RETRY_SECONDS, Timer
 from eventservice.errors import Damaged
 
 # An entry's flags. The two lowest bits are its delivery's `replayed`.
@@ -124,13 +124,18 @@ class History:
         if entries:
             yield sorted(entries, key=_by_id)
 
-    def payloads(self, entries: Sequence[Entry]) -> list[bytes | None]:
-        """None for one that has been trimmed or erased meanwhile, or is damaged."""
+    def payloads(self, entries: Sequence[Entry | Delivery]) -> list[bytes | None]:
+        """None for one that has gone meanwhile, or is damaged."""
         keys = [self.keys.payloads + u64(each.id) for each in entries if each.payload is None]
         stored = (
             None if isinstance(row, Damaged) else row for row in (self.store.get_many(keys) if keys else ())
         )
         return [next(stored) if each.payload is None else each.payload for each in entries]
+
+    def rows_between(self, first_id: int, stop: int) -> list[bytes]:
+        """All rows that may have entries of this range of events, also those that are due to be trimmed."""
+        buckets = range(first_id >> BUCKET_BITS, ((stop - 1) >> BUCKET_BITS) + 1)
+        return [row for each in buckets for _, row in rows_under(self.store, self.keys.history + u64(each))]
 
     def first_id_since(self, wall: float, next_id: int) -> int:
         """An id below which every event was pushed before this time."""
@@ -218,7 +223,7 @@ class HistoryDelta:
         """Record deliveries of one subscription, each with its flags."""
         if not self.recording:
             self._complete_from = max(self._complete_from, max(delivery.id for delivery, _ in ended) + 1)
-            self._write_totals()
+            self.write_totals()
             return
         buckets: dict[int, list[tuple[Delivery, int]]] = {}
         for each in ended:
@@ -227,7 +232,7 @@ class HistoryDelta:
         for bucket, members in buckets.items():
             parts, finals, owned, last_id = [name], 0, 0, 0
             for delivery, flags in members:
-                inline = not delivery.shared and delivery.size <= SMALL_PAYLOAD
+                inline = delivery.size <= SMALL_PAYLOAD and not (delivery.shared or delivery.damaged)
                 key = delivery.order_key.encode(errors="replace") if delivery.order_key else b""
                 pushed_at = delivery.pushed_at or delivery.accepted_at
                 flags |= delivery.replayed | (inline and INLINE)
@@ -247,7 +252,7 @@ class HistoryDelta:
             self._sequence += 1
             self._size += len(row) + ROW_OVERHEAD + owned
             self._count += finals
-        self._write_totals()
+        self.write_totals()
 
     def trim(self, keys: Sequence[bytes]) -> None:
         for key, row in zip(keys, self._history.store.get_many(keys), strict=True):
@@ -256,7 +261,7 @@ class HistoryDelta:
                 self._complete_from = max(self._complete_from, last_id + 1)
                 if size > len(row) + ROW_OVERHEAD:
                     self._drop_payloads(decode(row))
-        self._write_totals()
+        self.write_totals()
 
     def erase(self, ids: Collection[int], origin: int | None = None) -> None:
         """Remove these events' entries, and their payloads.
@@ -278,7 +283,7 @@ class HistoryDelta:
                 recording, self.recording = self.recording, True
                 self.add(kept, first.fate, first.actor, first.ended_at)
                 self.recording = recording
-        self._write_totals()
+        self.write_totals()
 
     def _rows_of(self, buckets: Iterable[int]) -> list[tuple[bytes, bytes]]:
         """As this batch has left them so far."""
@@ -300,7 +305,7 @@ class HistoryDelta:
             if entry.flags & FINAL and entry.payload is None:
                 self._rows[self._history.keys.payloads + u64(entry.id)] = None
 
-    def _write_totals(self) -> None:
+    def write_totals(self) -> None:
         row = HISTORY_TOTALS.pack(self._size, self._count, self._sequence, self._complete_from)
         self._rows[self._history.keys.history_totals] = row
 
@@ -342,7 +347,7 @@ class HistoryLimit:
         limit = max(min(self.keepsize, self.disk.limit - self.disk.used), 0)
         if self.size > limit and (commit := self.giving_way(self.size - limit * TRIM_TO)):
             self._runtime.defer(commit)
-            self.timer.start_in(0)
+            self.timer.start_in(RETRY_SECONDS)  # if the write succeeds, it brings this forward
 
     def giving_way(self, wanted_bytes: float = TRIM_BYTES) -> Commit | None:
         """The commit that removes some of the oldest history, or None if there is none."""

@@ -1,15 +1,17 @@
 """What history keeps, how it gives way, and subscribers that start in it or come back to it."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, EXPIRED, QUEUED, REMOVED
-from eventservice.core.proxy import ABSENT, CLOSED
+from eventservice.core.proxy import ABSENT, CLOSED, UNREACHABLE
 from eventservice.core.records import PERSISTENT
+from eventservice.core.schema import rows_under
 from eventservice.core.session import SourceOptions
-from eventservice.errors import Cause, Disconnected, Refused
+from eventservice.errors import Cause, Damaged, Disconnected, Refused
 from tests.in_process import InProcess, Worker
 
 DAY = 86_400
@@ -140,6 +142,14 @@ class Stock(InProcess):
         return self.channel.dead_letters.listing(b"", 10**6)
 
 
+def all_that_comes(world, proxy):
+    got = []
+    for _ in range(4):
+        got += world.drain(proxy)
+        world.advance(1)
+    return got
+
+
 def test_a_consumer_that_restarts_all_the_time_costs_nothing_and_misses_nothing():
     world = Stock(edmax=20)
     world.change(world.broker.configure, groups=[replace(world.group, max_clients=2)])
@@ -209,18 +219,11 @@ def test_an_owner_that_comes_back_late_gets_all_or_is_told(restarts, trimmed):
         configure(world, keepsize=1)
         world.advance(1)
 
-    def all_that_comes():
-        got = []
-        for _ in range(3):
-            got += world.drain(owner)
-            world.advance(1)
-        return got
-
     if trimmed:
         with pytest.raises(Disconnected):
-            all_that_comes()
+            all_that_comes(world, owner)
     else:
-        assert all_that_comes() == world.sent[2:]
+        assert all_that_comes(world, owner) == world.sent[2:]
     assert world.problems() == []
 
 
@@ -255,3 +258,209 @@ def test_an_operator_hands_a_backlog_over():
     assert sorted(world.drain(new)) == sorted(world.sent)
     world.advance(51)
     assert world.drain(new) == [b"later"] and world.problems() == []
+
+
+def parked_owner(world):
+    """Its subscription has three events, and history the six that it lacks."""
+    owner = world.start()
+    world.kill(owner)
+    world.send(3)
+    for _ in range(3):
+        world.kill(world.start())
+    other = world.start()
+    world.advance(1)
+    world.send(6)
+    world.drain(other)
+    assert owner.record.resume_from
+    return owner
+
+
+@pytest.mark.parametrize("mishap", ["it dies again at once", "a write fails", "it claims, and a crash"])
+def test_a_parked_subscription_collects_again_whatever_disturbs_its_owners_return(mishap):
+    world = Stock()
+    owner = parked_owner(world)
+    got = world.drain(owner)
+    if mishap == "it dies again at once":
+        world.kill(owner)
+        world.advance(1)
+    elif mishap == "a write fails":
+        with (
+            mock.patch.object(world.store, "write", side_effect=Refused(Cause.WRITE_FAILED)),
+            pytest.raises(Refused),
+        ):
+            world.advance(0.5)
+    else:
+        world.change(owner.set_qos, [("ConnectionReliability", PERSISTENT)])
+        world.restart()
+    world.send(1)
+    assert got + all_that_comes(world, owner) == world.sent
+
+
+def test_history_that_is_overdue_and_not_yet_swept_leaves_no_silent_gap():
+    world = Stock(contime=10)
+    other = world.start("127.0.0.3")
+    world.send(1)
+    world.drain(other)  # its expiry sets the time of the sweep
+    owner = world.start()
+    world.kill(owner)
+    successor = world.start()
+    world.advance(20)
+    world.send(2)
+    world.drain(other), world.drain(successor)
+    world.advance(DAY + 5)
+    assert owner.state is CLOSED
+    assert all_that_comes(world, owner) == world.sent[1:]
+
+
+@pytest.mark.parametrize("row", ["history", "payloads"])
+def test_damage_in_what_an_owner_lacks_is_no_silent_gap(row):
+    world = Stock()
+    owner = parked_owner(world)
+    scan, get_many, prefix = world.store.scan, world.store.get_many, getattr(world.channel.keys, row)
+    world.drain(owner)
+
+    def damage(key, value):
+        return Damaged(value) if value and key.startswith(prefix) else value
+
+    world.store.scan = lambda *bounds: [(key, damage(key, value)) for key, value in scan(*bounds)]
+    world.store.get_many = lambda keys: list(map(damage, keys, get_many(keys)))
+    with pytest.raises(Disconnected):
+        all_that_comes(world, owner)
+
+
+def test_a_damaged_event_spoils_no_row_of_history():
+    world = InProcess()
+    worker, supplier = Worker(world, "w"), world.supplier()
+    world.push(supplier, b"first", b"second", b"third")
+    world.restart()
+    scan, spoilt = world.store.scan, (b"first", b"second")
+    with mock.patch.object(
+        world.store,
+        "scan",
+        lambda *bounds: [(k, Damaged(v) if v.endswith(spoilt) else v) for k, v in scan(*bounds)],
+    ):
+        assert worker.drain() == [b"third"]
+    late = Worker(world, "late", options=SourceOptions(since=1))
+    world.advance(1)
+    assert late.drain() == [b"third"]
+
+
+def test_dead_letters_go_to_the_successor_and_not_to_a_neighbour():
+    world = Stock()
+    old, neighbour = world.start(), world.start()
+    world.advance(1)
+    world.drain(old)
+    world.kill(old)
+    world.send(3)
+    successor = world.start()
+    for _ in range(7):
+        world.drain(neighbour), world.drain(successor)
+        world.advance(100)
+    assert {world.clients.heirs()[each.origin].id for each in world.letters()} == {successor.record.id}
+
+
+def test_a_consumer_that_gives_a_new_address_is_no_successor():
+    world = Stock()
+    world.peer = "127.0.0.2:1"
+    neighbour, old = [world.connect(mode="push", callback="IOR:") for _ in range(2)]
+    for proxy in (neighbour, old):
+        proxy.missed(UNREACHABLE, "TRANSIENT", world.now())
+    world.send(3)
+    world.advance(1)
+    world.peer = "127.0.0.2:2"
+    world.service.connect(neighbour.record.key, "IOR:new", "")
+    world.advance(1)
+    successor = world.connect(mode="push", callback="IOR:")
+    world.advance(601)
+    assert [world.clients.heirs()[each.origin].id for each in world.letters()] == [successor.record.id] * 3
+
+
+@pytest.mark.parametrize("seconds", [1, 601], ids=["superseded", "replaced"])
+def test_a_push_consumer_that_saved_its_proxy_can_give_its_new_address(seconds):
+    world = Stock()
+    world.peer = "127.0.0.2:1"
+    owner = world.connect(mode="push", callback="IOR:")
+    owner.missed(UNREACHABLE, "TRANSIENT", world.now())
+    world.advance(1)
+    world.connect(mode="push", callback="IOR:")
+    world.advance(seconds)
+    world.restart()
+    world.service.connect(owner.record.key, "IOR:new", "")
+    world.send(2)
+    world.advance(1)
+    back = world.clients.proxies[owner.record.key]
+    assert (back.record.callback, back.own_backlog, back.can_be_replaced) == ("IOR:new", 2, False)
+
+
+def test_a_backlog_that_nobody_present_waits_for_takes_no_room():
+    world = Stock(edmax=10)
+    old = world.start()
+    world.kill(old)
+    successor = world.start()
+    for _ in range(300):
+        world.send(5)
+        world.drain(successor)
+    assert world.channel.room_for_redo == 10
+    world.time += 601
+    while old.state is not CLOSED or world.channel.abandoned:
+        world.service.run_timers(1)
+        world.time += 0.1
+        world.send(1)
+        world.drain(successor)
+
+
+def test_replaced_subscriptions_are_forgotten_in_the_end():
+    world = Stock()
+    world.change(world.service.disconnect, world.source, "it left")
+    for _ in range(30):
+        world.kill(world.start())
+        world.advance(10 * DAY)
+    prefix = world.channel.keys.dormant("")
+    assert len(world.store.scan(prefix, prefix + b"\xff", 100)) <= 4
+
+
+def test_failing_writes_do_not_make_the_trimming_of_history_spin():
+    world = InProcess(ptp=True)
+    worker = Worker(world, "w")
+    world.push(world.supplier(), LARGE)
+    worker.drain()
+    configure(world, keepsize=1)
+    with mock.patch.object(world.store, "write", side_effect=Refused(Cause.WRITE_FAILED)):
+        world.service.run_timers()
+        assert world.service.run_timers() > world.now()
+    world.advance(2)
+    assert world.channel.history.size == 0
+
+
+@pytest.mark.parametrize("consumed", ["before the upgrade", "after it"])
+def test_a_backlog_is_handed_to_a_subscriber_of_format_1_with_no_loss_or_repeat(consumed):
+    world = Stock()
+    old, third = world.start(), world.start("127.0.0.4")
+    world.send(3)
+    heir = world.start("127.0.0.3")
+    world.advance(1)
+    world.send(2)
+    world.change(heir.save, subscribed_at=0, first_id=0)
+    got = world.drain(heir)
+    world.drain(third)
+    if consumed == "before the upgrade":
+        rows = rows_under(world.store, world.channel.keys.refcounts)
+        world.store.write({key: row[:-1] + bytes([CONSUMED]) for key, row in rows}, grows=False)
+    world.admin("reclaim", path="g/c", client_id=old.record.id, to=heir.record.id)
+    assert sorted(got + world.drain(heir)) == world.sent
+
+
+def test_where_history_starts_in_a_store_of_format_1_does_not_move():
+    world = InProcess()
+    worker, supplier = Worker(world, "w"), world.supplier()
+    world.push(supplier, b"before")
+    worker.drain()
+    keys = world.channel.keys
+    rows = [keys.history_totals, *(key for key, _ in rows_under(world.store, keys.history))]
+    world.store.write(dict.fromkeys(rows), grows=False)
+    for payload in (b"after", b"later"):
+        world.restart()
+        world.push(supplier, payload)
+    late = Worker(world, "late", options=SourceOptions(since=1))
+    world.advance(1)
+    assert late.drain() == [b"after", b"later"]
