@@ -16,10 +16,10 @@ def test_only_absent_consumers_that_are_not_durable_are_reclaimed(service, progr
     durable, made, volatile = service.make(), factory.make(service), service.make("g/v", persistent=False)
     for channel in (durable, made, volatile):
         channel.subscribe(PushConsumer()._this())
-        channel.consumer(PullConsumer()._this())
-        channel.consumer()  # cannot be probed
         gone = PullConsumer()
-        channel.consumer(gone._this())
+        callbacks = PullConsumer()._this(), None, gone._this()  # the second cannot be probed
+        for consumer in [channel.consumer(callback) for callback in callbacks]:
+            consumer.try_pull()  # or the later ones would replace it
         gone.vanish()
         programs.consumer(channel).kill()
         never_connected = channel.object.for_consumers().obtain_pull_supplier()
