@@ -1,8 +1,8 @@
-"""Browse stored events and dead letters; redo or remove them."""
+"""Browse queued events, dead letters and history; replay, move, copy, redo or remove them."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,6 +10,7 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
+from eventservice.times import parse_time
 from eventservice_commands.shared.output import (
     counted,
     duration,
@@ -24,6 +25,7 @@ from eventservice_commands.shared.overview import Row
 from eventservice_commands.shared.program import (
     Decorator,
     command,
+    complete_path,
     group,
     json_option,
     path_argument,
@@ -34,99 +36,202 @@ if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
 
 LISTED, SHOWN = 100, 10
+CONDITIONS = ("ids", "where", "since", "until", "after")
+OPTIONAL_COLUMNS = ("DUE", "KEY", "REPLAYED")  # shown only if some event has one
+
+Query = dict[str, Any]  # an admin call's arguments
 
 main = group(
-    "Browse a channel's stored events and dead letters, and redo or remove them.",
-    example="esevent list shop/orders --dead\nesevent show shop/orders 3 --dead\nesevent redo shop/orders 3",
+    "Browse a channel's queued events, dead letters and history. Replay, move, copy, redo or remove them.",
+    example="esevent list shop/orders --dead\nesevent show shop/orders --history --where '$.id == 4711'\n"
+    "esevent replay shop/orders --since 90m --dry-run",
 )
 
 
-def _selection(*, dead_help: str = "The dead letters, and not the queued events.") -> Decorator:
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        for option in (
-            json_option,
-            click.option("--all", "everything", is_flag=True, help="Every one of them."),
-            click.option("--dead", is_flag=True, help=dead_help),
-            click.argument("ids", nargs=-1, type=click.IntRange(1), metavar="[ID]..."),
+def _time(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_time(text)
+    except ValueError as error:
+        raise UsageError(f"{parameter.opts[0]}: {error}") from None
+
+
+def _not_blank(_: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not text.strip():  # an unset shell variable must not select everything
+        raise UsageError(f"{parameter.opts[0]} needs a value, and this one is empty")
+    return text
+
+
+dead_option = click.option("--dead", is_flag=True, help="The dead letters, and not the queued events.")
+history_option = click.option("--history", is_flag=True, help="The events that have ended.")
+
+
+def _to_option(**attributes: Any) -> Decorator:
+    return click.option("--to", metavar="GROUP/CHANNEL", shell_complete=complete_path, **attributes)
+
+
+def _limit_option(default: int) -> Decorator:
+    meaning = f"The first N; {default} if nothing is selected."
+    return click.option("-n", "limit", type=click.IntRange(1), metavar="N", help=meaning)
+
+
+def _selection(*, changes: bool = False) -> Decorator:
+    """The function gets `as_json`, whether anything was `selected`, and all other options as a Query."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def run(home: Home, everything: bool, as_json: bool, **query: Any) -> None:
+            for path in (query["path"], query.get("to")):
+                if path is not None:
+                    split_path(path)
+            if query["ids"] and everything:
+                raise UsageError("give ids or --all, not both")
+            if query.get("dead") and query.get("history"):
+                raise UsageError("give --dead or --history, not both")
+            if None not in (query["since"], query["until"]) and query["since"] > query["until"]:
+                raise UsageError("--since is later than --until, so nothing can match")
+            query = {
+                name: value for name, value in query.items() if value not in (None, ()) and value is not False
+            }
+            selected = everything or any(name in query for name in CONDITIONS)
+            if not changes:
+                function(home, query, as_json, selected)
+            elif selected:
+                function(home, query, as_json)
+            else:
+                raise UsageError(
+                    "say which: give the ids that esevent list shows, --where, --since, or --all"
+                )
+
+        timed: dict[str, Any] = {"metavar": "TIME", "callback": _time}
+        options = [
             path_argument,
-        ):
-            function = option(function)
-        return function
+            click.argument("ids", nargs=-1, type=click.IntRange(1), metavar="[ID]..."),
+            click.option("--all", "everything", is_flag=True, help="Every one of them."),
+            click.option(
+                "--where", metavar="CONSTRAINT", callback=_not_blank, help="Those that match a filter."
+            ),
+            click.option(
+                "--since", help="Pushed at or after TIME: ISO 8601, or an age such as 90m.", **timed
+            ),
+            click.option("--until", help="Pushed before TIME.", **timed),
+            click.option("--after", type=click.IntRange(0), metavar="ID", help="With a higher id than this."),
+            *[click.option("--dry-run", is_flag=True, help="Only count them; change nothing.")] * changes,
+            json_option,
+        ]
+        return functools.reduce(lambda decorated, option: option(decorated), reversed(options), run)
 
     return decorate
 
 
-def _limit_option(default: int) -> Decorator:
-    return click.option(
-        "-n", "limit", type=click.IntRange(1), metavar="N", help=f"The first N; {default} by default."
-    )
+def _start_reader(admin: "Admin", *, always: bool = False) -> None:
+    """With the service down, filters run in this process."""
+    status = admin.status()
+    if always or not status["running"]:
+        from eventservice_commands.shared import payloads
+
+        payloads.start_reader(status["codeset"])
 
 
-def _check(path: str, ids: Sequence[int], everything: bool, *, changes: bool = False) -> None:
-    split_path(path)
-    if ids and everything:
-        raise UsageError("give ids or --all, not both")
-    if changes and not ids and not everything:
-        raise UsageError("say which: give the ids that esevent list shows, or --all")
+def _kind(query: Query) -> str:
+    return "event" if "history" in query else "dead letter" if "dead" in query else "queued event"
 
 
-def _kind(dead: bool) -> str:
-    return "dead letter" if dead else "queued event"
+# ---- Looking ----
 
 
-def _conclude(path: str, dead: bool, count: int, more: bool, as_json: bool) -> None:
+def _stream(admin: "Admin", query: Query, take: Callable[[Sequence[Row]], None]) -> bool:
+    if not any(name in query for name in CONDITIONS):
+        return admin.stream_events(emit=take, **query)
+    with progress("Searching", 1) as advance:
+        return admin.stream_events(
+            progress=True, emit=lambda item: (take if isinstance(item, list) else advance)(item), **query
+        )
+
+
+def _conclude(query: Query, count: int, more: bool, as_json: bool) -> None:
     if more:
         note(f"These are the first {count}; -n N or --all gives more.")
     elif not count and not as_json:
-        say(f"{path} has no {_kind(dead)}s.")
+        which = "such " * any(name in query for name in CONDITIONS)
+        say(f"{query['path']} has no {which}{_kind(query)}s{' in history' * ('history' in query)}.")
 
 
-@command(example="esevent list shop/orders --dead", parent=main, name="list")
-@_selection()
+@command(
+    example="esevent list shop/orders --dead\nesevent list shop/orders --history --since 10m",
+    parent=main,
+    name="list",
+)
+@dead_option
+@history_option
 @_limit_option(LISTED)
-def list_events(
-    home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool, limit: int | None
-) -> None:
+@_selection()
+def list_events(home: Home, query: Query, as_json: bool, selected: bool) -> None:
     """List events, without taking them.
 
-    On MultiCast there is a line for each consumer that has yet to get an event.
+    On MultiCast an event has a line for each consumer.
     """
-    _check(path, ids, everything)
-    limit = limit or (None if everything or ids else LISTED)
+    query.setdefault("limit", None if selected else LISTED)
     rows: list[Row] = []
     with open_admin(home) as admin:
-        more = admin.stream_events(path=path, dead=dead, limit=limit, ids=ids, emit=rows.extend)
+        if "where" in query:
+            _start_reader(admin)
+        more = _stream(admin, query, rows.extend)
     if as_json:
         print_json(rows)
     elif rows:
-        print_table(("ID", "STATE", "CONSUMER", "BYTES", "AGE", "FAILURES", "REASON"), map(_cells, rows))
-    _conclude(path, dead, len(rows), more, as_json)
+        cells = list(map(_history_cells if "history" in query else _cells, rows))
+        shown = [name for name in cells[0] if name not in OPTIONAL_COLUMNS or any(row[name] for row in cells)]
+        print_table(shown, [[row[name] for name in shown] for row in cells])
+    _conclude(query, len(rows), more, as_json)
 
 
-def _cells(row: Row) -> list[object]:
-    age = duration(time.time() - row["since"])
-    return [
-        row["id"],
-        row["state"],
-        row["consumer"],
-        row["size"],
-        age,
-        row["failures"],
-        row["reason"] or None,
-    ]
+def _clock(wall: float) -> str:
+    """As --since takes it."""
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(wall))
 
 
-@command(example="esevent show shop/orders 3", parent=main)
-@_selection()
+def _cells(row: Row) -> dict[str, object]:
+    return {
+        "ID": row["id"],
+        "STATE": row["state"],
+        "CONSUMER": row["consumer"],
+        "BYTES": row["size"],
+        "AGE": duration(time.time() - row["since"]),
+        "DUE": row["due_at"] and _clock(row["due_at"]),
+        "KEY": row["order_key"],
+        "REPLAYED": "yes" if row["replayed"] else None,
+        "FAILURES": row["failures"],
+        "REASON": row["reason"] or None,
+    }
+
+
+def _history_cells(row: Row) -> dict[str, object]:
+    return {
+        "ID": row["id"],
+        "FATE": row["fate"],
+        "CONSUMER": row["consumer"],
+        "BYTES": row["size"],
+        "PUSHED": _clock(row["pushed_at"]),
+        "ENDED": _clock(row["ended_at"]),
+        "KEY": row["order_key"],
+        "REPLAYED": "yes" if row["replayed"] else None,
+        "BY": row["by"],
+    }
+
+
+@command(
+    example="esevent show shop/orders 3\nesevent show shop/orders --history --where '$.id == 4711'",
+    parent=main,
+)
+@dead_option
+@history_option
 @_limit_option(SHOWN)
-def show(
-    home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool, limit: int | None
-) -> None:
+@_selection()
+def show(home: Home, query: Query, as_json: bool, selected: bool) -> None:
     """Print events' contents, with member names."""
     from eventservice_commands.shared import payloads
 
-    _check(path, ids, everything)
-    limit = limit or (None if everything or ids else SHOWN)
+    query.setdefault("limit", None if selected else SHOWN)
     count = 0
 
     def take(rows: Sequence[Row]) -> None:
@@ -143,63 +248,142 @@ def show(
                     say(line)
 
     with open_admin(home) as admin, json_list(wanted=as_json) as add:
-        payloads.start_reader(admin.status()["codeset"])
-        more = admin.stream_events(path=path, dead=dead, limit=limit, ids=ids, contents=True, emit=take)
-    _conclude(path, dead, count, more, as_json)
+        _start_reader(admin, always=True)
+        more = _stream(admin, query | {"contents": True}, take)
+    _conclude(query, count, more, as_json)
 
 
 def _heading(row: Row) -> str:
-    since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["since"]))
-    text = f"Event {row['id']}: {row['state']}, since {since}, {counted(row['size'], 'byte')}"
-    if row["consumer"] is not None:
-        text += f", for consumer {row['consumer']}"
-    if row["failures"] or row["reason"]:
-        text += f", {counted(row['failures'], 'failure')}: {row['reason']}"
-    return text
+    parts: list[Any]
+    if "fate" in row:
+        parts = [f"{row['fate']} at {_clock(row['ended_at'])}", f"pushed at {_clock(row['pushed_at'])}"]
+    else:
+        parts = [row["state"], f"since {_clock(row['since']).replace('T', ' ')}"]
+    parts += [
+        counted(row["size"], "byte"),
+        row["consumer"] is not None and f"for consumer {row['consumer']}",
+        row.get("due_at") and f"due at {_clock(row['due_at'])}",
+        row["order_key"] and f"order key {row['order_key']}",
+        row["replayed"] and "replayed",
+        row.get("by") and (f"by {row['by']}" if row["fate"] == "consumed" else row["by"]),
+        (row.get("failures") or row.get("reason"))
+        and f"{counted(row['failures'], 'failure')}: {row['reason']}",
+    ]
+    return f"Event {row['id']}: {', '.join(filter(None, parts))}"
 
 
-def _progress(
-    admin: "Admin", label: str, path: str, dead: bool, ids: Sequence[int]
-) -> AbstractContextManager[Callable[[int], None]]:
-    group_name, name = split_path(path)
-    (row,) = admin.channels(group=group_name, names=[name])
-    return progress(label, len(ids) or row["dead_letters" if dead else "deliveries"])
+# ---- Changing ----
+
+
+def _change(home: Home, method: str, query: Query, label: str, *, routes: bool = False) -> Query:
+    with open_admin(home) as admin, progress("Counting" if "dry_run" in query else label, 1) as advance:
+        if routes or "where" in query:
+            _start_reader(admin)
+        return dict(getattr(admin, method)(emit=advance, **query))
+
+
+def _report(query: Query, counts: Query, as_json: bool, verb: str, done: str, what: str) -> None:
+    if as_json:
+        print_json(counts)
+    else:
+        say(f"Would {verb} {what}; nothing was changed." if "dry_run" in query else f"{done} {what}.")
+
+
+def _left(query: Query, count: int, why: str) -> None:
+    """Exit with 1 if any were left."""
+    if count and "dry_run" in query:
+        note(f"{count} would be left because {why}")
+    elif count:
+        raise CommandError(f"{count} were left because {why}")
+
+
+def _held(home: Home) -> str:
+    return f"a consumer holds them; see {home.command('estran', 'list')}"
 
 
 @command(example="esevent redo shop/orders --all", parent=main)
-@_selection(dead_help="Implied.")
-def redo(home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool) -> None:
+@click.option("--dead", is_flag=True, expose_value=False, help="Implied.")
+@_selection(changes=True)
+def redo(home: Home, query: Query, as_json: bool) -> None:
     """Queue dead letters again, at the tail, for the consumers that failed on them."""
-    _check(path, ids, everything, changes=True)
-    with open_admin(home) as admin, _progress(admin, "Redoing", path, True, ids) as advance:
-        counts = admin.redo_events(path=path, ids=ids, emit=advance)
-    if as_json:
-        print_json(counts)
-    else:
-        say(f"Queued {counted(counts['redone'], 'dead letter')} again.")
-    if counts["no_room"]:
-        raise CommandError(
-            f"{counts['no_room']} were left because {path} is full; raise -edmax, or let it drain"
-        )
-    if counts["orphaned"]:
-        removal = home.command("esevent", "remove", path, "--dead", *([*map(str, ids)] or ["--all"]))
-        raise CommandError(
-            f"{counts['orphaned']} were left because their consumer has gone; drop them: {removal}"
-        )
+    path, counts = query["path"], _change(home, "redo_events", query, "Redoing")
+    _report(query, counts, as_json, "queue", "Queued", f"{counted(counts['redone'], 'dead letter')} again")
+    _left(query, counts["no_room"], f"{path} is full; raise -edmax, or let it drain")
+    cure = "move or remove them"
+    if not (query.keys() - {"ids"}) & set(CONDITIONS):
+        words = [*map(str, query.get("ids", ["--all"]))]
+        cure = f"drop them: {home.command('esevent', 'remove', path, '--dead', *words)}"
+    _left(query, counts["orphaned"], f"their consumer has gone; {cure}")
 
 
 @command(example="esevent remove shop/orders 3 4\nesevent remove shop/orders --dead --all", parent=main)
-@_selection()
-def remove(home: Home, path: str, ids: Sequence[int], dead: bool, everything: bool, as_json: bool) -> None:
-    """Remove events for good. The ledger counts them as removed."""
-    _check(path, ids, everything, changes=True)
-    with open_admin(home) as admin, _progress(admin, "Removing", path, dead, ids) as advance:
-        counts = admin.remove_events(path=path, dead=dead, ids=ids, emit=advance)
-    if as_json:
-        print_json(counts)
-    else:
-        say(f"Removed {counted(counts['removed'], _kind(dead))}.")
-    if counts["held"]:
-        raise CommandError(
-            f"{counts['held']} were left because a consumer holds them; see {home.command('estran', 'list')}"
-        )
+@dead_option
+@history_option
+@_selection(changes=True)
+def remove(home: Home, query: Query, as_json: bool) -> None:
+    """Erase events for good: they leave nothing in history. The ledger counts them as removed."""
+    counts = _change(home, "remove_events", query, "Removing")
+    what = counted(counts["removed"], _kind(query)) + " from history" * ("history" in query)
+    _report(query, counts, as_json, "remove", "Removed", what)
+    _left(query, counts["held"], _held(home))
+
+
+def _transfer(home: Home, query: Query, as_json: bool, verb: str, done: str, label: str) -> None:
+    counts = _change(home, f"{verb}_events", query, label, routes=True)
+    count, target = counts.pop("queued"), query.get("to", query["path"])
+    what = f"{counted(count, 'dead letter' if 'dead' in query else 'event')} to {target}"
+    _report(query, {done.lower(): count} | counts, as_json, verb, done, what)
+    if skipped := counts.get("skipped"):
+        note(f"Skipped {skipped} that were replays, moved away or filtered out; ids select those.")
+    if waiting := counts.get("waiting"):
+        note(f"Skipped {waiting} that this consumer has not finished with.")
+    if counts.get("gap"):
+        note("History no longer holds all of that period; see -keep and -keepsize.")
+    if verb != "move" and counts["unwanted"]:
+        note(f"Skipped {counts['unwanted']} that the filters on {target} do not let through.")
+    if counts["refused"]:
+        resume = f" with --after {counts['last_id']}" if verb != "move" and counts["last_id"] else ""
+        raise CommandError(f"{target} refused the rest ({counts['refused']}); then run this again{resume}")
+    _left(query, counts["held"], f"they or earlier events of their order key are in use: {_held(home)}")
+    _left(query, counts["unwanted"] * (verb == "move"), f"the filters on {target} would drop them")
+    _left(query, counts["unreadable"], "their contents are damaged or gone")
+
+
+@command(
+    example="esevent replay shop/orders --since 2026-03-01T09:30 --where '$.total > 100'\n"
+    "esevent replay shop/news --since 1d --name billing",
+    parent=main,
+)
+@click.option("--consumer", type=click.IntRange(1), metavar="ID", help="For this MultiCast subscriber alone.")
+@click.option("--name", metavar="NAME", callback=_not_blank, help="For the subscriber with this name alone.")
+@_to_option(help="For the consumers of this channel.")
+@_selection(changes=True)
+def replay(home: Home, query: Query, as_json: bool) -> None:
+    """Queue events from history again, at the tail, in their first order.
+
+    On MultiCast it needs --consumer, --name or --to.
+    """
+    if len(query.keys() & {"consumer", "name", "to"}) > 1:
+        raise UsageError("give one of --consumer, --name and --to")
+    _transfer(home, query, as_json, "replay", "Replayed", "Replaying")
+
+
+@command(example="esevent move shop/orders --to shop/parked --all", parent=main)
+@_to_option(required=True, help="The channel that gets them.")
+@dead_option
+@_selection(changes=True)
+def move(home: Home, query: Query, as_json: bool) -> None:
+    """Move events to another channel, whole and in order.
+
+    Whatever is killed, each is in exactly one of the two. Run it again to move the rest.
+    """
+    _transfer(home, query, as_json, "move", "Moved", "Moving")
+
+
+@command(example="esevent copy shop/orders --to test/orders --since 1h", parent=main)
+@_to_option(required=True, help="The channel that gets them.")
+@dead_option
+@_selection(changes=True)
+def copy(home: Home, query: Query, as_json: bool) -> None:
+    """Copy events to another channel, whole and in the order of their pushes."""
+    _transfer(home, query, as_json, "copy", "Copied", "Copying")

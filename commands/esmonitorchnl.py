@@ -13,15 +13,28 @@ from eventservice_commands.shared.program import command, group_option, json_opt
 HEADINGS = ("ID", "ROLE", "STYLE", "ADDRESS", "SESSION", "STATE", "DURABLE", "BACKLOG", "TRAN", "IDLE")
 
 
-@command(example="esmonitorchnl -g shop -c orders\nesmonitorchnl -g shop -c orders --reclaim 2")
+@command(example="esmonitorchnl -g shop -c orders\nesmonitorchnl -g shop -c orders --reclaim 2 --to 5")
 @group_option
 @option_c(required=True)
 @click.option("--reclaim", type=int, metavar="ID", help="Remove this client, and its own backlog.")
+@click.option("--to", type=int, metavar="ID", help="With --reclaim: hand the backlog to this subscriber.")
+@click.option("--dry-run", is_flag=True, help="With --reclaim: only count the backlog.")
 @click.option("--tidy", is_flag=True, help="Remove the admins with no proxies, and unattached filters.")
 @json_option
-def main(home: Home, group: str, channel: str, reclaim: int | None, tidy: bool, as_json: bool) -> None:
-    """Show a channel's clients: address, backlog, and time since each was last heard from."""
+def main(
+    home: Home,
+    group: str,
+    channel: str,
+    reclaim: int | None,
+    to: int | None,
+    dry_run: bool,
+    tidy: bool,
+    as_json: bool,
+) -> None:
+    """Show a channel's clients: address, state, backlog, and time since each was last heard from."""
     path = f"{group}/{channel}"
+    if reclaim is None and (to is not None or dry_run):
+        raise click.UsageError("--to and --dry-run go with --reclaim")
     if tidy:
         if reclaim is not None:
             raise click.UsageError("give --reclaim or --tidy, not both")
@@ -31,12 +44,17 @@ def main(home: Home, group: str, channel: str, reclaim: int | None, tidy: bool, 
         clients = admin.clients(path=path)
         if reclaim is not None:
             backlog = next((client["backlog"] for client in clients if client["id"] == reclaim), None)
-            with progress("Removing its backlog", backlog) as advance:
-                removed = admin.reclaim(path=path, client_id=reclaim, emit=advance)
+            with progress("Removing its backlog" if to is None else "Handing over", backlog) as advance:
+                count = admin.reclaim(path=path, client_id=reclaim, to=to, dry_run=dry_run, emit=advance)
         (row,) = admin.channels(group=group, names=[channel])
         status = admin.status()
+    if as_json and reclaim is None:
+        print_json(clients)
+    elif as_json:
+        print_json(
+            {"reclaimed": reclaim} | ({"removed": count} if to is None else {"to": to, "backlog": count})
+        )
     if as_json:
-        print_json(clients if reclaim is None else {"reclaimed": reclaim, "removed": removed})
         return
     if reclaim is None:
         if not status["running"]:
@@ -44,11 +62,29 @@ def main(home: Home, group: str, channel: str, reclaim: int | None, tidy: bool, 
         print_channels([row])
         say()
         _print_clients(clients)
+        _advise_on_absent(home, group, channel, clients)
     else:
-        say(f"Reclaimed client {reclaim}, and removed its backlog of {counted(removed, 'event')}.")
+        backlog = f"its backlog of {counted(count, 'event')}" + ("" if to is None else f" to consumer {to}")
+        if dry_run:
+            say(f"Would reclaim client {reclaim}, and {'remove' if to is None else 'hand'} {backlog}.")
+            return
+        say(f"Reclaimed client {reclaim}, and {'removed' if to is None else 'handed'} {backlog}.")
         say(f"{path} now holds {row['queued']} of -edmax {row['edmax']} events.")
     for line, colour in (*service_warnings(home, status), *advice(home, [row], at_clients=True)):
         say(line, colour=colour)
+
+
+def _advise_on_absent(home: Home, group: str, channel: str, clients: Sequence[Row]) -> None:
+    absent = [client for client in clients if client["absent"] and client["subscriber"] and client["backlog"]]
+    if not absent:
+        return
+    worst = max(absent, key=lambda client: client["backlog"])
+    fate = "is kept until someone ends it" if worst["claimed"] else "waits for it, or for a successor"
+    say(f"Consumer {worst['id']} is absent. Its backlog of {worst['backlog']} {fate}.", colour="yellow")
+    reclaim = home.command(
+        "esmonitorchnl", "-g", group, "-c", channel, "--reclaim", str(worst["id"]), "--to", "ID"
+    )
+    say(f"  If another consumer has taken its place, hand it over: {reclaim}")
 
 
 def _tidy(home: Home, path: str, as_json: bool) -> None:
@@ -69,8 +105,14 @@ def _print_clients(clients: Sequence[Row]) -> None:
 
 def _cells(client: Row) -> list[object]:
     style = "session" if client["form"] == "session" else f"{client['mode']} {client['form']}"
+    state = client["state"]
+    if client["absent"] and state != "absent":
+        state = f"absent ({state})"
+    durable = (
+        "claimed" if client["claimed"] and client["subscriber"] else "yes" if client["durable"] else "no"
+    )
+    name = " in ".join(filter(None, (client["session"], client["subscription"]))) or None
     return [
-        client["id"], client["role"], style, client["address"] or None, client["session"] or None,
-        client["state"], "yes" if client["durable"] else "no", client["backlog"],
-        "open" if client["in_transaction"] else None, duration(client["idle"]),
+        client["id"], client["role"], style, client["address"] or None, name, state, durable,
+        client["backlog"], "open" if client["in_transaction"] else None, duration(client["idle"]),
     ]  # fmt: skip

@@ -46,7 +46,7 @@ def _log(level: int, action: str, **fields: object) -> None:
     logger.log(level, "action=%s%s", action, format_fields(**fields), extra={"subject": subject})
 
 
-def append(path: Path, action: str, **fields: object) -> None:
+def append(path: Path, action: str, /, **fields: object) -> None:
     """Add a line to the service's log from a command. A full disk must not stop the command that frees it."""
     is_new = not os.path.lexists(path)
     with suppress(OSError), open(path, "a", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:

@@ -107,7 +107,7 @@ def counted(count: int, noun: str) -> str:
 
 
 @contextmanager
-def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int | None) -> Iterator[Callable[[float], None]]:
     """A bar on standard error, if that is a terminal. Call the result with each amount done."""
     if not sys.stderr.isatty():
         yield lambda _: None
@@ -116,6 +116,8 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as bar:
+    # What is printed meanwhile goes above the bar, unless it is meant for a pipe.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task(escape(printable(label)), total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -21,6 +21,7 @@ TREND_LENGTH = 10
 BARS = "▁▂▃▄▅▆▇█"
 HEADINGS = ("CHANNEL", "STATE", "IN/S", "IN", "OUT/S", "QUEUED", "BACKLOG", "DEAD", "OLDEST")
 COLOURS = {"full": "red", "filling": "yellow", "stopped": "yellow", "blocked": "yellow"}
+_WHEN_ANY = ("DELAYED", "HISTORY", "ABSENT")  # columns that are left out while all are 0
 _LOSSES = ("EXPIRED", "DISCARDED", "REMOVED")
 
 
@@ -45,18 +46,22 @@ def _cells(row: Row) -> dict[str, object]:
         "SUP": row["suppliers"],
         "CON": row["consumers"],
         "SIZE": size(row["bytes"]),
+        **{column: row[column.lower()] for column in _WHEN_ANY},
     }
 
 
 def print_channels(channels: Sequence[Row]) -> None:
     rows = [_cells(row) for row in channels]
     all_zero = [name for name in (*_LOSSES, "TRAN") if not any(row[name] for row in rows)]
-    print_table(list(rows[0]), [list(row.values()) for row in rows], spare=[*all_zero, "SUP", "SIZE"])
+    shown = [name for name in rows[0] if name not in _WHEN_ANY or any(row[name] for row in rows)]
+    spare = [*all_zero, "SUP", "SIZE", *(name for name in _WHEN_ANY if name in shown)]
+    print_table(shown, [[row[name] for name in shown] for row in rows], spare=spare)
 
 
 def headline(home: Home, status: Row) -> str:
     stored, quota, disk = (size(status[name]) for name in ("stored_bytes", "quota", "disk_bytes"))
-    use = f"{stored} of {quota} stored, {disk} on disk"
+    history = f", {size(status['history_bytes'])} of history" if status.get("history_bytes") else ""
+    use = f"{stored} of {quota} stored{history}, {disk} on disk"
     if status.get("disk_free_bytes") is not None:
         use += f", {size(status['disk_free_bytes'])} free"
     if "leader" in status:
@@ -104,6 +109,12 @@ def advice(home: Home, channels: Sequence[Row], *, at_clients: bool = False) -> 
             yield f"{path} is stopped. Start it: {home.command('esstartchnl', *where)}", "yellow"
         if row["state"] == "blocked" and at_clients:
             yield f"{path} is blocked. Open it: {home.command('eschgblock', *where, '-b', 'off')}", "yellow"
+        if row["absent_backlog"] and not (pressure or at_clients):
+            clients = home.command("esmonitorchnl", *where)
+            yield (
+                f"{path} keeps {counted(row['absent_backlog'], 'event')} for an absent subscriber: {clients}",
+                "yellow",
+            )
         if row["dead_letters"]:
             listing = home.command("esevent", "list", path, "--dead")
             yield f"{path} has {counted(row['dead_letters'], 'dead letter')}: {listing}", "yellow"

@@ -8,6 +8,7 @@ from eventservice.admin.browsing import Browsing
 from eventservice.admin.configuring import Configuring
 from eventservice.admin.copying import Copying
 from eventservice.admin.document import Documents
+from eventservice.admin.moving import Moving
 from eventservice.admin.watching import Watching
 from eventservice.core.records import NOTIFICATION, OMNIEVENTS
 from eventservice.errors import CommandError, Refused
@@ -18,7 +19,7 @@ FACTORY_TYPES = {
 }
 
 
-class Admin(Configuring, Documents, Watching, Browsing, Copying):
+class Admin(Configuring, Documents, Watching, Browsing, Moving, Copying):
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
         """The one way in."""
         method, service = getattr(self, name), self._service

@@ -4,6 +4,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from eventservice.core.channel import Channel
+from eventservice.core.clients import Clients
+from eventservice.core.proxy import Proxy
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord
 from eventservice.errors import CommandError, NoSuchChannel, UsageError
 from eventservice.home import Home
@@ -92,6 +94,16 @@ class Part:
         if not channels:
             raise self._no_such("group", group)
         return channels
+
+    def _client(self, clients: Clients, client_id: int) -> Proxy:
+        found = next((each for each in clients.proxies.values() if each.record.id == client_id), None)
+        if found is None:
+            record = clients.channel.record
+            listing = self._home.command("esmonitorchnl", "-g", record.group, "-c", record.name)
+            raise CommandError(
+                f"{clients.channel.path} has no client {client_id}; see which it has: {listing}"
+            )
+        return found
 
     def _no_such(self, kind: str, name: str) -> CommandError:
         listing = self._home.command("essetcnfchnl", "-l")

@@ -1,146 +1,161 @@
-"""Stored events and dead letters: listing, removing and redoing them."""
+"""Queued events, dead letters and history: listing, removing and redoing them.
 
-from collections.abc import Iterator, Sequence
+Each call takes the conditions of a Selection as further keywords; without any, it is about all. A change
+emits its progress, as shares of the whole.
+"""
+
+import math
+from typing import Any
 
 from eventservice.admin.base import Json, Part, Steps, streamed, unlocked
+from eventservice.admin.selection import PAGE, Selection, runs_of
 from eventservice.core.channel import Channel
-from eventservice.core.event import DAMAGED_REASON, PLAIN_RANK, Delivery
-from eventservice.core.ledger import REMOVED
+from eventservice.core.commit import Commit
+from eventservice.core.event import DAMAGED_REASON, Delivery
+from eventservice.core.history import Entry
+from eventservice.core.ledger import REMOVED, STATES
 from eventservice.core.queue import Queue
-from eventservice.core.schema import POSITION, SCHEDULED
-from eventservice.errors import CommandError
-
-PAGE = 500
-
-Page = tuple[Queue, list[Delivery]]  # may be empty, and is valid only until the next yield
+from eventservice.core.schedule import seconds_until
+from eventservice.core.schema import SCHEDULED
 
 
 class Browsing(Part):
     @unlocked
-    def events(
-        self, *, path: str, dead: bool = False, limit: int = 100, ids: Sequence[int] = ()
-    ) -> list[Json]:
-        """A row for each delivery, so on MultiCast one for each subscriber that has yet to get the event."""
+    def events(self, *, limit: int | None = 100, **query: Any) -> list[Json]:
         found: list[Json] = []
-        self.stream_events(path=path, dead=dead, limit=limit, ids=ids, emit=found.extend)
+        self.stream_events(limit=limit, emit=found.extend, **query)
         return found
 
     @streamed
     def stream_events(
-        self, *, path: str, dead: bool, limit: int | None, ids: Sequence[int], contents: bool = False
+        self,
+        *,
+        path: str,
+        limit: int | None,
+        dead: bool = False,
+        history: bool = False,
+        contents: bool = False,
+        progress: bool = False,
+        **conditions: Any,
     ) -> Steps[bool]:
-        """Emit lists of rows; `contents` adds payload and checkpoint, in hex. True if there are more."""
+        """Emit lists of rows, and with `progress` also shares of the work. True if there are more rows.
+
+        There is a row for each delivery, so on MultiCast one for each subscriber. `contents` adds the payload
+        and the checkpoint, in hex.
+        """
         left = limit
-        self._service.flush()
-        channel = self._channel(path)
-        for queue, page in self._pages(channel, dead, ids, 1 if contents else PAGE):
-            try:
-                rows = [_describe(channel, queue, delivery, contents) for delivery in page[:left]]
-            except LookupError:
-                if page[0].key in queue.in_flight:
-                    continue  # the write that consumes it has removed its payload
-                page[0].damaged, page[0].reason = True, DAMAGED_REASON
-                rows = [_describe(channel, queue, each, contents) for each in page[:left]]
-            yield rows or None
-            if len(rows) < len(page):
+        selection = Selection(self._service, self._home, self._channel(path), **conditions)
+        pages = self._ended(selection, contents) if history else _waiting(selection, dead, contents)
+        for rows in pages:
+            yield rows[:left] or None
+            if left is not None and (left := left - len(rows)) < 0:
                 return True
-            left = left and left - len(rows)
+            if progress and (share := selection.progress()) is not None:
+                yield share
         return False
 
+    def _ended(self, selection: Selection, contents: bool) -> Steps[None]:
+        channel = selection.channel
+        for page in selection.in_history():
+            entries = [entry for found in page for entry in found.entries]
+            rows = [_describe_entry(channel, entry) for entry in entries]
+            if not (contents and entries):
+                yield rows
+                continue
+            for run in runs_of(entries, PAGE):
+                payloads = self._service.without_lock(channel.history.payloads, entries[run])
+                yield [
+                    row | {"payload": (payload or b"").hex(), "checkpoint": ""}
+                    for row, payload in zip(rows[run], payloads, strict=True)
+                ]
+
     @streamed
-    def remove_events(self, *, path: str, dead: bool = False, ids: Sequence[int] = ()) -> Steps[Json]:
-        """Without ids, all. Events that a consumer holds are left. Emits how many each step dealt with."""
+    def remove_events(
+        self,
+        *,
+        path: str,
+        dead: bool = False,
+        history: bool = False,
+        dry_run: bool = False,
+        **conditions: Any,
+    ) -> Steps[Json]:
+        """They leave nothing in history. Events that a consumer holds are left."""
         counts = {"removed": 0, "held": 0}
         channel = self._channel(path)
-        for queue, page in self._pages(channel, dead, ids):
+        selection = Selection(self._service, self._home, channel, **conditions)
+        for ended in selection.in_history() if history else ():
+            if ended and not dry_run:
+                commit = Commit({}, channel.id)
+                commit.erased = {found.event.id for found in ended}
+                self._service.commit(commit)
+            counts["removed"] += len(ended)
+            yield selection.progress()
+        for queue, page in () if history else selection.pages(dead):
             free = [delivery for delivery in page if delivery.key not in queue.in_flight]
-            if free:
+            if free and not dry_run:
                 commit = channel.dispose([(queue, free)], REMOVED)
                 commit.erased = {delivery.id for delivery in free}
                 self._service.commit(commit)
             counts["removed"] += len(free)
             counts["held"] += len(page) - len(free)
-            yield len(page) or None
+            yield selection.progress()
         return counts
 
     @streamed
-    def redo_events(self, *, path: str, ids: Sequence[int] = ()) -> Steps[Json]:
-        """Without ids, all. A dead letter is left if its subscription has ended or the channel is full."""
+    def redo_events(self, *, path: str, dry_run: bool = False, **conditions: Any) -> Steps[Json]:
+        """A dead letter is left if its subscription has ended or the channel is full."""
         counts = {"redone": 0, "orphaned": 0, "no_room": 0}
         channel = self._channel(path)
-        for queue, page in self._pages(channel, True, ids):
+        selection = Selection(self._service, self._home, channel, **conditions)
+        for queue, page in selection.pages(dead=True):
             free = [letter for letter in page if letter.key not in queue.in_flight]
             heirs = self._broker.clients_of(channel).heirs()
             wanted = [(letter, heirs[letter.origin]) for letter in free if letter.origin in heirs]
-            if letters := wanted[: channel.room_for_redo]:
+            letters = wanted[: max(channel.room_for_redo - counts["redone"] * dry_run, 0)]
+            if letters and not dry_run:
                 self._service.commit(channel.redo(letters))
             counts["redone"] += len(letters)
             counts["orphaned"] += len(free) - len(wanted)
             counts["no_room"] += len(wanted) - len(letters)
-            yield len(page) or None
+            yield selection.progress()
         return counts
 
-    def _pages(self, channel: Channel, dead: bool, ids: Sequence[int], size: int = PAGE) -> Iterator[Page]:
-        """The deliveries that are there at the start. An id that is not there fails before any is given."""
-        queues = (
-            [channel.dead_letters] if dead else [*channel.queues.values(), *channel.schedule.queues.values()]
-        )
-        newest = channel.ledger.next_id
-        if not ids:
-            for queue in queues:
-                yield from _scan(channel, queue, newest, size)
-            return
 
-        keys: dict[Queue, list[bytes]] = {}
-        missing = set(ids)
-        for queue in queues:
-            # Most lie at the position of their id. Those with a priority, or moved, must be looked for.
-            direct = (
-                queue.find(queue.prefix + POSITION.pack(PLAIN_RANK, n))
-                for n in sorted(set(ids))
-                if n < newest
-            )
-            found = {each.id: each.key for each in direct if each and each.id == each.sequence}
-            wanted = set(ids) - found.keys()
-            for _, page in _scan(channel, queue, newest, PAGE) if wanted else ():
-                found |= {each.id: each.key for each in page if each.id in wanted}
-                yield queue, []
-            keys[queue] = list(found.values())
-            missing -= found.keys()
-        if missing:
-            listing = self._home.command("esevent", "list", channel.path, *["--dead"] * dead)
-            kind = "dead letter" if dead else "queued event"
-            raise CommandError(f"{channel.path} has no {kind} {min(missing)}; see which it has: {listing}")
-        for queue, listed in keys.items():
-            for start in range(0, len(listed), size):
-                if not channel.removed:
-                    yield queue, list(filter(None, map(queue.find, listed[start : start + size])))
-
-
-def _scan(channel: Channel, queue: Queue, newest: int, size: int) -> Iterator[Page]:
-    cursor = queue.prefix
-    while not channel.removed and (page := queue.listing(cursor, size)):
-        cursor = page[-1].key
-        page = [delivery for delivery in page if delivery.sequence < newest]
-        if not (page or queue.indexed):  # it has one rank only, so the rest is newer too
-            break
-        yield queue, page
+def _waiting(selection: Selection, dead: bool, contents: bool) -> Steps[None]:
+    channel = selection.channel
+    for queue, page in selection.pages(dead, 1 if contents else PAGE):
+        try:
+            rows = [_describe(channel, queue, delivery, contents) for delivery in page]
+        except LookupError:
+            if page[0].key in queue.in_flight:
+                continue  # the write that consumes it has removed its payload
+            page[0].damaged, page[0].reason = True, DAMAGED_REASON
+            rows = [_describe(channel, queue, each, contents) for each in page]
+        yield rows
 
 
 def _describe(channel: Channel, queue: Queue, delivery: Delivery, contents: bool) -> Json:
     if delivery.key in queue.in_flight:
         state = "held"
+    elif queue.id & SCHEDULED and not delivery.pushed_at:  # it has been in no other queue
+        state = "delayed"
     elif delivery.key in queue.delayed or queue.id & SCHEDULED:
         state = "retry"
     else:
         state = "dead" if queue is channel.dead_letters else "queued"
+    due_rank = delivery.position_rank if queue.id & SCHEDULED else delivery.not_before
+    due_in = seconds_until(channel.runtime.timers, due_rank) if due_rank else math.inf
     row = {
         "id": delivery.id,
         "state": state,
         "consumer": None if channel.record.ptp else delivery.origin,
         "size": delivery.size,
         "since": delivery.accepted_at,
+        "pushed_at": delivery.pushed_at or delivery.accepted_at,
+        "due_at": None if due_in == math.inf else channel.runtime.wall() + due_in,
         "expires_at": delivery.expires_at or None,
+        "order_key": delivery.order_key or None,
+        "replayed": bool(delivery.replayed),
         "failures": delivery.failures,
         "reason": delivery.reason,
     }
@@ -152,3 +167,17 @@ def _describe(channel: Channel, queue: Queue, delivery: Delivery, contents: bool
             "checkpoint": channel.checkpoints([delivery])[0].hex(),
         }
     return row
+
+
+def _describe_entry(channel: Channel, entry: Entry) -> Json:
+    return {
+        "id": entry.id,
+        "fate": "moved" if entry.was_moved else STATES[entry.fate],
+        "consumer": None if channel.record.ptp else entry.origin or None,
+        "by": entry.actor or None,
+        "size": entry.size,
+        "pushed_at": entry.pushed_at,
+        "ended_at": entry.ended_at,
+        "order_key": entry.order_key or None,
+        "replayed": bool(entry.replayed),
+    }

@@ -14,6 +14,7 @@ DESTRUCTIVE = frozenset(
         "reclaim",
         "recover",
         "remove",
+        "replay",
         "restore",
         "rollback",
         "tidy",

@@ -8,7 +8,6 @@ from eventservice.admin.base import Json, Part, Steps, exclusive, streamed, unlo
 from eventservice.admin.disk import disk_status
 from eventservice.admin.pressure import Pressure, pressures
 from eventservice.core.channel import Channel
-from eventservice.core.clients import Clients
 from eventservice.core.proxy import ABSENT, DORMANT, NEW, Proxy
 from eventservice.core.records import Branch, Succession
 from eventservice.core.transaction import OPEN
@@ -51,6 +50,9 @@ class Watching(Part):
             d for q in channel.queues.values() if q.length for d in (*q.oldest(1), *q.in_flight.values())
         ]
         oldest = min((delivery.accepted_at for delivery in heads), default=None)
+        absent = [
+            p for p in clients.proxies.values() if p.state is ABSENT and p.consumer and not p.shares_queue
+        ]
         return {
             "group": record.group,
             "channel": record.name,
@@ -65,7 +67,8 @@ class Watching(Part):
             "delayed": channel.schedule.length,
             "history": channel.history.count,
             "history_bytes": channel.history.size,
-            "absent": sum(bool(p.consumer) and p.state is ABSENT for p in clients.proxies.values()),
+            "absent": len(absent),
+            "absent_backlog": max((proxy.own_backlog for proxy in absent), default=0),
             "dead_letters": channel.dead_letters.length,
             "max_clients": channel.limits.max_clients,
             "edmax": channel.limits.edmax,
@@ -112,6 +115,7 @@ class Watching(Part):
             "address": record.address,
             "state": state,
             "absent": proxy.state is ABSENT,
+            "subscriber": bool(consumer) and not proxy.shares_queue,  # it has a backlog of its own
             "claimed": proxy.durable and not proxy.can_be_replaced,
             "subscription": record.subscription,
             "member_of": record.member_of or None,
@@ -126,7 +130,9 @@ class Watching(Part):
 
     @streamed
     @exclusive
-    def reclaim(self, *, path: str, client_id: int, to: int | None = None) -> Steps[int]:
+    def reclaim(
+        self, *, path: str, client_id: int, to: int | None = None, dry_run: bool = False
+    ) -> Steps[int]:
         """Remove a client, and return the size of its backlog, which is removed or handed `to` another."""
         channel = self._channel(path)
         clients = self._broker.clients_of(channel)
@@ -138,7 +144,11 @@ class Watching(Part):
             raise CommandError(
                 "--to hands one MultiCast subscription's backlog to another; name two of those"
             )
+        if heir and heir.record.resume_from:
+            raise CommandError(f"{heir.label} has been superseded, and no longer collects events")
         backlog = proxy.own_backlog
+        if dry_run:
+            return backlog
         for session in [each for each in self._broker.sessions.by_name.values() if each.is_read_by(proxy)]:
             session.fence(None, source="")
         if heir:
@@ -153,16 +163,6 @@ class Watching(Part):
             yield removed
         self._service.flush()
         return backlog
-
-    def _client(self, clients: Clients, client_id: int) -> Proxy:
-        found = next((each for each in clients.proxies.values() if each.record.id == client_id), None)
-        if found is None:
-            record = clients.channel.record
-            listing = self._home.command("esmonitorchnl", "-g", record.group, "-c", record.name)
-            raise CommandError(
-                f"{clients.channel.path} has no client {client_id}; see which it has: {listing}"
-            )
-        return found
 
     @exclusive
     def tidy(self, *, path: str) -> Json:

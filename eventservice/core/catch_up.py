@@ -11,7 +11,7 @@ from dataclasses import replace
 from eventservice import log
 from eventservice.core.commit import Commit, Move
 from eventservice.core.event import COPY, Delivery, PendingEvent
-from eventservice.core.history import UNWANTED, Entry, decode
+from eventservice.core.history import Entry, decode
 from eventservice.core.ledger import CONSUMED, QUEUED
 from eventservice.core.proxy import CLOSED, Proxy
 from eventservice.core.schedule import HELD_BACK
@@ -100,7 +100,7 @@ class CatchUp:
         for entry in (each for row in rows for each in decode(row) if start <= each.id < stop):
             if entry.fate == CONSUMED and entry.origin == state["former_id"]:
                 consumed.add(entry.id)
-            elif entry.replayed != COPY and not entry.flags & UNWANTED and entry.pushed_at >= state["since"]:
+            elif entry.is_original and entry.pushed_at >= state["since"]:
                 found[entry.id] = entry, 0
         for queue in channel.all_queues():
             for each in queue.between(start, stop) if queue.id & ~SCHEDULED != self._queue.id else ():

@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from eventservice.core.commit import Commit, Runtime
-from eventservice.core.event import SMALL_PAYLOAD, Delivery
-from eventservice.core.ledger import DEAD
+from eventservice.core.event import COPY, SMALL_PAYLOAD, Delivery
+from eventservice.core.ledger import DEAD, REMOVED
 from eventservice.core.quota import Quota
 from eventservice.core.schema import (
     BUCKET_BITS,
@@ -36,6 +36,7 @@ from eventservice.errors import Damaged
 INLINE = 4  # its payload follows it
 FINAL = 8  # no other subscriber still had the event
 UNWANTED = 16  # its supplier's own filters dropped it
+MOVED_TO = "moved to "  # starts the actor of an event that an operator moved to another channel
 ROW_OVERHEAD = 50  # bytes, as charged against -keepsize
 TRIM_ROWS, TRIM_BYTES = 256, 4 << 20  # at one time
 TRIM_TO = 0.98  # of the limit, so that one trim makes room for many commits
@@ -62,6 +63,15 @@ class Entry(NamedTuple):
     @property
     def has_ended(self) -> bool:
         return self.fate > DEAD
+
+    @property
+    def was_moved(self) -> bool:
+        return self.fate == REMOVED and self.actor.startswith(MOVED_TO)
+
+    @property
+    def is_original(self) -> bool:
+        """Whether a pass through history should deliver it. The others are repeats, or were never wanted."""
+        return not (self.replayed == COPY or self.flags & UNWANTED or self.was_moved)
 
 
 def decode(row: bytes) -> list[Entry]:

@@ -231,11 +231,20 @@ class Queue:
     # ---- Looking without taking ----
 
     def find(self, key: bytes) -> Delivery | None:
-        known = self._known(key)
-        if known or not self._persistent or (key <= self._horizon and not self.chains.members):
-            return known
-        (row,) = self._store.get_many([key])
-        return self._decode(key, row) if row and self._is_applied(key) else None
+        return self._known(key) or self.find_many([key]).get(key)
+
+    def find_many(self, keys: Iterable[bytes]) -> dict[bytes, Delivery]:
+        """Those that are still there, with one read of the store."""
+        found, unread = {}, []
+        for key in keys:
+            if known := self._known(key):
+                found[key] = known
+            elif self._persistent and (key > self._horizon or self.chains.members):
+                unread.append(key)
+        for key, row in zip(unread, self._store.get_many(unread) if unread else (), strict=True):
+            if row and self._is_applied(key):
+                found[key] = self._decode(key, row)
+        return found
 
     def _known(self, key: bytes) -> Delivery | None:
         return (

@@ -191,6 +191,9 @@ class Service:
 
     # ---- For functions that `run` calls. All but the finders may let go of the lock for a while. ----
 
+    def without_lock(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self._unlocked(function, *arguments, **keywords)
+
     def commit(self, commit: Commit) -> None:
         self._writer.commit(commit)
 

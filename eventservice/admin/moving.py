@@ -1,0 +1,268 @@
+"""Queuing stored events again: replaying them from history, and moving or copying them to another channel.
+
+Payloads go as they are stored, a chunk in each commit. A move's commit also ends the chunk in its source.
+The first refusal ends the work, so that running it again keeps the order.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from eventservice.admin.base import Json, Part, Steps, streamed
+from eventservice.admin.selection import PAGE, Found, Selection, deliveries_at, runs_of
+from eventservice.core.channel import Channel, Credit
+from eventservice.core.commit import Commit
+from eventservice.core.event import COPY, PLAIN_RANK, REPLAYED, Delivery, PendingEvent
+from eventservice.core.history import FINAL, MOVED_TO
+from eventservice.core.ledger import CONSUMED, QUEUED, REMOVED
+from eventservice.core.proxy import Proxy
+from eventservice.core.queue import Queue
+from eventservice.core.quota import NEARLY_FULL
+from eventservice.core.routing import MAX_PRIORITY
+from eventservice.core.schedule import HELD_BACK
+from eventservice.core.schema import SCHEDULED
+from eventservice.errors import Cause, CommandError, Refused, UsageError
+from eventservice.service.api import Service
+
+POLL_SECONDS = 0.02
+MAX_IDLE_POLLS = 100  # after which a target's consumers are no longer waited for
+SMALLER_MAY_PASS = (Cause.CHANNEL_FULL, Cause.OVER_QUOTA, Cause.EVENT_TOO_LARGE)
+
+
+class Moving(Part):
+    """Each call takes the conditions of a Selection as further keywords, and returns a Transfer's outcome."""
+
+    @streamed
+    def move_events(
+        self, *, path: str, to: str, dead: bool = False, dry_run: bool = False, **conditions: Any
+    ) -> Steps[Json]:
+        source, target = self._channel(path), self._other(path, to)
+        if source.persistent and not target.persistent:
+            raise CommandError(f"{to} is volatile, so a restart would lose what was moved; use esevent copy")
+        selection = Selection(self._service, self._home, source, **conditions)
+        pages = selection.in_queue_order(dead) if source.record.ptp else selection.by_id(dead)
+        return (yield from Transfer(self._service, selection, target, dry_run, moves=True).run(pages))
+
+    @streamed
+    def copy_events(
+        self, *, path: str, to: str, dead: bool = False, dry_run: bool = False, **conditions: Any
+    ) -> Steps[Json]:
+        source, target = self._channel(path), self._other(path, to)
+        selection = Selection(self._service, self._home, source, **conditions)
+        return (yield from Transfer(self._service, selection, target, dry_run).run(selection.by_id(dead)))
+
+    @streamed
+    def replay_events(
+        self,
+        *,
+        path: str,
+        to: str | None = None,
+        consumer: int | None = None,
+        name: str | None = None,
+        dry_run: bool = False,
+        **conditions: Any,
+    ) -> Steps[Json]:
+        """For the channel `to`, or for the subscriber with this id or name."""
+        source = self._channel(path)
+        target = source if to is None else self._target(to)
+        selection = Selection(self._service, self._home, source, **conditions)
+        subscriber = None if to is not None else self._subscriber(source, consumer, name)
+        transfer = Transfer(self._service, selection, target, dry_run, only=subscriber)
+        transfer.counts |= {"skipped": 0, "waiting": 0}
+
+        def is_wanted(found: Found) -> bool:
+            if not (selection.ids or any(each.is_original for each in found.entries)):
+                transfer.counts["skipped"] += 1
+            elif subscriber and _may_still_get(subscriber, found):
+                transfer.counts["waiting"] += 1
+            else:
+                return True
+            return False
+
+        outcome = yield from transfer.run(list(filter(is_wanted, page)) for page in selection.in_history())
+        return outcome | {"gap": selection.has_gap}
+
+    def _other(self, path: str, to: str) -> Channel:
+        if self._channel(to) is self._channel(path):
+            raise UsageError("--to must name another channel; esevent redo queues dead letters again")
+        return self._target(to)
+
+    def _target(self, path: str) -> Channel:
+        target = self._channel(path)
+        if not (target.persistent or self._running):
+            start = self._home.command("esstart")
+            raise CommandError(f"{path} is volatile, so it needs a running service; first {start}")
+        return target
+
+    def _subscriber(self, channel: Channel, number: int | None, name: str | None) -> Proxy | None:
+        """The owner of a MultiCast subscription. Point-To-Point has none."""
+        if channel.record.ptp:
+            if number is not None or name is not None:
+                raise UsageError(f"the consumers of {channel.path} share one queue; leave out the consumer")
+            return None
+        clients, record = self._broker.clients_of(channel), channel.record
+        listing = self._home.command("esmonitorchnl", "-g", record.group, "-c", record.name)
+        if name is not None:
+            named = (p for p in clients.proxies.values() if name in (p.record.session, p.record.subscription))
+            numbers = {proxy.record.member_of or proxy.record.id for proxy in named if proxy.consumer}
+            if len(numbers) != 1:
+                how_many = "several subscribers" if numbers else "no subscriber"
+                raise CommandError(f"{channel.path} has {how_many} called {name}; see their ids: {listing}")
+            number = numbers.pop()
+        if number is None:
+            raise UsageError(
+                f"{channel.path} is MultiCast, so say who gets them: --consumer ID, --name NAME or --to G/C"
+            )
+        proxy = self._client(clients, number)
+        proxy = self._client(clients, proxy.record.member_of) if proxy.record.member_of else proxy
+        if not proxy.consumer or proxy.record.resume_from:
+            raise CommandError(f"{proxy.label} does not collect events; see who does: {listing}")
+        return proxy
+
+
+def _may_still_get(subscriber: Proxy, found: Found) -> bool:
+    """Whether the event has ended only for others, so that a replay would give it to this one twice."""
+    record = subscriber.record
+    return found.event.id >= record.first_id and not any(
+        each.flags & FINAL or each.origin == record.id for each in found.entries
+    )
+
+
+class Item(NamedTuple):
+    found: Found
+    event: PendingEvent
+
+
+class Transfer:
+    def __init__(
+        self,
+        service: Service,
+        selection: Selection,
+        target: Channel,
+        dry_run: bool,
+        *,
+        moves: bool = False,
+        only: Proxy | None = None,
+    ) -> None:
+        self._service = service
+        self._selection = selection
+        self._source, self._target = selection.channel, target
+        self._dry_run = dry_run
+        self._moves = moves
+        self._only = only.record.id if only else 0
+        # All but the first are left: held by a consumer, wanted by no subscriber, or with no sound payload.
+        self.counts = {"queued": 0, "held": 0, "unwanted": 0, "unreadable": 0}
+        self._last_id = 0
+        self._held_keys: set[str] = set()  # order keys whose later events must stay behind a held one
+        self._consumed, self._idle_polls = 0, 0
+
+    def run(self, pages: Iterable[list[Found]]) -> Steps[Json]:
+        """Returns the counts, the id of the last event queued, and why the target refused, if it did."""
+        refused = None
+        try:
+            self._check_target()
+            for page in pages:
+                for run in runs_of([found.event for found in page], PAGE):
+                    items = self._route(page[run])
+                    size = max(self._target.max_queued // 10, 1)
+                    for start in range(0, len(items), size):
+                        yield from self._leave_room()
+                        self._send(items[start : start + size])
+                yield self._selection.progress()
+        except Refused as refusal:
+            if refusal.cause in (Cause.STORE_UNAVAILABLE, Cause.OUTCOME_UNKNOWN):
+                raise
+            refused = str(refusal)
+        if self._source.removed:
+            raise CommandError(f"{self._source.path} was removed after {self.counts['queued']} events")
+        return self.counts | {"last_id": self._last_id or None, "refused": refused}
+
+    def _check_target(self) -> None:
+        try:
+            self._target.admit([], needs_consumer=True)
+        except Refused as refusal:
+            if refusal.cause not in SMALLER_MAY_PASS:  # consumers, or the move itself, may make room
+                raise
+
+    def _route(self, page: Sequence[Found]) -> list[Item]:
+        payloads = self._service.without_lock(self._source.history.payloads, [found.event for found in page])
+        items = []
+        for found, payload in zip(page, payloads, strict=True):
+            if payload and not (isinstance(found.event, Delivery) and found.event.damaged):
+                items.append(Item(found, self._pending(found, payload)))
+            elif found.entries or deliveries_at(found.places):  # otherwise it has just been consumed
+                self.counts["unreadable"] += 1
+        self._service.route(self._target, [item.event for item in items])
+        wanted = [item for item in items if item.event.targets]
+        self.counts["unwanted"] += len(items) - len(wanted)
+        return wanted
+
+    def _pending(self, found: Found, payload: bytes) -> PendingEvent:
+        stored, event = found.event, PendingEvent(payload)
+        event.order_key, event.only = stored.order_key, self._only
+        if not isinstance(stored, Delivery):
+            event.replayed = COPY if self._target is self._source else REPLAYED
+            return event
+        event.replayed, event.expires_at = stored.replayed and REPLAYED, stored.expires_at
+        rank = stored.position_rank
+        if found.places[0][0].id & SCHEDULED:
+            event.due_rank, rank = 0 if rank == HELD_BACK else rank, stored.rank
+        if 0 < abs(PLAIN_RANK - rank) <= MAX_PRIORITY:
+            event.priority = PLAIN_RANK - rank
+        return event
+
+    def _leave_room(self) -> Iterator[float | None]:
+        """While its consumers are at work, do not fill the target: its suppliers would be refused."""
+        target, service = self._target, self._service
+        while (
+            not (self._dry_run or target.removed)
+            and target.ledger.counts[QUEUED] >= target.max_queued * (NEARLY_FULL - 0.1)
+            and service.broker.clients_of(target).connected("consumer")
+        ):
+            consumed = sum(target.ledger.counts[CONSUMED:])
+            if consumed != self._consumed:
+                self._consumed, self._idle_polls = consumed, 0
+            if self._idle_polls == MAX_IDLE_POLLS:
+                return
+            self._idle_polls += 1
+            service.without_lock(service.platform.sleep, POLL_SECONDS)
+            yield self._selection.progress()
+
+    def _send(self, items: list[Item]) -> None:
+        """Commit them, or as many of the first as the target takes and then raise."""
+        if self._source.removed:
+            return
+        leaving: dict[Queue, list[Delivery]] = {}
+        if self._moves:
+            items = self._free(items, leaving)
+        if items and not self._dry_run:
+            events, source = [item.event for item in items], self._source
+            credit = Credit(source, [each for listed in leaving.values() for each in listed])
+            try:
+                self._target.admit(events, needs_consumer=True, credit=credit if leaving else None)
+            except Refused as refusal:
+                if len(items) == 1 or refusal.cause not in SMALLER_MAY_PASS:
+                    raise
+                self._send(items[: len(items) // 2])
+                self._send(items[len(items) // 2 :])
+                return
+            actor = MOVED_TO + self._target.path
+            commit = source.dispose(leaving.items(), REMOVED, actor) if leaving else Commit({})
+            commit.publishes, commit.needs_consumer = {self._target.id: events}, True
+            self._service.commit(commit)
+        self.counts["queued"] += len(items)
+        self._last_id = items[-1].found.event.id if items else self._last_id
+
+    def _free(self, items: list[Item], leaving: dict[Queue, list[Delivery]]) -> list[Item]:
+        """Those still in the source that no consumer holds. Adds their deliveries to `leaving`."""
+        current, free = deliveries_at(place for item in items for place in item.found.places), []
+        for item in items:
+            places = [(queue, key) for queue, key in item.found.places if key in current]
+            order_key = item.found.event.order_key
+            if places and (order_key in self._held_keys or any(k in queue.in_flight for queue, k in places)):
+                self.counts["held"] += 1
+                self._held_keys.update([order_key] if order_key else ())
+            elif places:
+                free.append(item)
+                for queue, key in places:
+                    leaving.setdefault(queue, []).append(current[key])
+        return free

@@ -1,0 +1,239 @@
+"""The events that an operator names: by id, by the time of their push, or by a filter constraint.
+
+Its generators run in the steps of a long call. They let go of the lock to read history and to filter.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
+
+from eventservice.core.channel import Channel
+from eventservice.core.event import PLAIN_RANK, Delivery
+from eventservice.core.history import Entry
+from eventservice.core.queue import Queue
+from eventservice.core.schema import BUCKET_BITS, POSITION, u64
+from eventservice.errors import CommandError, UsageError
+from eventservice.filters import InvalidConstraint, compile_constraint
+from eventservice.home import Home
+from eventservice.service.api import YIELD_SECONDS, Service
+
+PAGE = 256  # events in one step
+READ_BYTES = 4 << 20  # of payloads in memory at one time
+TESTS_PER_TURN = 64  # a thread that never sleeps would cost other callers 5 ms each time they need the GIL
+PROGRESS_SECONDS = 0.1
+
+E = TypeVar("E", Delivery, Entry)
+Page = tuple[Queue, list[Delivery]]  # may be empty, and is valid only while the lock is held
+
+
+class Found(NamedTuple):
+    """One event."""
+
+    event: Delivery | Entry
+    places: Sequence[tuple[Queue, bytes]] = ()  # of its deliveries, if it is queued or dead
+    entries: Sequence[Entry] = ()  # if it is in history
+
+
+class Selection:
+    def __init__(
+        self,
+        service: Service,
+        home: Home,
+        channel: Channel,
+        *,
+        ids: Sequence[int] = (),
+        where: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        after: int = 0,
+    ) -> None:
+        """Every event that is there now and meets all the conditions. `after` is an id."""
+        self._service = service
+        self._home = home
+        self.channel = channel
+        self.ids = set(ids)
+        self._since, self._until, self._after = since or 0, float("inf") if until is None else until, after
+        try:
+            self._test = None if where is None else service.without_lock(compile_constraint, [], where)
+        except InvalidConstraint as error:
+            raise UsageError(f"--where: {error}") from None
+        service.flush()
+        self._newest = channel.ledger.next_id
+        self.has_gap = False  # history has lost some of the events that were asked for
+        self._done = self._reported = 0.0  # shares of the work
+        self._reported_at = service.platform.now()
+
+    def progress(self) -> float | None:
+        """The share of the work done since it last gave one, which is a few times a second."""
+        now = self._service.platform.now()
+        if now < self._reported_at + PROGRESS_SECONDS:
+            return None
+        share, self._reported, self._reported_at = self._done - self._reported, self._done, now
+        return share
+
+    # ---- Queued events and dead letters ----
+
+    def pages(self, dead: bool, size: int = PAGE, share: float = 1) -> Iterator[Page]:
+        """The deliveries, a queue at a time. An id that is not there fails before any is given."""
+        channel = self.channel
+        queues = (
+            [channel.dead_letters] if dead else [*channel.queues.values(), *channel.schedule.queues.values()]
+        )
+        if self.ids:
+            keys: dict[Queue, list[bytes]] = {}
+            yield from self._locate(queues, keys, dead)
+            total = sum(map(len, keys.values()))
+            candidates = (page for queue in queues for page in self._find(queue, keys[queue], PAGE))
+        else:
+            total = sum(queue.length for queue in queues)
+            candidates = (page for queue in queues for page in self._scan(queue))
+        for queue, page in candidates:
+            self._done += share * len(page) / max(total, 1)
+            page = [each for each in page if self._admits(each.id, each.pushed_at or each.accepted_at)]
+            if self._test:
+                page = self._service.without_lock(self._matching, page)
+            if page and (self._test or len(page) > size):  # the lock has been or will be let go
+                yield from self._find(queue, [each.key for each in page], size)
+            else:
+                yield queue, page
+
+    def _scan(self, queue: Queue) -> Iterator[Page]:
+        cursor = queue.prefix
+        while not self.channel.removed and (page := queue.listing(cursor, PAGE)):
+            cursor = page[-1].key
+            page = [delivery for delivery in page if delivery.sequence < self._newest]
+            if not (page or queue.indexed):  # it has one rank only, so the rest is newer too
+                break
+            yield queue, page
+
+    def _find(self, queue: Queue, keys: list[bytes], size: int) -> Iterator[Page]:
+        for start in range(0, len(keys), size):
+            if not self.channel.removed:
+                found = queue.find_many(keys[start : start + size])
+                yield queue, [found[key] for key in sorted(found)]
+
+    def _locate(self, queues: list[Queue], keys: dict[Queue, list[bytes]], dead: bool) -> Iterator[Page]:
+        """Put the positions of the ids in `keys`."""
+        missing = set(self.ids)
+        for queue in queues:
+            # Most lie at the position of their id. Those with a priority, or moved, must be looked for.
+            direct = queue.find_many(
+                queue.prefix + POSITION.pack(PLAIN_RANK, n) for n in self.ids if n < self._newest
+            )
+            found = {key: each.id for key, each in direct.items() if each.id == each.sequence}
+            wanted = self.ids - set(found.values())
+            for _, page in self._scan(queue) if wanted else ():
+                found |= {each.key: each.id for each in page if each.id in wanted}
+                yield queue, []
+            keys[queue] = sorted(found)
+            missing -= set(found.values())
+        if missing:
+            raise self._no_such(*(("dead letter", "--dead") if dead else ("queued event",)), missing=missing)
+
+    def in_queue_order(self, dead: bool) -> Iterator[list[Found]]:
+        """Of a Point-To-Point channel, where an event has one delivery."""
+        for queue, page in self.pages(dead):
+            yield [Found(each, [(queue, each.key)]) for each in page]
+
+    def by_id(self, dead: bool) -> Iterator[list[Found]]:
+        """Each event once, with all its deliveries. That takes a first pass, and 80 bytes a delivery."""
+        places: list[bytes] = []
+        queues: dict[bytes, Queue] = {}
+        for queue, page in self.pages(dead, share=0.25):
+            places += [u64(each.id) + each.key for each in page]
+            queues[queue.prefix] = queue
+            yield []
+        places.sort()
+        events = (
+            [(queues[place[8 : -POSITION.size]], place[8:]) for place in group]
+            for _, group in groupby(places, key=lambda place: place[:8])
+        )
+        while not self.channel.removed and (batch := list(islice(events, PAGE))):
+            self._done += 0.75 * sum(map(len, batch)) / len(places)
+            current = deliveries_at(place for event in batch for place in event)
+            there = ([place for place in event if place[1] in current] for event in batch)
+            yield [Found(current[event[0][1]], event) for event in there if event]
+
+    # ---- History ----
+
+    def in_history(self) -> Iterator[list[Found]]:
+        """In the order of the pushes. An id that is not there fails before any is given."""
+        channel = self.channel
+        if not channel.persistent:
+            raise CommandError(f"{channel.path} is volatile, so it has no history")
+        steps = self._read_history()
+        while not channel.removed and (page := self._service.without_lock(next, steps, None)) is not None:
+            yield page
+
+    def _read_history(self) -> Iterator[list[Found]]:
+        history = self.channel.history
+        if self.ids:
+            missing = set(self.ids)
+            for bucket in self._buckets_of_ids():
+                missing -= {each.id for each in bucket if each.has_ended}
+                yield []
+            if missing:
+                raise self._no_such("event in history with the id", "--history", missing=missing)
+            yield from map(self._select, self._buckets_of_ids())
+            return
+        start = max(history.first_id_since(self._since, self._newest) if self._since else 0, self._after + 1)
+        complete_from = history.complete_from
+        self.has_gap = bool(self._since) and start < complete_from
+        first = 0
+        for bucket in history.buckets(start, self._newest):
+            first = first or bucket[0].id
+            self._done = (bucket[-1].id - first) / (self._newest - first)
+            yield self._select(bucket)
+            self.has_gap |= history.complete_from > max(complete_from, bucket[-1].id + 1)
+
+    def _buckets_of_ids(self) -> Iterator[list[Entry]]:
+        for number in sorted({each >> BUCKET_BITS for each in self.ids if each < self._newest}):
+            for bucket in self.channel.history.buckets(number << BUCKET_BITS, (number + 1) << BUCKET_BITS):
+                yield [each for each in bucket if each.id in self.ids]
+
+    def _select(self, bucket: list[Entry]) -> list[Found]:
+        ended = [each for each in bucket if each.has_ended and self._admits(each.id, each.pushed_at)]
+        if self._test and ended:
+            matching = {each.id for each in self._matching(list({each.id: each for each in ended}.values()))}
+            ended = [each for each in ended if each.id in matching]
+        grouped = (list(entries) for _, entries in groupby(ended, key=attrgetter("id")))
+        return [Found(entries[-1], entries=entries) for entries in grouped]
+
+    # ---- These need no lock ----
+
+    def _admits(self, event_id: int, pushed_at: float) -> bool:
+        return self._since <= pushed_at < self._until and event_id > self._after
+
+    def _matching(self, events: list[E]) -> list[E]:
+        test, read, matching = self._test, self._service.reader.filter_input, []
+        assert test
+        for run in runs_of(events, TESTS_PER_TURN):
+            pairs = zip(events[run], self.channel.history.payloads(events[run]), strict=True)
+            matching += [each for each, payload in pairs if payload and test(read(payload))]
+            self._service.platform.sleep(YIELD_SECONDS)
+        return matching
+
+    def _no_such(self, kind: str, *options: str, missing: set[int]) -> CommandError:
+        listing = self._home.command("esevent", "list", self.channel.path, *options)
+        return CommandError(f"{self.channel.path} has no {kind} {min(missing)}; see which it has: {listing}")
+
+
+def runs_of(events: Sequence[Delivery | Entry], limit: int) -> Iterator[slice]:
+    """Runs of at most `limit` events, whose payloads can be in memory together."""
+    start = size = 0
+    for index, event in enumerate(events):
+        if index - start == limit or size >= READ_BYTES:
+            yield slice(start, index)
+            start, size = index, 0
+        size += event.size
+    if events:
+        yield slice(start, len(events))
+
+
+def deliveries_at(places: Iterable[tuple[Queue, bytes]]) -> dict[bytes, Delivery]:
+    """By key, those that are still there."""
+    keys: dict[Queue, list[bytes]] = {}
+    for queue, key in places:
+        keys.setdefault(queue, []).append(key)
+    return {key: each for queue, listed in keys.items() for key, each in queue.find_many(listed).items()}
