@@ -59,6 +59,23 @@ groups:
         annotations:
           summary: "A prepared database transaction may be holding locks. Run estran list."
 
+      - alert: EventServicePreparedTransactionOld
+        expr: eventservice_oldest_prepared_age_seconds > 300
+        labels: {severity: critical}
+        annotations:
+          summary: "A prepared transaction has held its events for over 5 minutes. Run estran list."
+
+      - alert: EventServiceHistoryCutShort
+        # History gives way to -keepsize, and to the events under -quota.
+        expr: >-
+          eventservice_store_history_bytes > 0.95 * eventservice_store_keepsize_bytes
+          or eventservice_store_history_bytes
+             > 0.95 * (eventservice_store_quota_bytes - eventservice_store_used_bytes) > 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "History on {{ $labels.instance }} is at its size limit, so it may be shorter than -keep."
+
       - alert: EventServiceInternalError
         # A counter's first line makes a new series, in which increase() sees no rise.
         expr: >-
@@ -103,3 +120,24 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Events of {{ $labels.group }}/{{ $labels.channel }} expired or were discarded. Run esmonitor."
+
+      - alert: EventChannelRemoving
+        expr: increase(eventservice_channel_removed_events_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Events of {{ $labels.group }}/{{ $labels.channel }} were removed unconsumed. Run esevent list --history."
+
+      - alert: EventChannelSubscriberAbsent
+        # Longer than the default -contime, after which a successor takes over by itself.
+        expr: eventservice_channel_absent_backlog_events > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.group }}/{{ $labels.channel }} keeps events for an absent subscriber. Run esmonitorchnl."
+
+      - alert: EventChannelDelayedFilling
+        expr: eventservice_channel_delayed_events / eventservice_channel_max_events >= 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Delayed events take half of -edmax in {{ $labels.group }}/{{ $labels.channel }}. Run esevent list."

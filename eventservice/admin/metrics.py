@@ -18,7 +18,7 @@ CHANNEL_COUNTERS = {
     "consumed_events": ("consumed", "Events that every subscriber consumed."),
     "expired_events": ("expired", "Events that outlived their lifetime."),
     "discarded_events": ("discarded", "Events dropped by a discard policy, or for want of a consumer."),
-    "removed_events": ("removed", "Events removed by an operator, or with their subscriber."),
+    "removed_events": ("removed", "Events removed or moved by an operator, or with their subscriber."),
 }
 CHANNEL_GAUGES = {
     "queued_events": ("queued", "Events not yet consumed, those held by transactions too."),
@@ -26,6 +26,11 @@ CHANNEL_GAUGES = {
     "dead_letters": ("dead_letters", "Dead letters that await an operator."),
     "stored_bytes": ("bytes", "Bytes of stored events, dead letters and keys."),
     "oldest_event_age_seconds": ("oldest_age", "Age of the oldest queued event; 0 with none."),
+    "delayed_events": ("delayed", "Deliveries that are not yet due."),
+    "history_events": ("history", "Ended events that are kept in history."),
+    "history_bytes": ("history_bytes", "Bytes of history."),
+    "absent_subscribers": ("absent", "MultiCast subscribers whose client seems to have gone."),
+    "absent_backlog_events": ("absent_backlog", "The longest backlog among them."),
     "consumers": ("consumers", "Connected consumers."),
     "suppliers": ("suppliers", "Connected suppliers."),
     "open_transactions": ("transactions", "Open transactions."),
@@ -33,6 +38,8 @@ CHANNEL_GAUGES = {
 STORE_GAUGES = {
     "used_bytes": ("stored_bytes", "Bytes charged against -quota."),
     "quota_bytes": ("quota", "The service's -quota."),
+    "history_bytes": ("history_bytes", "Bytes of all channels' history."),
+    "keepsize_bytes": ("keepsize", "The service's -keepsize."),
     "disk_bytes": ("disk_bytes", "Size of the store on disk."),
     "disk_free_bytes": ("disk_free_bytes", "Free space on the store's disk. Absent with PostgreSQL."),
 }
@@ -91,6 +98,9 @@ class Figures(Collector):
         ages = [branch["age"] for branch in transactions["in_doubt"]]
         yield _gauge("in_doubt_branches", "Committed database branches not yet reported finished.", len(ages))
         yield _gauge("oldest_in_doubt_age_seconds", "Age of the oldest of them.", max(ages, default=0))
+        ages = [prepared["age"] for prepared in transactions["prepared"]]
+        yield _gauge("prepared_transactions", "Prepared transactions that await their outcome.", len(ages))
+        yield _gauge("oldest_prepared_age_seconds", "Age of the oldest of them.", max(ages, default=0))
 
 
 def _channels(rows: list[Json]) -> Iterator[Metric]:

@@ -117,7 +117,7 @@ def test_an_event_arrives_with_its_headers_key_priority_and_delay(service, verb)
     service.stop()
     assert " 3 events to g/to." in sh(service, f"esevent {verb} g/c --to g/to --all")
     service.start()
-    assert [(each.data, each.order_key, each.replayed) for each in consume(service, "g/to")] == [
+    assert [(each.data, each.order_key, each.replayed) for each in consume(service, "g/to", limit=2)] == [
         (urgent, None, False),
         ("first", "k", False),
     ]

@@ -128,7 +128,7 @@ def test_commands_load_neither_the_orb_nor_rich(either):
         ("esmonitorchnl -g ", ["shop", "店"]),
         ("esmonitorchnl -g shop -c o", ["orders"]),
         ("esevent list sh", ["shop/invoices", "shop/orders"]),
-        ("esevent re", ["redo", "remove"]),
+        ("esevent re", ["redo", "remove", "replay"]),
     ],
 )
 def test_bash_completes_options_and_names(stopped, typed, expected):

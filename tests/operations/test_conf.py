@@ -28,6 +28,12 @@ STEADY = {
     "eventservice_channel_dead_letters": "0x40",
     "eventservice_channel_discarded_events_total": "7x40",
     "eventservice_channel_expired_events_total": "7x40",
+    "eventservice_channel_removed_events_total": "7x40",
+    "eventservice_channel_absent_backlog_events": "0x40",
+    "eventservice_channel_delayed_events": "49x40",
+    "eventservice_oldest_prepared_age_seconds": "5x40",
+    "eventservice_store_history_bytes": "10x40",
+    "eventservice_store_keepsize_bytes": "50x40",
 }
 # What differs from the steady state, a sample a minute, and all that fires at minute 40.
 CASES = [
@@ -51,6 +57,14 @@ CASES = [
     ({"eventservice_channel_dead_letters": "0x39 1"}, ["EventChannelDeadLetters"]),
     ({"eventservice_channel_discarded_events_total": "0+1x40"}, ["EventChannelDropping"]),
     ({"eventservice_channel_expired_events_total": "0+1x40"}, ["EventChannelDropping"]),
+    ({"eventservice_channel_removed_events_total": "0x35 1x4"}, ["EventChannelRemoving"]),
+    ({"eventservice_channel_absent_backlog_events": "0x20 3x19"}, ["EventChannelSubscriberAbsent"]),
+    ({"eventservice_channel_absent_backlog_events": "0x28 3x11"}, []),
+    ({"eventservice_channel_delayed_events": "50x40"}, ["EventChannelDelayedFilling"]),
+    ({"eventservice_oldest_prepared_age_seconds": "0+60x40"}, ["EventServicePreparedTransactionOld"]),
+    ({"eventservice_store_keepsize_bytes": "10x40"}, ["EventServiceHistoryCutShort"]),
+    ({"eventservice_store_history_bytes": "21x40"}, ["EventServiceHistoryCutShort"]),
+    ({"eventservice_store_history_bytes": "0x40", "eventservice_store_keepsize_bytes": "0x40"}, []),
 ]
 
 

@@ -58,7 +58,9 @@ def test_metrics_give_each_channels_figures(service):
     found = metrics(service, group="店", channel=name)
     assert found.pop("channel_oldest_event_age_seconds") > 0
     assert found.pop("channel_stored_bytes") == metrics(service)["store_used_bytes"] > 0
+    assert found.pop("channel_history_bytes") == metrics(service)["store_history_bytes"] > 0
     assert {key: value for key, value in found.items() if value} == {
+        "channel_history_events": 1,
         "channel_accepted_events_total": 3,
         "channel_consumed_events_total": 1,
         "channel_queued_events": 2,
