@@ -46,7 +46,7 @@ class Selection:
         where: str | None = None,
         since: float | None = None,
         until: float | None = None,
-        after: int = 0,
+        after: int = -1,  # the dead letter for a vanished row has the id 0
     ) -> None:
         """Every event that is there now and meets all the conditions. `after` is an id."""
         self._service = service
