@@ -269,7 +269,7 @@ class Model:
             copy.checkpoint = what
             self._overdraw(copy.event, len(what))
             return
-        self._overdraw(copy.event, indexes=what == SCHEDULED)
+        self._overdraw(copy.event, indexes=what == SCHEDULED or bool(what == QUEUED and copy.event.order_key))
         if what == QUEUED:
             copy.arrived, copy.out = step, False
             copy.redone |= copy.place == DEAD  # which ends the event's own lifetime and priority
