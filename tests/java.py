@@ -8,10 +8,11 @@ from tests.harness import BIN, ROOT, lacking, require
 
 EXAMPLES = ROOT / "examples/java"
 JAVA_HOME = ROOT / "build/jdk8"
-# The quick compiler alone starts sooner, above all under emulation.
+# The quick compiler alone, and no verifier, start sooner, above all under emulation.
 JAVA = [
     JAVA_HOME / "bin/java",
     "-XX:TieredStopAtLevel=1",
+    "-Xverify:none",
     "-XX:+UseSerialGC",
     "-Dfile.encoding=UTF-8",
     "-Dcom.sun.CORBA.ORBServerHost=127.0.0.1",

@@ -177,6 +177,35 @@ def test_the_documented_address_carries_japanese(service, jvm, path):
     assert [event.typecode().kind() for event in events] == [CORBA.tk_string, CORBA.tk_wstring]
 
 
+@pytest.mark.parametrize(
+    ("calls", "answers", "committed"),
+    [
+        ("start receive g/out end one_phase recover", "receive=0 recover=0", 1),
+        (
+            "start receive g/out end prepare recover commit commit",
+            "receive=0 prepare=0 recover=1 commit!-4",
+            1,
+        ),
+        (
+            "start receive g/out end prepare rollback rollback start receive",
+            "receive=0 prepare=0 receive=1",
+            0,
+        ),
+        ("start receive g/out end rollback start receive", "receive=0 receive=1", 0),
+        ("start receive g/out fail prepare recover", "receive=0 prepare!100 recover=0", 0),
+        ("start receive g/out g/out end prepare start receive", "receive=0 prepare!100 receive=0", 0),
+        ("start receive no/such end one_phase", "receive=0 one_phase!100", 0),
+        ("prepare start start end prepare", "prepare!-4 start!-6 prepare=3", 0),
+    ],
+)
+def test_the_example_xa_resource_gives_xas_outcomes(service, jvm, calls, answers, committed):
+    """3 is XA_RDONLY, 100 XA_RBROLLBACK, -4 XAER_NOTA and -6 XAER_PROTO."""
+    source, target = service.make(ptp=True), service.make("g/out", ptp=True, edmax=1)
+    source.supplier().push("order")
+    assert jvm("xa", f"corbaloc::1.2@{service.address}/EventService", calls) == answers
+    assert (source.ledger()["consumed"], target.ledger()["accepted"]) == (committed, committed)
+
+
 def test_the_examples_bill_each_order_once_across_a_kill(service, tmp_path):
     source, target = service.make("店/注文", ptp=True), service.make("店/請求", ptp=True, wtime=1)
     orders = [f"注文 {number}" for number in range(120)]

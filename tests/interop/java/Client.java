@@ -74,6 +74,9 @@ public final class Client {
         proxy.connect_push_supplier(null);
         proxy.push(any(words[2]));
         return "pushed";
+      case "xa": // SERVICE CALL...
+        ES.Service service = ES.ServiceHelper.unchecked_narrow(orb.string_to_object(words[1])).full_reference();
+        return XaCalls.run(orb, service, Arrays.asList(words).subList(2, words.length));
       default:
         throw new IllegalArgumentException(words[0]);
     }
