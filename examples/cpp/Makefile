@@ -9,7 +9,8 @@ CXXFLAGS ?= -O2 -Wall -Wextra
 COMPILE = $(CXX) -std=c++17 -pthread -isystem $(OUT) -isystem /usr/include/COS $(CXXFLAGS)
 LDLIBS = -lCOSDynamic4 -lCOS4 -lomniDynamic4 -lomniORB4 -lomnithread
 
-all: $(OUT)/supplier $(OUT)/consumer $(OUT)/worker $(OUT)/order_supplier $(OUT)/order_consumer
+all: $(OUT)/supplier $(OUT)/consumer $(OUT)/worker
+orders: $(OUT)/order_supplier $(OUT)/order_consumer
 recorder: $(OUT)/recorder
 
 $(OUT)/recorder: LDLIBS += -lsqlite3
@@ -30,4 +31,4 @@ $(OUT)/shopSK.o $(OUT)/shopDynSK.o &: shop.idl
 	$(COMPILE) -w -c -o $(OUT)/shopSK.o $(OUT)/shopSK.cc
 	$(COMPILE) -w -c -o $(OUT)/shopDynSK.o $(OUT)/shopDynSK.cc
 
-.PHONY: all recorder
+.PHONY: all orders recorder
