@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from omniORB import CORBA
 
+from eventservice.client import connect
 from eventservice.errors import Cause, CommandError, Refused
 from eventservice.store.lmdb import LmdbStore
 from tests.callbacks import PushConsumer
@@ -157,3 +158,33 @@ def test_a_drained_store_gives_its_space_back_even_on_a_full_disk(small_disk):
     assert shutil.disk_usage(small_disk).free > 1 << 20
     assert list(store.snapshot()) == [(keys[0], bytes(900))]
     store.close()
+
+
+@pytest.mark.parametrize("size", [900, 30_000])
+@pytest.mark.parametrize("limit", ["quota", "disk"])
+def test_history_takes_no_room_from_events(stopped, small_disk, limit, size):
+    stopped.set(quota="1M" if limit == "quota" else "1G")
+    service, cause = stopped.start(), Cause.OVER_QUOTA if limit == "quota" else Cause.DISK_FULL
+    service.make(ptp=True, keep=0)
+    batch = [bytes(size)] * (90_000 // size)
+
+    def drain():
+        client.process("g/c", lambda *_: None, "w", batch=100, until_idle=0)
+
+    def capacity():
+        with refused(cause):
+            while True:
+                client.push_many("g/c", batch)
+        queued = service.ledger()["queued"]
+        drain()
+        return queued
+
+    with connect(service.address, patience=0) as client:
+        capacity()  # the store's file has now been through a fill
+        without = capacity()
+        service.set("g/c", keep=86_400)
+        for _ in range(3 * without // len(batch) // 4):  # three times what fits
+            client.push_many("g/c", batch * 4)
+            drain()
+        assert service.ledger()["history"]
+        assert capacity() >= without * (1 if limit == "quota" else 0.9)
