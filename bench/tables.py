@@ -14,6 +14,7 @@ HEADINGS = {
     "event_us": "µs per event",
     "median_ms": "Median delay, ms",
     "p99_ms": "p99 delay, ms",
+    "max_ms": "Longest delay, ms",
     "push_us": "µs per push",
     "pull_us": "µs per pull cycle",
     "heap_mb": "Heap, MB",

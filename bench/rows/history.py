@@ -1,0 +1,152 @@
+"""What 1,000,000 events in history cost, and how fast they are searched."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from functools import partial
+
+from bench.load import load
+from bench.row import Figures, Goal, Row, Sides
+from bench.stage import MeasurementError, Stage, timed, wait_until
+from bench.systems.service import GROUP, Service
+from bench.usage import heap_mb
+from eventservice.client import connect
+
+EVENTS, BATCH, RECENT = 1_000_000, 5000, 100
+WITH, WITHOUT = "1,000,000 in history", "-keep 0"
+ORDERS = f"{GROUP}/orders"
+
+
+class Consumed:
+    """A service whose channel has consumed EVENTS small events."""
+
+    def __init__(self, stage: Stage, *, keeps: bool) -> None:
+        self.service = Service(stage)
+        if not keeps:
+            self.service.command("essetcnf", "-s", "-keep", 0)
+        for name in ("orders", "other"):
+            self.service.make_channel(name, "-ptp")
+        self._pass_through(range(EVENTS - RECENT))
+        self._recently = datetime.now(UTC).isoformat()
+        self._pass_through(range(EVENTS - RECENT, EVENTS))
+        if (kept := _in_history(self.service)) != EVENTS * keeps:
+            raise MeasurementError(f"history has {kept} events")
+
+    def _pass_through(self, ids: range) -> None:
+        with connect(self.service.address) as client:
+            for start in range(0, len(ids), BATCH):
+                client.push_many(ORDERS, [{"id": n, "currency": "EUR"} for n in ids[start : start + BATCH]])
+                client.process(ORDERS, lambda _event, _tx: None, "billing", BATCH, until_idle=0)
+
+    def size(self) -> Figures:
+        """The heap is taken after a start: before the first, it shows the batches that filled the store."""
+
+        def crash_and_serve() -> None:
+            self.service.kill()
+            self.service.start()
+            self.service.command("espush", f"{GROUP}/other", stdin="an event")
+
+        restart = timed(crash_and_serve)
+        return {
+            "heap_mb": heap_mb(self.service.pid),
+            "restart_s": restart,
+            "store_mb": self.service.store_mb(),
+        }
+
+    def since(self) -> Figures:
+        return {"answer_s": timed(partial(self._search, RECENT, "--since", self._recently))}
+
+    def where(self) -> Figures:
+        figures = self.pushes_during(partial(self._search, 1, "--where", "$.id == 4711"))
+        return figures | {"rate": EVENTS / figures["answer_s"]}
+
+    def _search(self, expected: int, *selection: str) -> None:
+        rows = json.loads(self.service.command("esevent", "list", ORDERS, "--history", "--json", *selection))
+        if len(rows) != expected:
+            raise MeasurementError(f"{selection} found {len(rows)} events, not {expected}")
+
+    def pushes_during(self, work: Callable[[], None]) -> Figures:
+        delays = []
+        with connect(self.service.address) as client, ThreadPoolExecutor(1) as pool:
+            push = partial(client.push, f"{GROUP}/other", bytes(256))
+            push()
+            working = pool.submit(timed, work)
+            while not working.done():
+                delays.append(1000 * timed(push))
+                time.sleep(0.01)
+        return {
+            "answer_s": working.result(),
+            "median_ms": statistics.median(delays),
+            "p99_ms": statistics.quantiles(delays, n=100, method="inclusive")[-1],
+            "max_ms": max(delays),
+        }
+
+
+def _size(stage: Stage) -> Sides:
+    return {WITH: Consumed(stage, keeps=True).size, WITHOUT: Consumed(stage, keeps=False).size}
+
+
+def _search(stage: Stage) -> Sides:
+    consumed = Consumed(stage, keeps=True)
+    idle = partial(consumed.pushes_during, partial(time.sleep, 5))
+    return {"--since": consumed.since, "--where": consumed.where, "no search": idle}
+
+
+def _fill_history(service: Service) -> None:
+    service.make_channel("old", "-ptp")
+    service.command("essetcnfchnl", "-s", "-g", GROUP, "-c", "old", "-ltime", 1)
+    load("fill", service=service.uri(), target=f"{GROUP}/old", count=EVENTS, limit=600)
+    wait_until(lambda: _in_history(service) == EVENTS, "the events to expire")
+
+
+def _in_history(service: Service) -> int:
+    return sum(row["history"] for row in json.loads(service.command("esmonitor", "--json")))
+
+
+def _rates(stage: Stage, mode: str, flags: tuple[str, ...], **options: object) -> Sides:
+    sides: Sides = {}
+    for label, keep in ((WITH, "default"), (WITHOUT, 0)):
+        service = Service(stage)
+        service.command("essetcnf", "-s", "-keep", keep)
+        if keep:
+            _fill_history(service)
+        channel = service.make_channel("events", *flags)
+        sides[label] = partial(load, mode, stage.seconds, channel=channel, **options)
+    return sides
+
+
+def _rate(name: str, title: str, mode: str, *flags: str, **options: object) -> Row:
+    prepare = partial(_rates, mode=mode, flags=flags, **options)
+    goals = (Goal("rate", 0.9, WITHOUT, side=WITH),)
+    return Row(f"history-{name}", title, "history_rates", ("rate",), prepare, goals)
+
+
+ROWS = [
+    _rate("8-1", "8 suppliers → 1 push consumer", "push", suppliers=8),
+    _rate("batch", "Batches of 100 structured events", "batch", batch=100),
+    _rate("cycle", "pull_wait / begin / pull / commit", "cycle", "-ptp"),
+    Row(
+        "history-size",
+        "Persistent Point-To-Point",
+        "history_size",
+        ("heap_mb", "restart_s", "store_mb"),
+        _size,
+        tuple(Goal(cost, 1.2, WITHOUT, at_most=True, side=WITH) for cost in ("heap_mb", "restart_s")),
+    ),
+    Row(
+        "history-search",
+        "1,000,000 in history",
+        "history_search",
+        ("answer_s", "rate", "median_ms", "p99_ms", "max_ms"),
+        _search,
+        (
+            Goal("answer_s", 0.5, at_most=True, side="--since"),
+            Goal("rate", 50_000, side="--where"),
+            Goal("p99_ms", 20, at_most=True, side="--where"),
+        ),
+        runs=3,
+    ),
+]
