@@ -15,9 +15,18 @@ from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED, REMOVED,
 from eventservice.core.prepared import PreparedTransactions
 from eventservice.core.queue import Queue
 from eventservice.core.quota import NEARLY_FULL
-from eventservice.core.records import Succession
+from eventservice.core.records import ProxyRecord, Succession
 from eventservice.core.schedule import HELD_BACK
-from eventservice.core.schema import DEAD_LETTERS, LEDGER_ROW, POSITION, REFCOUNT_ROW, SCHEDULED, Rows, u64
+from eventservice.core.schema import (
+    DEAD_LETTERS,
+    LEDGER_ROW,
+    POSITION,
+    REFCOUNT_ROW,
+    SCHEDULED,
+    Rows,
+    is_sound,
+    u64,
+)
 from eventservice.core.session import Sessions
 from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
 from eventservice.errors import Cause, Refused
@@ -187,6 +196,10 @@ class ChannelDelta:
     def _bequeath(self, queue: Queue, deliveries: Sequence[Delivery], succession: Succession) -> None:
         """Deal with the backlog of a subscriber that has gone, so that no event is lost unseen."""
         channel = self._channel
+        if succession.owner:
+            key = channel.keys.dormant(succession.owner)
+            if is_sound(row := self._rows.get(key) or channel.store.get_many([key])[0]):
+                self._rows[key] = ProxyRecord.decode(row).lacking(each.id for each in deliveries).encode()
         self._read_refcounts(deliveries)
         kept: list[Delivery] = []
         others: list[Delivery] = []

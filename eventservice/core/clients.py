@@ -25,7 +25,7 @@ from eventservice.core.records import (
     Succession,
     new_key,
 )
-from eventservice.core.schema import Rows, end_of, is_sound, rows_under
+from eventservice.core.schema import DELIVERY_ROW, SCHEDULED, Rows, end_of, is_sound, rows_under
 from eventservice.core.succession import Lineages, Step
 from eventservice.core.timers import Timer
 from eventservice.core.transaction import IDLE, OpenTransactions
@@ -397,14 +397,10 @@ class Clients:
         record, next_id = proxy.record, channel.ledger.next_id
         if proxy.state is not ABSENT:  # its owner came back during the last step's write
             return
-        if proxy.absent_for_long and proxy.consumer:
-            queue = proxy.consumer.queue
-            waiting = channel.schedule.queues.get(queue.id)
-            heads = [d for q in filter(None, (queue, waiting)) for d in (*q.oldest(1), *q.in_flight.values())]
-            lacks = min([record.resume_from or next_id, *(delivery.id for delivery in heads)])
-            succession = Succession(step.heir.record.id, step.missed_before)
-            reason = f"replaced by {step.heir.label}"
-            self.bequeath(proxy, step.heir, reason, succession, self._rows_for_return(record, lacks))
+        if proxy.absent_for_long:
+            succession = Succession(step.heir.record.id, step.missed_before, owner=record.key)
+            rows = self._rows_for_return(record, record.resume_from or next_id)
+            self.bequeath(proxy, step.heir, f"replaced by {step.heir.label}", succession, rows)
         else:
             proxy.save(
                 last_call=record.last_call or proxy.last_call,
@@ -514,6 +510,10 @@ class Clients:
     def _reinstate(self, old: ProxyRecord) -> Proxy:
         """The owner of a replaced subscription has come back. It gets a new one, under the same reference."""
         channel, has_admin = self.channel, (old.role, old.admin) in self.admins
+        for queue_id in (old.id, old.id | SCHEDULED):  # its backlog may not have been dealt with yet
+            if queue := channel.abandoned.get(queue_id):
+                rows_left = rows_under(channel.store, queue.prefix)
+                old = old.lacking(DELIVERY_ROW.unpack_from(row)[0] for _, row in rows_left if is_sound(row))
         record = replace(old, id=channel.record.last_node + 1, resume_from=0, claimed=True)
         if has_admin and channel.history.keep and channel.history.complete_from <= old.resume_from:
             record = replace(record, catch_up=self._catch_up_from(old.resume_from, former_id=old.id))

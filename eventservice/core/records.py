@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from eventservice.core.settings import Values
@@ -131,6 +132,11 @@ class ProxyRecord(EndpointRecord):
     inherits: list[int] = field(default_factory=list)  # the subscriptions whose dead letters it gets
     catch_up: dict[str, float] = field(default_factory=dict)  # cursor, end, since, former_id: see catch_up.py
 
+    def lacking(self, event_ids: Iterable[int]) -> Self:
+        """With a `resume_from` that covers these events, except those that it has only inherited."""
+        own = (each for each in event_ids if each >= self.first_id)
+        return replace(self, resume_from=min(self.resume_from, min(own, default=self.resume_from)))
+
 
 @dataclass(frozen=True)
 class Succession(Record):
@@ -142,6 +148,7 @@ class Succession(Record):
     heir: int = 0  # a subscription's id; 0 for none
     missed_before: int = 0
     hand_over: bool = False  # they go to the heir's queue instead
+    owner: str = ""  # the key of its proxy, if a dormant row is kept for its owner's return
     missed_until: float = 0  # for an heir of format 1, which has no first_id: when it connected
 
 

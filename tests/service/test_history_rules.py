@@ -297,7 +297,7 @@ def test_a_parked_subscription_collects_again_whatever_disturbs_its_owners_retur
 
 
 def test_history_that_is_overdue_and_not_yet_swept_leaves_no_silent_gap():
-    world = Stock(contime=10)
+    world = Stock(contime=10, keep=5000)
     other = world.start("127.0.0.3")
     world.send(1)
     world.drain(other)  # its expiry sets the time of the sweep
@@ -307,7 +307,7 @@ def test_history_that_is_overdue_and_not_yet_swept_leaves_no_silent_gap():
     world.advance(20)
     world.send(2)
     world.drain(other), world.drain(successor)
-    world.advance(DAY + 5)
+    world.advance(5005)
     assert owner.state is CLOSED
     assert all_that_comes(world, owner) == world.sent[1:]
 
@@ -410,7 +410,7 @@ def test_a_backlog_that_nobody_present_waits_for_takes_no_room():
 
 
 def test_replaced_subscriptions_are_forgotten_in_the_end():
-    world = Stock()
+    world = Stock(contime=DAY)
     world.change(world.service.disconnect, world.source, "it left")
     for _ in range(30):
         world.kill(world.start())
@@ -464,3 +464,22 @@ def test_where_history_starts_in_a_store_of_format_1_does_not_move():
     late = Worker(world, "late", options=SourceOptions(since=1))
     world.advance(1)
     assert late.drain() == [b"after", b"later"]
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_an_owner_that_comes_back_gets_a_delayed_event_from_behind_newer_ones(at_once):
+    world = Stock()
+    owner = world.start()
+    delayed = PendingEvent(b"delayed")
+    delayed.due_rank = world.service.rank_after(5)
+    Worker(world, "", "").commit(sent=[("g/c", delayed)])
+    world.send(2)
+    world.drain(owner)
+    world.kill(owner)
+    world.send(2)
+    world.start()
+    world.advance(599)
+    world.time += 2
+    while owner.state is not CLOSED or (world.channel.abandoned and not at_once):
+        world.time += 0.1 * (world.service.run_timers(1) > world.time)
+    assert sorted(all_that_comes(world, owner)) == [*world.sent[2:], b"delayed"]
