@@ -12,12 +12,16 @@ def threads(pid: int) -> int:
     return _status(pid, "Threads")
 
 
+def cpu_seconds(pid: int) -> float:
+    clock = ~pid << 3 | 2  # as clock_getcpuclockid(3), which Python lacks; /proc counts only in 10 ms
+    return time.clock_gettime(clock)
+
+
 def cpu_percent(pid: int, seconds: float) -> float:
     """The share of one core that the process uses over the next `seconds`."""
-    clock = ~pid << 3 | 2  # as clock_getcpuclockid(3), which Python lacks; /proc counts only in 10 ms
-    before = time.clock_gettime(clock)
+    before = cpu_seconds(pid)
     time.sleep(seconds)
-    return 100 * (time.clock_gettime(clock) - before) / seconds
+    return 100 * (cpu_seconds(pid) - before) / seconds
 
 
 def _status(pid: int, field: str) -> int:

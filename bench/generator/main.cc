@@ -11,7 +11,8 @@ const std::map<std::string, Figures (*)(const Options&)> MODES = {
     {"push", push_stream},   {"pull", pull_stream},       {"calls", bare_calls},
     {"batch", batch_stream}, {"filter", filtered_stream}, {"cycle", cycle_stream},
     {"turn", turn_backlog},  {"block", block_consumers},  {"fill", fill_backlog},
-    {"transfer", transfer},
+    {"transfer", transfer},  {"place", place_backlog},    {"stick", stick_head},
+    {"due", due_events},     {"rounds", ordered_rounds},
 };
 
 void start_orb() {

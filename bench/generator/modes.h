@@ -23,6 +23,12 @@ Figures block_consumers(const Options&);
 Figures fill_backlog(const Options&);
 Figures transfer(const Options&);
 
+// ordering.cc: ES::Session, with order keys and delays.
+Figures place_backlog(const Options&);
+Figures stick_head(const Options&);
+Figures ordered_rounds(const Options&);
+Figures due_events(const Options&);
+
 extern CORBA::ORB_ptr orb;
 
 template <class Interface>

@@ -1,39 +1,10 @@
 // Work through ES::Session.
-#include "ES.hh"
-#include "modes.h"
+#include "session.h"
 #include "tally.h"
 
 namespace {
 
 constexpr size_t BULK = 1000;  // events per commit in the work that is not timed
-
-std::wstring wide(const std::string& ascii) { return {ascii.begin(), ascii.end()}; }
-
-class Session {
- public:
-  Session(const Options& options, const std::string& name, const std::string& source) {
-    auto service = find<ES::Service>(options.text("service"))->full_reference();
-    ES::OpenedSession_var opened = service->open_session(wide(name).c_str(), wide(source).c_str());
-    handle_ = opened->handle;
-    last_number_ = opened->last_number;
-  }
-
-  ES::Session_ptr operator->() { return handle_; }
-
-  // The next commit, which confirms these events.
-  ES::Work work(const ES::ReceivedSeq& received = {}) {
-    ES::Work work;
-    work.number = ++last_number_;
-    work.sent_ahead = 0;
-    work.confirmed.length(received.length());
-    for (size_t i = 0; i < received.length(); ++i) work.confirmed[i] = received[i].id;
-    return work;
-  }
-
- private:
-  ES::Session_var handle_;
-  CORBA::ULongLong last_number_;
-};
 
 void fill(const Options& options, const std::string& channel, size_t count) {
   Session session(options, "", "");
