@@ -97,7 +97,9 @@ Figures ordered_rounds(const Options& options) {
   do {
     tally.expect(count);
     sender.send(count);
-    ES::ReceivedSeq_var received = worker->receive(batch, 0);
+    ES::Details_var details;
+    CORBA::ULong skipped;
+    ES::ReceivedSeq_var received = worker->receive_detailed(batch, 0, details);
     while (received->length()) {
       for (size_t i = 0; i < received->length(); ++i) {
         const Stamp stamp = stamp_in(received[i].body);
@@ -105,7 +107,7 @@ Figures ordered_rounds(const Options& options) {
         if (keys && std::exchange(last[stamp.number % keys], stamp.number) > stamp.number)
           throw std::runtime_error("an event came out of order");
       }
-      received = worker->commit_and_receive(worker.work(received), batch, 0);
+      received = worker->commit_placed(worker.work(received), {}, batch, 0, details, skipped);
     }
   } while (Clock::now() < end);
   Figures figures = tally.losses();

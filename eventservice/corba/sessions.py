@@ -15,6 +15,7 @@ from eventservice.core.broker import Broker
 from eventservice.core.event import MAX_ORDER_KEY, Delivery
 from eventservice.core.notification.qos import Scope
 from eventservice.core.records import SERVICE_OBJECT, Branch
+from eventservice.core.routing import order_key_of
 from eventservice.core.session import Session, SourceOptions, Work, key_digest
 from eventservice.errors import Cause, Fenced, NoSuchChannel, Refused
 from eventservice.filters import InvalidConstraint, compile_constraint
@@ -147,7 +148,8 @@ class SessionServant(Servant[Session], ES__POA.Session):
         for (_, event), place in zip(outgoing, places, strict=False):
             if len(place.order_key) > MAX_ORDER_KEY:
                 raise Refused(Cause.BAD_ARGUMENT)
-            event.order_key = place.order_key or event.order_key
+            if place.order_key:
+                event.order_key = order_key_of(place.order_key)
             if place.delay_ms:
                 event.due_rank = self.service.rank_after(place.delay_ms / 1000, event.due_rank)
         return outgoing

@@ -232,11 +232,12 @@ class ChannelDelta:
         self._index(queue, delivery)
 
     def _index(self, queue: Queue, delivery: Delivery) -> None:
-        keys = queue.index_keys(delivery)
-        queue.indexed |= bool(keys)
-        self._rows.update(dict.fromkeys(keys, delivery.key))
-        self._size += self._channel.quota.index_bytes * len(keys)
-        self._tidy_at = min(self._tidy_at, delivery.expires_at or math.inf)
+        for key in queue.index_keys(delivery):
+            queue.indexed = True
+            self._rows[key] = delivery.key
+            self._size += self._channel.quota.index_bytes
+        if delivery.expires_at:
+            self._tidy_at = min(self._tidy_at, delivery.expires_at)
 
     def _read_refcounts(self, deliveries: Sequence[Delivery]) -> None:
         unread = [d.id for d in deliveries if d.shared and not d.refcount and d.id not in self._refcounts]
@@ -262,9 +263,9 @@ class ChannelDelta:
             if persistent:
                 rows[delivery.key] = None
             if queue.indexed:
-                keys = queue.index_keys(delivery)
-                rows.update(dict.fromkeys(keys))
-                self._size -= quota.index_bytes * len(keys)
+                for key in queue.index_keys(delivery):
+                    rows[key] = None
+                    self._size -= quota.index_bytes
             if state > DEAD:
                 self._size -= quota.row_bytes + delivery.checkpoint_size
                 if delivery.checkpoint_size:

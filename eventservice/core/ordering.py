@@ -107,7 +107,7 @@ class Chains:
         members = self.members.get(delivery.order_key, ())
         if len(members) < 2:
             return None
-        index = bisect_left(members, delivery.key, key=_position) + 1
+        index = 1 if members[0] is delivery else bisect_left(members, delivery.key, key=_position) + 1
         follows = index < len(members) and members[index - 1].key == delivery.key
         return members[index].key if follows and members[index].key in self.blocked else None
 

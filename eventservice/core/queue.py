@@ -10,6 +10,7 @@ order key is not ready but *blocked*: see ordering.py.
 """
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from functools import lru_cache, partial
 from hashlib import blake2b
 from heapq import heappop, merge
 from itertools import islice
@@ -38,6 +39,7 @@ from eventservice.errors import Damaged
 
 WINDOW = 256  # ready deliveries that a persistent queue keeps in memory
 PAGES_PER_TURN = 4  # of blocked events, after which other callers get the lock
+_PLAIN = u64(PLAIN_RANK)
 
 
 class Waiter(Protocol):
@@ -59,7 +61,8 @@ class Queue:
         self._stand_in = stand_in
         self.id = queue_id
         self.prefix, self._index_prefix, self.length_key = keys.queue(queue_id)
-        self._plain = self.prefix + u64(PLAIN_RANK)  # events with order keys have no other rank
+        self._plain = self.prefix + _PLAIN  # events with order keys have no other rank
+        self.index_keys = partial(index_keys, queue_id, self._index_prefix)
         self._key_size = len(self.prefix) + POSITION.size
         self._store = store
         self._ledger = ledger
@@ -308,12 +311,9 @@ class Queue:
                 if type(key) is not Damaged and key not in self.in_flight and (delivery := self.find(key)):
                     yield delivery
 
-    def index_keys(self, delivery: Delivery) -> list[bytes]:
-        return index_keys(self.id, self._index_prefix, delivery)
-
     def _stored_with(self, order_key: str, page: int) -> Iterator[Delivery]:
         """A key's events, in order. A damaged row that has left the queue has left its index entry behind."""
-        entries = rows_under(self._store, _order_prefix(self._index_prefix, order_key), page)
+        entries = rows_under(self._store, self._index_prefix + _by_order_key(order_key), page)
         while keys := [self._plain + entry[-8:] for entry, _ in islice(entries, page)]:
             for key, row in zip(keys, self._store.get_many(keys), strict=True):
                 if row is None or not self._is_applied(key):
@@ -356,18 +356,18 @@ def _keeps_order(queue_id: int) -> bool:
 
 def index_keys(queue_id: int, prefix: bytes, delivery: Delivery) -> list[bytes]:
     """Indexes give a queue's other orders. A plain delivery is in none of them."""
-    rank, sequence = POSITION.unpack(delivery.key[-16:])
-    keys = []
-    if rank != PLAIN_RANK:
-        keys.append(prefix + BY_AGE + u64(sequence))
+    sequence, keys = delivery.key[-8:], []
+    if delivery.key[-16:-8] != _PLAIN:
+        keys.append(prefix + BY_AGE + sequence)
     if delivery.expires_at:
-        keys.append(prefix + BY_EXPIRY + POSITION.pack(int(delivery.expires_at * 1000), sequence))
+        keys.append(prefix + BY_EXPIRY + u64(int(delivery.expires_at * 1000)) + sequence)
     if delivery.discard_rank:
-        keys.append(prefix + BY_DISCARD + POSITION.pack(delivery.discard_rank, sequence))
+        keys.append(prefix + BY_DISCARD + u64(delivery.discard_rank) + sequence)
     if delivery.order_key and _keeps_order(queue_id):
-        keys.append(_order_prefix(prefix, delivery.order_key) + delivery.key[-8:])
+        keys.append(prefix + _by_order_key(delivery.order_key) + sequence)
     return keys
 
 
-def _order_prefix(prefix: bytes, order_key: str) -> bytes:
-    return prefix + BY_ORDER_KEY + blake2b(order_key.encode(errors="replace"), digest_size=16).digest()
+@lru_cache(maxsize=4096)
+def _by_order_key(order_key: str) -> bytes:
+    return BY_ORDER_KEY + blake2b(order_key.encode(errors="replace"), digest_size=16).digest()

@@ -1,20 +1,22 @@
 """Which queues get an event, and at what rank. A Router never changes, so it can run outside the lock."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from eventservice.core.event import MAX_ORDER_KEY, NEWEST_FIRST, PLAIN_RANK, PendingEvent, Target
 from eventservice.core.records import Properties
 from eventservice.core.timers import NEVER
 from eventservice.filters import FilterInput, compile_path
-from eventservice.values import Enumerator
+from eventservice.values import Enumerator, Struct, Union
 
 # CosNotification's OrderPolicy and DiscardPolicy values.
 ANY_ORDER, FIFO_ORDER, PRIORITY_ORDER, DEADLINE_ORDER, LIFO_ORDER = range(5)
 TICKS_PER_SECOND = 10_000_000  # TimeBase::TimeT
 MAX_TICKS = (1 << 64) - 1
 MAX_PRIORITY = 32767
+MAX_KEY_PARTS = 100  # values that agree so far share a key, which only makes their order stricter
 STRICT = "all"  # as -orderby, and then as the one order key
 
 Test = Callable[[FilterInput], bool]
@@ -55,16 +57,33 @@ def order_key_of(value: object) -> str:
     """The same for the same value, whether it comes as a number or as its text."""
     if value is None:
         return ""
-    text = (
-        value.name
-        if isinstance(value, Enumerator)
-        else value.hex()
-        if isinstance(value, bytes)
-        else str(value)
-    )
+    text = value if type(value) is str else "/".join(filter(None, islice(_parts(value), MAX_KEY_PARTS)))
+    if not text.isascii():  # a lone surrogate would not survive the store
+        text = text.encode(errors="backslashreplace").decode()
     if len(text) > MAX_ORDER_KEY:
-        return text[:100] + hashlib.sha256(text.encode(errors="replace")).hexdigest()
+        return text[:100] + hashlib.sha256(text.encode()).hexdigest()
     return text or '""'
+
+
+def _parts(value: object) -> Iterator[str]:
+    """The text of each simple value in it, and "" for each other. Values may be shared, so it may be vast."""
+    stack = [value]
+    while stack:
+        match part := stack.pop():
+            case list(inner) | Struct(values=inner):
+                stack += reversed(inner[:MAX_KEY_PARTS])
+                yield ""
+            case Union():
+                stack += part.value, part.discriminator
+                yield ""
+            case Enumerator():
+                yield part.name
+            case bytes():
+                yield part.hex()
+            case int() if part.bit_length() > MAX_ORDER_KEY:  # too long for `str`
+                yield hex(part)
+            case _:
+                yield str(part)
 
 
 class Route:

@@ -1,12 +1,17 @@
 """Order keys where the store, the window and the filters meet. In process, so that each step is exact."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from eventservice.core import ordering
-from eventservice.core.event import PendingEvent
+from eventservice.core.event import MAX_ORDER_KEY, PendingEvent
 from eventservice.core.ledger import DEAD, QUEUED
+from eventservice.core.routing import order_key_of
 from eventservice.core.session import SourceOptions
-from eventservice.errors import Damaged
+from eventservice.errors import Damaged, Refused
+from eventservice.service.callers import Undelivered
+from eventservice.values import Enumerator, Struct
 from tests.in_process import InProcess, Worker
 from tests.service.test_order_keys import NUMBERS, send
 
@@ -82,3 +87,27 @@ def test_a_shared_subscription_goes_on_collecting_for_a_worker_that_is_away():
         send(world, number)
     assert (numbers(high), numbers(start("low", "$ < 10"))) == ([35], [1])
     assert world.channel.ledger.counts[QUEUED] == 0
+
+
+def test_any_value_gives_a_key_that_can_be_stored():
+    account = Struct("Account", "", ("branch", "number"), (12, [Enumerator("Kind", "", "loan", 0), b"\x01"]))
+    assert [order_key_of(each) for each in (7, "7", account, None, "")] == ["7", "7", "12/loan/01", "", '""']
+    vast = [1]
+    for _ in range(200):
+        vast = [vast, vast]
+    for value in vast, 10**5000, "\ud800", "é" * 5000:
+        key = order_key_of(value)
+        assert 0 < len(key.encode().decode()) <= MAX_ORDER_KEY
+
+
+def test_a_transaction_cannot_commit_past_an_event_whose_reply_was_lost():
+    world = InProcess(ptp=True, tran=True)
+    consumer, reply = world.connect(), SimpleNamespace(fit=len)
+    send(world, 0, "a"), send(world, 1, "a")
+    world.call("local_begin", consumer)
+    world.service.pull(consumer.record.key, 1, wait=False, reply=reply)
+    assert world.pull(consumer) == [b"1"]
+    reply.undo(Undelivered.ABANDONED)
+    with pytest.raises(Refused):
+        world.call("local_commit", consumer)
+    assert numbers(Worker(world, "w")) == [0, 1]
