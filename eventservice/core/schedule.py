@@ -86,7 +86,11 @@ class Schedule:
                     self.wake_for(page[len(due)])
                 if due:
                     queue.take(due)
-                    moves.append(Move(queue, due, self._subscriptions[subscription]))
+                    moves.append(
+                        Move(queue, due, queue, HELD_BACK)  # they must not pass what comes from history
+                        if subscription in self.held_back
+                        else Move(queue, due, self._subscriptions[subscription])
+                    )
                     left -= len(due)
         if moves:
             self._runtime.defer(Commit.of_moves(self._channel_id, *moves))

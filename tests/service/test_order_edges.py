@@ -111,3 +111,20 @@ def test_a_transaction_cannot_commit_past_an_event_whose_reply_was_lost():
     with pytest.raises(Refused):
         world.call("local_commit", consumer)
     assert numbers(Worker(world, "w")) == [0, 1]
+
+
+def test_an_event_that_comes_due_waits_for_a_subscription_to_catch_up():
+    world = InProcess(settings={"edmax": 1000})
+    history = [PendingEvent(b"%d" % number) for number in range(900)]
+    first = Worker(world, "first")
+    first.commit(sent=[("g/c", pending) for pending in history])
+    late = Worker(world, "late", options=SourceOptions(since=1))
+    send(world, 900, due_rank=world.service.rank_after(1))
+    world.advance(2)  # the channel has no room for all that it has missed
+    seen = []
+    for _ in range(5):
+        first.drain()
+        seen += numbers(late)
+        world.advance(1)
+    assert seen == list(range(901))
+    assert world.problems() == []
