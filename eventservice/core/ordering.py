@@ -30,13 +30,15 @@ class Chains:
     def __init__(
         self,
         blocked: MutableMapping[bytes, Delivery],
-        read: Callable[[str, int], list[Delivery]] | None,
+        is_waiting: Callable[[bytes], bool],
+        read: Callable[[str, bytes, int], list[Delivery]] | None,
     ) -> None:
-        """`read` gives up to so many of a key's first events, from among those that were passed over.
+        """`read` gives up to so many of a key's events after a position, of those that were passed over.
 
         A volatile queue has none: it keeps every event.
         """
         self.blocked = blocked  # by position: the members that wait, other than heads
+        self._is_waiting = is_waiting
         self._read = read
         self.members: dict[str, list[Delivery]] = {}
         self._cut_short: set[str] = set()  # keys with events that were passed over
@@ -65,9 +67,7 @@ class Chains:
             self.blocked[key] = delivery
         return head
 
-    def leave(
-        self, order_key: str, gone: Sequence[Delivery], is_waiting: Callable[[bytes], bool]
-    ) -> Delivery | None:
+    def leave(self, order_key: str, gone: Sequence[Delivery]) -> Delivery | None:
         """Take ended events out of their chain. Returns its new head, if that was blocked."""
         members = self.members.get(order_key)
         if members is None:
@@ -80,16 +80,20 @@ class Chains:
                 if index < len(members) and members[index].key == delivery.key:
                     del members[index]
         if not members and order_key in self._cut_short:
-            assert self._read
-            limit = max(min(MAX_CHAIN, MAX_BLOCKED - len(self.blocked)), MIN_REFILL)
-            members[:] = self._read(order_key, limit)
-            self.blocked.update((each.key, each) for each in members if is_waiting(each.key))
-            if len(members) < limit:
-                self._cut_short.remove(order_key)
+            self._extend(order_key, members)
         if not members:
             del self.members[order_key]
             return None
         return self.blocked.pop(members[0].key, None)
+
+    def _extend(self, order_key: str, members: list[Delivery]) -> None:
+        assert self._read
+        limit = max(min(MAX_CHAIN, MAX_BLOCKED - len(self.blocked)), MIN_REFILL)
+        found = self._read(order_key, members[-1].key if members else b"", limit)
+        members += found
+        self.blocked.update((each.key, each) for each in found if self._is_waiting(each.key))
+        if len(found) < limit:
+            self._cut_short.remove(order_key)
 
     def cut(self, delivery: Delivery) -> None:
         """Forget this event and the later ones of its key. The queue will read them again."""
@@ -103,8 +107,10 @@ class Chains:
                 self._cut_short.discard(delivery.order_key)
 
     def follower(self, delivery: Delivery) -> bytes | None:
-        """The position of the next event of its key, if that is blocked in memory."""
-        members = self.members.get(delivery.order_key, ())
+        """The position of the next event of its key, if that is blocked."""
+        members = self.members.get(delivery.order_key, [])
+        if delivery.order_key in self._cut_short and members[-1] is delivery:
+            self._extend(delivery.order_key, members)
         if len(members) < 2:
             return None
         index = 1 if members[0] is delivery else bisect_left(members, delivery.key, key=_position) + 1

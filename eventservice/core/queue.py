@@ -74,7 +74,7 @@ class Queue:
         self.delayed: dict[bytes, Delivery] = {}  # awaiting a retry
         self._ordered = _keeps_order(queue_id)
         self._blocked: MutableMapping[bytes, Delivery] = {} if persistent else SortedDict()
-        self.chains = Chains(self._blocked, self._read_chain if persistent else None)
+        self.chains = Chains(self._blocked, self._is_waiting, self._read_chain if persistent else None)
         self.length = 0
         self.indexed = False  # whether it may have index entries
         self.waiters: dict[Waiter, None] = {}  # any event suits them, so they are woken one at a time
@@ -195,7 +195,7 @@ class Queue:
             if delivery.order_key and self._ordered:
                 by_key.setdefault(delivery.order_key, []).append(delivery)
         for order_key, gone in by_key.items():
-            if head := self.chains.leave(order_key, gone, self._is_waiting):
+            if head := self.chains.leave(order_key, gone):
                 heads.append(head)
             elif self.on_ready and self.unread and (key := self._stored_head(order_key)):
                 for tell in self.on_ready:  # a filtered consumer looks beyond the horizon
@@ -311,10 +311,12 @@ class Queue:
                 if type(key) is not Damaged and key not in self.in_flight and (delivery := self.find(key)):
                     yield delivery
 
-    def _stored_with(self, order_key: str, page: int) -> Iterator[Delivery]:
+    def _stored_with(self, order_key: str, after: bytes, page: int) -> Iterator[Delivery]:
         """A key's events, in order. A damaged row that has left the queue has left its index entry behind."""
-        entries = rows_under(self._store, self._index_prefix + _by_order_key(order_key), page)
-        while keys := [self._plain + entry[-8:] for entry, _ in islice(entries, page)]:
+        prefix = self._index_prefix + _by_order_key(order_key)
+        while entries := self._store.scan(prefix + after[-8:] + b"\0", end_of(prefix), page):
+            keys = [self._plain + entry[-8:] for entry, _ in entries]
+            after = keys[-1]
             for key, row in zip(keys, self._store.get_many(keys), strict=True):
                 if row is None or not self._is_applied(key):
                     continue
@@ -325,10 +327,10 @@ class Queue:
                     yield delivery
 
     def _stored_head(self, order_key: str) -> bytes | None:
-        return next((each.key for each in self._stored_with(order_key, 1) if not each.damaged), None)
+        return next((each.key for each in self._stored_with(order_key, b"", 1) if not each.damaged), None)
 
-    def _read_chain(self, order_key: str, limit: int) -> list[Delivery]:
-        stored = islice(self._stored_with(order_key, limit), limit)
+    def _read_chain(self, order_key: str, after: bytes, limit: int) -> list[Delivery]:
+        stored = islice(self._stored_with(order_key, after, limit), limit)
         return [delivery for delivery in stored if delivery.key <= self._horizon]
 
     def _read(self, cursor: bytes, limit: int) -> tuple[list[Delivery], bytes]:

@@ -128,3 +128,15 @@ def test_an_event_that_comes_due_waits_for_a_subscription_to_catch_up():
         world.advance(1)
     assert seen == list(range(901))
     assert world.problems() == []
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_one_transaction_can_pull_more_of_a_key_than_memory_keeps(restart):
+    world = InProcess(ptp=True, tran=True)
+    for number in range(9):
+        send(world, number, "a")
+    if restart:
+        world.restart()
+    consumer = world.connect()
+    world.call("local_begin", consumer)
+    assert [world.pull(consumer) for _ in range(9)] == [[b"%d" % number] for number in range(9)]
