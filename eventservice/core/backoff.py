@@ -167,6 +167,11 @@ class Backoff:
             del self._due[key]
         self._queue.resume(keys)
 
+    def barrier(self) -> bytes | None:
+        """The first event that awaits a retry, and has no order key. That would hold back only its own."""
+        waiting = filter(None, map(self._queue.delayed.get, self._due))
+        return min((each.key for each in waiting if not each.order_key), default=None)
+
     def resume_all(self) -> None:
         keys, self._due = self._due, {}
         self._queue.resume(keys)

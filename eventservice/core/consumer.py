@@ -124,10 +124,7 @@ class Consumer:
         taken: list[Delivery] = []
         expired: list[Delivery] = []
         source, size, put_off = self.selector or queue, 0, 0
-        barrier = None
-        if backoff.in_order and queue.delayed:
-            # An event that awaits a retry holds back the subscription's later ones, or only those of its key.
-            barrier = min((key for key, each in queue.delayed.items() if not each.order_key), default=None)
+        barrier = backoff.barrier() if backoff.in_order and queue.delayed else None
         lifetime = channel.limits.ltime
         while len(taken) < max_events and not self.behind and (delivery := source.take_first(held)):
             size += delivery.size + delivery.checkpoint_size + ENVELOPE_BYTES

@@ -10,7 +10,7 @@ order key is not ready but *blocked*: see ordering.py.
 """
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from functools import lru_cache, partial
+from functools import partial
 from hashlib import blake2b
 from heapq import heappop, merge
 from itertools import islice
@@ -39,6 +39,7 @@ from eventservice.errors import Damaged
 
 WINDOW = 256  # ready deliveries that a persistent queue keeps in memory
 PAGES_PER_TURN = 4  # of blocked events, after which other callers get the lock
+MAX_UNHASHED = 40  # bytes of an order key in its index
 _PLAIN = u64(PLAIN_RANK)
 
 
@@ -314,7 +315,7 @@ class Queue:
     def _stored_with(self, order_key: str, after: bytes, page: int) -> Iterator[Delivery]:
         """A key's events, in order. A damaged row that has left the queue has left its index entry behind."""
         prefix = self._index_prefix + _by_order_key(order_key)
-        while entries := self._store.scan(prefix + after[-8:] + b"\0", end_of(prefix), page):
+        while entries := self._store.scan(prefix + after[-8:] + b"\0", prefix + b"\xff", page):
             keys = [self._plain + entry[-8:] for entry, _ in entries]
             after = keys[-1]
             for key, row in zip(keys, self._store.get_many(keys), strict=True):
@@ -370,6 +371,9 @@ def index_keys(queue_id: int, prefix: bytes, delivery: Delivery) -> list[bytes]:
     return keys
 
 
-@lru_cache(maxsize=4096)
 def _by_order_key(order_key: str) -> bytes:
-    return BY_ORDER_KEY + blake2b(order_key.encode(errors="replace"), digest_size=16).digest()
+    """No key's result begins with another's. A short key needs no hash, and keeps its neighbours."""
+    text = order_key.encode(errors="replace")
+    if len(text) > MAX_UNHASHED:
+        return BY_ORDER_KEY + b"\xfd" + blake2b(text, digest_size=16).digest()
+    return BY_ORDER_KEY + text + b"\xfe"  # neither byte occurs in UTF-8

@@ -140,3 +140,13 @@ def test_one_transaction_can_pull_more_of_a_key_than_memory_keeps(restart):
     consumer = world.connect()
     world.call("local_begin", consumer)
     assert [world.pull(consumer) for _ in range(9)] == [[b"%d" % number] for number in range(9)]
+
+
+def test_keys_that_begin_alike_are_kept_apart_in_the_index():
+    world = InProcess(reader=NUMBERS, ptp=True)
+    keys = ["a", "a\0", "aa", "b", "a" * 40, "a" * 41, "a" * 42]
+    for number, key in enumerate(keys * 2):
+        send(world, number, key)
+    world.restart()
+    filtered = Worker(world, "w", options=SourceOptions(constraint="$ >= 0"))
+    assert [each.order_key for each in filtered.receive(99)] == keys
