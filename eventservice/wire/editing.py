@@ -16,11 +16,19 @@ from omniORB import CORBA
 
 from eventservice.values import Opaque, Struct, Union, Value
 from eventservice.wire import java
-from eventservice.wire.contents import DICTIONARY_ID, INTEGER_ID, PAIRS_ID, TEXT_ID, is_flat, value_of
+from eventservice.wire.contents import (
+    DICTIONARY_ID,
+    FORMATTED,
+    INTEGER_ID,
+    PAIRS_ID,
+    TEXT_ID,
+    is_flat,
+    value_of,
+)
 from eventservice.wire.descriptors import Choice, Raw, Record
 from eventservice.wire.layout import MAX_DEPTH, Compiler, ExceptionBody
 from eventservice.wire.opaque import ANY, TYPECODE, OpaqueAny, any_at, make_any
-from eventservice.wire.python_data import Elements, fits, from_python, member_keys, plain
+from eventservice.wire.python_data import Elements, as_text, fits, from_python, member_keys, plain
 from eventservice.wire.scalars import pack_fixed, wchar
 from eventservice.wire.typecode import COLLECTIONS, REFERENCES, VALUETYPES, Kind, ParsedTypeCode, Type
 from eventservice.wire.valuetypes import Contents, Instance
@@ -35,7 +43,15 @@ _RANGES = {
     Kind.ULONGLONG: range(1 << 64),
 }
 # from_python chooses among these by the value, so an any that holds one may move to another.
-_CHOSEN_BY_VALUE = {Kind.LONG, Kind.LONGLONG, Kind.ULONGLONG, Kind.STRING, Kind.WSTRING, Kind.FIXED}
+_CHOSEN_BY_VALUE = {
+    Kind.LONG,
+    Kind.LONGLONG,
+    Kind.ULONGLONG,
+    Kind.STRING,
+    Kind.WSTRING,
+    Kind.FIXED,
+    Kind.DOUBLE,
+}
 _FIXED = type(CORBA.fixed(0))
 
 
@@ -98,7 +114,9 @@ class _Editor:
     def in_held_type(self, old: _Old, data: object, path: str) -> OpaqueAny:
         original: OpaqueAny = old.raw
         head = original._d
-        if head.type.repository_id == DICTIONARY_ID and isinstance(data, dict):  # its keys may need Pairs
+        if head.type.repository_id in (DICTIONARY_ID, PAIRS_ID) and isinstance(
+            data, dict
+        ):  # as its keys need
             return from_python(self._entries(_Old(original._v, old.value), data, path), self._codeset)
         if type(original._v) is not Contents:
             return OpaqueAny(head, self._part(head.type, _Old(original._v, old.value), data, path))
@@ -139,11 +157,8 @@ class _Editor:
             return self._union(found, old, data, path)
         if found.kind in VALUETYPES or found.kind is Kind.VALUE_BOX:
             return self._value(found, old, data, path)
-        if declared.kind is Kind.ALIAS and not isinstance(data, str):  # a date, for example, is its text
-            with suppress(TypeError, ValueError):
-                converted = from_python(data, self._codeset)
-                if converted._d.type.repository_id == declared.repository_id:
-                    return converted._v
+        if declared.repository_id in FORMATTED and isinstance(data, FORMATTED[declared.repository_id][0]):
+            data = as_text(data)
         return _scalar(found, data, path, self._codeset)
 
     def _entries(self, old: _Old | None, data: dict[Any, Any], path: str) -> dict[Any, OpaqueAny]:

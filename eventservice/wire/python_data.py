@@ -176,7 +176,7 @@ def _from_object(data: object) -> OpaqueAny:
         return OpaqueAny(head_of(typecode), pack_fixed(data, typecode.fixed_digits(), typecode.fixed_scale()))
     for of, head in _heads().formatted:
         if isinstance(data, of):
-            return OpaqueAny(head, data.isoformat() if isinstance(data, date) else str(data))
+            return OpaqueAny(head, as_text(data))
     name = type(data).__name__
     repository_id = getattr(data, "_parent_id", None) or getattr(type(data), "_NP_RepositoryId", None)
     if typecode := isinstance(repository_id, str) and omniORB.findTypeCode(repository_id):
@@ -190,6 +190,11 @@ def _from_object(data: object) -> OpaqueAny:
         f"cannot send a {name}; use None, a number, str, bytes, list, tuple, dict, Decimal, datetime, date, "
         "UUID, a CORBA.Any or an instance of a class that omniidl made"
     )
+
+
+def as_text(data: object) -> str:
+    """For the types in FORMATTED."""
+    return data.isoformat() if isinstance(data, date) else str(data)
 
 
 def _fixed_type(number: Decimal) -> CORBA.TypeCode | None:

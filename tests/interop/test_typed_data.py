@@ -10,6 +10,8 @@ from uuid import UUID
 
 import omniORB
 import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 from omniORB import CORBA
 
 from eventservice import wire
@@ -19,6 +21,7 @@ from eventservice.stubs import ES
 from eventservice.wire import editing
 from tests.harness import Service, orb
 from tests.interop.test_payloads import HIGH_CHARS, NEVER_CARRIED, corpus, ends_of  # noqa: F401  (a fixture)
+from tests.unit.test_wire_forms import DATA
 
 import CosNotification as Notify
 
@@ -209,6 +212,27 @@ def test_a_python_dict_takes_any_change():
     assert as_stock(event).value()[1].value.typecode().kind() == CORBA.tk_short
     event.data[7] = "a key that is not text"
     assert forwarded(event).data == event.data
+
+
+MEMBERS = (
+    DATA.filter(lambda data: "nan" not in repr(data))
+    | st.decimals(allow_nan=False)
+    | st.dates()
+    | st.datetimes()
+    | st.uuids()
+)
+
+
+@settings(max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(MEMBERS, MEMBERS)
+@example(Decimal("1E-40"), Decimal("1.5"))
+@example(0.5, (1 << 60) + 1)
+@example({1: 2}, {})
+def test_any_python_value_may_replace_any_other_in_a_dict(old, new):
+    event = received({"value": old})
+    event.data["value"] = new
+    arrived = forwarded(event).data["value"]
+    assert arrived == new
 
 
 def test_a_structured_event_keeps_the_types_of_its_parts():
