@@ -124,10 +124,10 @@ def test_no_flood_of_connects_keeps_a_full_disk_from_being_drained(stopped, smal
     flooded = service.make("g/flooded", ptp=True)
     accepted = fill(supplier, 900, Cause.DISK_FULL)
     use_up(small_disk)
-    for connect in (flooded.supplier, flooded.consumer):
+    for new_client in (flooded.supplier, flooded.consumer):
         with refused(Cause.DISK_FULL):
             for _ in range(20_000):
-                connect()
+                new_client()
     service.restart()
     assert service.run("espull", "g/work", "-n", 10).stdout.split() == [str(n) for n in range(10)]
     assert consumer.drain() == accepted
