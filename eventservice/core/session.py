@@ -69,6 +69,16 @@ def _blame(refusal: Refused) -> Failure | None:
     return Failure(str(refusal), splits=True, certain=True) if refusal.cause in UNSTORABLE else None
 
 
+def _before_repeat(held: Sequence[Delivery], taken: Sequence[Delivery]) -> int:
+    """How many can join the transaction. A commit names events by id, so it cannot hold one id twice."""
+    ids = {each.id for each in held}
+    for count, each in enumerate(taken):
+        if each.id in ids:
+            return count
+        ids.add(each.id)
+    return len(taken)
+
+
 class Session:
     def __init__(self, record: SessionRecord, runtime: Runtime, transactions: OpenTransactions) -> None:
         self.record = record
@@ -167,7 +177,12 @@ class Session:
         if transaction.state is not IDLE:
             consumer.channel.check_open()
             transaction.step(WORK)
-        if taken := consumer.take(max_events, peek, bool(transaction.held)):
+        taken = consumer.take(max_events, peek, bool(transaction.held))
+        moved = any(each.pushed_at for each in taken)  # only a move can put one event into a queue twice
+        if moved and (count := _before_repeat(transaction.held, taken)) < len(taken):
+            consumer.requeue(taken[count:])
+            del taken[count:]
+        if taken:
             if transaction.state is IDLE:
                 self._sent = 0
                 transaction.begin(consumer.channel)

@@ -483,3 +483,14 @@ def test_an_owner_that_comes_back_gets_a_delayed_event_from_behind_newer_ones(at
     while owner.state is not CLOSED or (world.channel.abandoned and not at_once):
         world.time += 0.1 * (world.service.run_timers(1) > world.time)
     assert sorted(all_that_comes(world, owner)) == [*world.sent[2:], b"delayed"]
+
+
+def test_a_session_that_is_handed_one_event_twice_holds_one_copy_at_a_time():
+    world = Stock()
+    gone = [world.start(), world.start()]
+    world.send(2)
+    heir = Worker(world, "heir")
+    heir_id = world.broker.sessions.by_name["heir"].reader.record.id
+    for proxy in gone:
+        world.admin("reclaim", path="g/c", client_id=proxy.record.id, to=heir_id)
+    assert (heir.drain(), world.problems()) == (world.sent * 2, [])
