@@ -66,7 +66,7 @@ class ChannelDelta:
                     commit.skipped += 1
                 else:
                     if commit.xid and not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
-                        event.rejection = Cause.NO_CONSUMER.meaning  # it can no longer be refused
+                        event.rejection = Cause.NO_CONSUMER.meaning  # a prepared commit cannot be refused
                     self._publish(event)
         if not channel.persistent:
             return
@@ -308,9 +308,8 @@ class ChannelDelta:
                 refcount = delivery.refcount or self._refcounts[delivery.id]
                 before = QUEUED if refcount.queued else DEAD if refcount.dead else refcount.outcome & ~SEEN
                 refcount.queued += 1
-            if not counts[
-                before
-            ]:  # another subscriber's copy ended otherwise, and the row that said so is gone
+            if not counts[before]:
+                # Another subscriber's copy ended in another state, and the row that said which is gone.
                 before = max(range(CONSUMED, len(counts)), key=counts.__getitem__)
             counts[before] -= 1
             counts[QUEUED] += 1

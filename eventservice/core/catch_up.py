@@ -55,7 +55,7 @@ class CatchUp:
             self._write(Commit({}), state | {"cursor": min(channel.history.complete_from, state["end"])})
 
     def _has_room(self) -> bool:
-        """It leaves half for the suppliers."""
+        """Half of -edmax and of the quota is left to the suppliers."""
         channel = self._channel
         return (
             channel.ledger.counts[QUEUED] < channel.max_queued / 2

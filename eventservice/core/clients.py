@@ -438,14 +438,14 @@ class Clients:
         return self._catch_up_from(first, wall)
 
     def _lose(self, proxy: Proxy) -> None:
-        """History lacks some of what it has missed. Its owner must learn of the gap."""
+        """End a subscription that history cannot complete, so that its owner learns of the gap."""
         rows = self._rows_for_return(proxy.record, NO_RETURN)
         self.disconnect(
             [proxy], "history lacks what it missed", tell_clients=True, succession=Succession(), rows=rows
         )
 
     def retire(self, proxy: Proxy) -> None:
-        """Free a push supplier's place for someone who takes it for dead. If it is not, it loses nothing."""
+        """Free the place of a push supplier that seems dead. If it calls again, it is woken."""
         if proxy.state in (CONNECTED, ABSENT):
             self._put_to_sleep([proxy])
 
@@ -471,7 +471,7 @@ class Clients:
             self._unload(proxy, tell_client=False)
 
     def _forgotten(self, added: int) -> Rows:
-        """Deletions of dormant rows that are too old. Looking at more than are added keeps them few."""
+        """Deletions of dormant rows that are too old, from a random sample of eight for each row added."""
         channel, before = self.channel, self._runtime.wall() - FORGET_SECONDS
         prefix, anywhere = channel.keys.dormant(""), channel.keys.dormant(new_key(channel.record))
         rows = channel.store.scan(anywhere, end_of(prefix), 8 * added) if added else []

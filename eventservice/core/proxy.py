@@ -88,7 +88,7 @@ class Proxy(Endpoint):
         # A session's reader is given the session's.
         self.transaction = Transaction(self, transactions, runtime.timers, TIMED_OUT)
         self.on_change: Callable[[], None] = lambda: None  # wakes the thread that calls its client
-        self.has_members: Callable[[], bool] = bool  # for a shared subscription
+        self.has_members: Callable[[], bool] = lambda: False  # for a shared subscription
         self.peer = ""  # the connection that it was last used over, where that matters
         self.last_seen = self.probed_at = runtime.now()
         self.last_call = runtime.wall()  # unless it is a callback, set only when it becomes absent

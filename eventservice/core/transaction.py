@@ -23,9 +23,8 @@ from eventservice.errors import Cause, Refused
 
 MAX_TRANSACTION_BYTES = 64 << 20
 MAX_UNCOMMITTED_BYTES = 256 << 20  # of all open transactions
-SMALL_TRANSACTION_BYTES = (
-    4 << 20
-)  # these may exceed that by a quarter, so that large ones cannot lock them out
+# Small transactions may take the total a quarter higher, so that large ones cannot lock them out.
+SMALL_TRANSACTION_BYTES = 4 << 20
 
 ROLLED_BACK = Failure("the transaction was rolled back", prompt=True)
 CONNECTION_FAILED = Failure("the consumer's connection failed", prompt=True)
@@ -185,7 +184,7 @@ class Transaction:
             credit = credit._replace(spent=self.charged(channel.quota))
         channel.admit(events, needs_consumer=needs_consumer, credit=credit)
         if self.size + size > MAX_TRANSACTION_BYTES or self.state is not OPEN:
-            channel.release(events)  # the second: it was aborted just now, since its own connection is gone
+            channel.release(events)  # if it is not open, making room has aborted it: its connection is gone
             raise Refused(Cause.TRANSACTION_TOO_LARGE if self.state is OPEN else Cause.ROLLED_BACK)
         self.events.setdefault(channel, []).extend(events)
         self._charges[channel.quota] += sum(map(_charge, events))

@@ -693,7 +693,7 @@ class Service:
         registry = self.broker.prepared
         with self._lock:
             if xid not in registry.by_xid:
-                self._with_turn(bool)  # a former leader must not say so
+                self._with_turn(lambda: None)  # raises on a former leader, whose memory may be stale
             while (prepared := registry.by_xid.get(xid)) and prepared.writing:
                 if prepared.writing.done:  # only a write that broke the service leaves it so
                     raise Refused(Cause.STORE_UNAVAILABLE)
