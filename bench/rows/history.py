@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
 from bench.load import load
 from bench.row import Figures, Goal, Row, Sides
@@ -118,7 +119,7 @@ def _rates(stage: Stage, mode: str, flags: tuple[str, ...], **options: object) -
     return sides
 
 
-def _rate(name: str, title: str, mode: str, *flags: str, **options: object) -> Row:
+def _rate(name: str, title: str, mode: str, *flags: str, **options: Any) -> Row:
     prepare = partial(_rates, mode=mode, flags=flags, **options)
     goals = (Goal("rate", 0.9, WITHOUT, side=WITH),)
     return Row(f"history-{name}", title, "history_rates", ("rate",), prepare, goals)
