@@ -88,25 +88,38 @@ def check_room(broker, overdraft):
             overdraft[name] = 0
 
 
-def check_wake_ups(broker, model):
+def check_wake_ups(broker):
     """No consumer sleeps next to an event that it could take, unless another is about to look."""
 
-    def will_look(proxy, queue):
-        call, backoff = proxy.consumer.call, proxy.consumer.backoff
-        if backoff.outage or (backoff.in_order and queue.delayed):
+    def sleeps(proxy):
+        """A call that waits for a batch to fill is woken by the clock."""
+        call, queue = proxy.consumer.call, proxy.consumer.queue
+        return call in queue.waiters or (call in queue.watchers and "PacingInterval" not in proxy.qos)
+
+    def will_look(proxy):
+        consumer = proxy.consumer
+        retries = any(not each.order_key for each in consumer.queue.delayed.values())
+        if consumer.backoff.outage or (consumer.backoff.in_order and retries):
             return True  # when its timer runs
-        return (
-            call
-            and call not in queue.waiters
-            and (call not in queue.watchers or "PacingInterval" in proxy.qos)
-        )
+        return consumer.call and not sleeps(proxy)
 
     for clients in broker.clients.values():
         for queue in clients.channel.queues.values():
-            if queue.waiters and queue.has_ready and not model.may_block((clients.channel.id, queue.id)):
+            if (queue.waiters or queue.watchers) and queue.has_ready:
                 readers = [p for p in clients.proxies.values() if p.consumer and p.consumer.queue is queue]
-                awake = any(will_look(proxy, queue) for proxy in readers)
-                assert awake, f"a consumer of {clients.channel.path} sleeps while an event is ready"
+                if any(sleeps(p) and not p.consumer.selector for p in readers):
+                    awake = any(map(will_look, readers)) or not _has_unblocked(queue)
+                    assert awake, f"a consumer of {clients.channel.path} sleeps while an event is ready"
+
+
+def _has_unblocked(queue):
+    """Whether an event waits that follows no other of its order key."""
+    keys = set()
+    for each in queue.listing(queue.prefix, queue.length):
+        if not (each.order_key in keys or each.key in queue.in_flight or each.key in queue.delayed):
+            return True
+        keys.update([each.order_key] if each.order_key else ())
+    return False
 
 
 def check_timers(broker, model):

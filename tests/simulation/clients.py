@@ -10,14 +10,14 @@ from eventservice.core.notification.filter import Constraint
 from eventservice.core.records import Branch
 from eventservice.core.routing import TICKS_PER_SECOND
 from eventservice.core.schema import SHARED
-from eventservice.core.session import Session, Work
+from eventservice.core.session import Session, SourceOptions, Work
 from eventservice.core.timers import NEVER
 from eventservice.errors import Cause, CommandError, Disconnected, Fenced, NoSuchChannel, Refused
 from eventservice.service.api import Service
 from eventservice.service.callers import Undelivered
 from eventservice.service.dispatcher import Dispatcher
 from tests.simulation.machine import Killed
-from tests.simulation.model import COLOURS, COMMITTED, DEAD, GONE, SCHEDULED, Intent, number_of
+from tests.simulation.model import COLOURS, COMMITTED, DEAD, GONE, SCHEDULED, Intent, Pledge, number_of
 
 
 class Lost(Exception):
@@ -83,7 +83,7 @@ class Client:
     def call(self, function, *arguments, intent=None, **keywords):
         """Call `function(service, ...)`, as a thread of the service would."""
         world = self.world
-        if world.paused and function is not finish_prepared:  # nothing else would ever end one
+        if world.paused and function not in (finish_prepared, Service.list_prepared):  # nothing else would ever end one
             self.scheduler.wait(lambda: not world.paused)
         process, intent = world.process, intent or Intent()
         getcurrent().peer = self.peer
@@ -130,6 +130,51 @@ class Client:
     def fails_on(self, names):
         poisoned = any(self.model.events[name.event].poison for name in names)
         return (poisoned and not self.world.draining) or self.sometimes("rollbacks", 0.15)
+
+    @contextmanager
+    def preparing(self, work):
+        """Yields a pledge, which is dropped unless it has been marked as stored."""
+        pledge = Pledge(f"xid{self.model.step}", work)
+        self.model.pledges[pledge.xid] = pledge
+        for event in work.events:
+            event.prepared = True
+        try:
+            yield pledge
+        finally:
+            if not pledge.stored:
+                self.model.pledges.pop(pledge.xid, None)
+
+    def finish(self, pledge):
+        """Commit or roll it back, as the first to try has decided. Others may be doing so too."""
+        model, work = self.model, pledge.work
+        if pledge.commit is None:
+            pledge.commit = pledge.stored and self.random.random() < 0.8
+        while True:
+            held = [change for change in work.changes if change[0] in model.copies]
+            intent = Intent(work.events, held) if pledge.commit else Intent()
+            intent = pledge.attempts.setdefault(self.world.process, intent)
+            try:
+                self.call(finish_prepared, pledge.xid, pledge.commit, intent=intent)
+                pledge.answered += 1
+                self.world.count("prepared and finished")
+                break
+            except Lost:
+                pass
+            except Refused as refusal:
+                if refusal.cause is Cause.NOTHING_TO_COMMIT:
+                    break
+                assert refusal.cause in DISK_FAULTS, f"finishing {pledge.xid} was refused: {refusal}"
+                self.scheduler.sleep(0.1)
+        attempts = pledge.attempts.values()
+        assert max(pledge.answered, sum(bool(each.happened) for each in attempts)) <= 1, (
+            f"{pledge.xid} has ended twice"
+        )
+        ended = intent.calls or intent.happened or len(attempts) > 1
+        assert ended or not pledge.stored, f"{pledge.xid} was prepared, and is gone"
+        assert not any(pledge.holds(name) and name in model.copies for name, _ in held), (
+            f"{pledge.xid} has committed, and its events are still there"
+        )
+        model.pledges.pop(pledge.xid, None)
 
     def break_connection(self):
         callers, peer, self.peer = self.world.service.callers, self.peer, self.world.new_peer()
@@ -247,39 +292,14 @@ class ProxyClient(Client):
             self.world.count("local commit")
 
     def commit_in_two_phases(self, intent):
-        xid = f"xid{self.model.step}"
-        copies = [self.model.copies[name] for name, _ in intent.changes if name in self.model.copies]
-
-        def mark(prepared):
-            for copy in copies:
-                copy.prepared = prepared
-
-        mark(None)
-        try:
-            self.call(Service.local_commit, self.token, self.key, xid)
-        except FAILURES:
-            prepared, self.troubled = False, True
-        else:
-            prepared = True
-            mark(True)
-            self.dawdle()
-        commit = prepared and self.random.random() < 0.8
-        mark(commit or None)
-        while True:
+        with self.preparing(intent) as pledge:
             try:
-                self.call(finish_prepared, xid, commit, intent=intent if commit else None)
-                assert not (commit and any(name in self.model.copies for name, _ in intent.changes))
-                self.world.count("prepared and finished")
-                break
-            except Lost:
-                prepared = False
-            except Refused as refusal:
-                if refusal.cause is Cause.NOTHING_TO_COMMIT:
-                    assert not prepared, f"{xid} was prepared, and is gone"
-                    break
-                assert refusal.cause in DISK_FAULTS, f"finishing {xid} was refused: {refusal}"
-                self.scheduler.sleep(0.1)
-        mark(False)
+                self.call(Service.local_commit, self.token, self.key, pledge.xid)
+                pledge.stored = True
+                self.dawdle()
+            except FAILURES:
+                self.troubled = True
+            self.finish(pledge)
 
 
 class Supplier(ProxyClient):
@@ -498,6 +518,9 @@ class Worker(Client):
         super().__init__(world, spec)
         self.reads = self.random.random() < 0.7
         self.session = f"{spec.name}-{self.reads}" if self.random.random() < 0.85 else ""
+        self.subscription = "team" if self.reads and self.sometimes("shared subscriptions", 0.7) else ""
+        if self.subscription and self.session:
+            self.session = f"{spec.name}-member{self.random.randrange(3)}"
         self.handle = self.queue = None
         self.number = 0
         self.held = {}  # CopyId by the event's id in its channel
@@ -527,7 +550,8 @@ class Worker(Client):
 
     def open(self):
         self.held, source = {}, self.spec.path if self.reads else ""
-        self.handle, self.number = self.call(Service.open_session, self.session, source, None)
+        options = SourceOptions(self.subscription)
+        self.handle, self.number = self.call(Service.open_session, self.session, source, None, options)
         self.world.openings.setdefault(self.handle.token, []).append((self.handle.epoch, self.model.step))
 
     def verb(self, verb, *arguments):
@@ -549,9 +573,8 @@ class Worker(Client):
         ahead = self.outgoing() if self.sometimes("send-ahead", 0.4) else []
         if ahead:
             self.call(Service.session_send, self.handle, [(e.path, e.pending()) for e in ahead])
-        unordered = [n for n, name in self.held.items() if not self.model.events[name.event].order_key]
-        if unordered and self.sometimes("postpone", 0.15):  # one with an order key would keep its place
-            self.postpone(random.choice(unordered))
+        if self.held and self.sometimes("postpone", 0.15):
+            self.postpone(random.choice(list(self.held)))
         if self.sometimes("broken connections", 0.05):
             self.break_connection()
         self.dawdle()
@@ -568,7 +591,11 @@ class Worker(Client):
         reader = self.world.service.broker.sessions.by_token[handle.token].reader
         queue = reader.channel.id, reader.consumer.queue.id
         if queue not in self.model.subscriptions and not self.spec.ptp:
-            self.world.subscribed(queue, self.spec, None, durable=bool(self.session) and self.spec.persistent)
+            named = bool(self.session or self.subscription)
+            self.world.subscribed(queue, self.spec, None, durable=named and self.spec.persistent)
+        if self.subscription and self.spec.persistent and not self.spec.ptp:
+            assert self.world.teams.setdefault(queue[0], queue) == queue, "members do not share one queue"
+            self.world.count("shared a subscription")
         names = self.model.handed(self.name, queue, received.payloads)
         for name, delivery, checkpoint in zip(names, received.deliveries, received.checkpoints, strict=True):
             copy = self.model.copies[name]
@@ -587,21 +614,31 @@ class Worker(Client):
         return [event for spec in allowed for event in self.new_events(spec.path, keyed=True)[:2]]
 
     def postpone(self, event_id):
-        name, seconds = self.held.pop(event_id), self.random.uniform(0, 2)
-        copy = self.model.copies.get(name)
+        ids, name, seconds = list(self.held), self.held[event_id], self.random.uniform(0, 2)
+        copy, events = self.model.copies.get(name), self.model.events
+        # One with an order key keeps its place, and the later ones of its key go back with it.
+        order_key, later = events[name.event].order_key, ids[ids.index(event_id) + 1 :]
+        followers = [n for n in later if order_key and events[self.held[n].event].order_key == order_key]
+        released = [self.held.pop(n) for n in (event_id, *followers)]
 
         def postpone(service):
             commit = service.find_session(self.handle).postpone(event_id, seconds)
-            copy.due = self.scheduler.now + seconds
+            copy.due = due = self.scheduler.now + seconds
+            for each in released:
+                self.model.copies[each].holder = ""
             service.commit(commit)
+            if order_key:
+                copy.not_before = max(copy.not_before, due)
+                self.world.count("postponed in order")
 
-        self.call(lambda service: service.run(postpone, service), intent=Intent([], [(name, SCHEDULED)]))
+        intent = Intent([], [] if order_key else [(name, SCHEDULED)])
+        self.call(lambda service: service.run(postpone, service), intent=intent)
 
     def commit(self, ahead, events):
         self.number += 1
-        number, handle, held, self.held = self.number, self.handle, self.held, {}
-        work = Work(number, confirmed=[], sent_ahead=len(ahead), finished=self.finished)
-        intent, kept = Intent(ahead + events, [((handle.token, number), COMMITTED)]), {}
+        held, self.held = self.held, {}
+        work = Work(self.number, confirmed=[], sent_ahead=len(ahead), finished=self.finished)
+        intent, kept = Intent(ahead + events), {}
         for event_id, name in held.items():
             if not kept and self.sometimes("checkpoints", 0.25):
                 work.checkpoint, kept = (event_id, f"{self.model.step} done".encode()), {event_id: name}
@@ -612,16 +649,38 @@ class Worker(Client):
             elif not self.sometimes("rollbacks", 0.1):
                 work.confirmed.append(event_id)
                 intent.changes.append((name, GONE))
+        if self.sometimes("prepared", 0.4):
+            self.prepare(work, events, intent)
+            return
         if self.session and self.sometimes("databases", 0.4):
             work.databases = ["db"]
+        self.submit(work, events, intent)
+        self.world.count("session commit")
+        self.held = kept
+
+    def prepare(self, work, events, intent):
+        """It may go on with other events, and leave this to the coordinator."""
+        numbered = Intent()
+        with self.preparing(intent) as pledge:
+            try:
+                self.submit(work, events, numbered, pledge.xid)
+            finally:
+                pledge.stored = bool(numbered.happened)
+        self.world.count("session prepared")
+        if self.random.random() < 0.5:
+            self.dawdle()
+            self.finish(pledge)
+
+    def submit(self, work, events, intent, xid=None):
+        number, handle = work.number, self.handle
+        intent.changes.append(((handle.token, number), COMMITTED))
+        keyed = sum(bool(event.key) for event in intent.events or events) + work.sent_ahead * bool(xid)
         self.last, answers = (number, intent), []
 
         def send():
             outgoing = [(event.path, event.pending()) for event in events]
-            skipped = self.call(Service.session_commit, handle, work, outgoing, intent=intent)
-            assert skipped <= sum(bool(event.key) for event in ahead + events), (
-                "an event with no key was skipped"
-            )
+            skipped = self.call(Service.session_commit, handle, work, outgoing, xid, intent=intent)
+            assert skipped <= keyed, "an event with no key was skipped"
             for epoch, step in self.world.openings[handle.token]:
                 assert epoch <= handle.epoch or step > intent.happened, "a fenced holder has committed"
 
@@ -648,8 +707,7 @@ class Worker(Client):
         if others:
             self.scheduler.wait(lambda: all(thread.dead for thread in others))
         self._check_answers(answers, intent)
-        self.world.count("session commit")
-        self.held, self.last, self.finished = kept, None, [branch] if work.databases else []
+        self.last, self.finished = None, [branch] if work.databases else []
 
     def _check_answers(self, answers, intent):
         for answer in answers:
@@ -661,6 +719,29 @@ class Worker(Client):
 
     def settle(self, number, intent):
         self._check_answers([self.change(self.verb(Session.settle, number))], intent)
+
+
+class Coordinator(Client):
+    """Finds prepared transactions by listing them, and finishes them by their ids."""
+
+    def run(self):
+        super().run()
+        while self.model.pledges or any(not c.thread.dead for c in self.world.clients if c is not self):
+            with suppress(*FAILURES):
+                self.act()
+
+    def act(self):
+        self.scheduler.sleep(self.random.uniform(0, 1))
+        pledges = self.model.pledges
+        known = [pledge for pledge in pledges.values() if pledge.stored]
+        listed = {each.xid for each in self.call(Service.list_prepared)}
+        assert listed <= pledges.keys(), f"{listed - pledges.keys()} should not be prepared"
+        for pledge in known:
+            if pledge.commit is None:
+                assert pledge.xid in listed, f"{pledge.xid} was prepared, and is not listed"
+                self.world.count("finished by another")
+            if pledge.xid in pledges:
+                self.finish(pledge)
 
 
 class Operator(Client):
@@ -717,7 +798,7 @@ class Operator(Client):
         """Subscriptions that no client knows of would hold their room for ever."""
         for proxy in service.broker.clients_of(service.broker.channel(spec.path)).connected("consumer"):
             known = any(getattr(client, "key", "") == proxy.record.key for client in self.world.clients)
-            if not (known or proxy.record.session):
+            if not (known or proxy.record.session or proxy.record.subscription):
                 service.disconnect(proxy, "an operator has reclaimed it")
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from eventservice.core.event import PendingEvent
 from eventservice.core.quota import disk_quota, memory_quota
-from eventservice.core.schema import SHARED
+from eventservice.core.schema import DEAD_LETTERS, SHARED
 from eventservice.core.session import key_digest
 from eventservice.core.timers import NEVER
 from tests.simulation.machine import EPOCH
@@ -64,6 +64,7 @@ class Event:
     order_key: str = ""
     due: float = 0  # if it is delayed
     poison: bool = False  # consumers fail on it
+    prepared: bool = False  # so it can no longer be refused for lack of a consumer
     forced: bool = False  # a pull supplier has let go of it, so it may overdraw
 
     def __repr__(self):
@@ -103,7 +104,7 @@ class Copy:
     handed: int = 0  # times that a consumer has had it
     out: bool = False  # a consumer may hold it, or it may be backing off
     holder: str = ""  # the consumer that had it last
-    prepared: bool | None = False  # whether a prepared transaction holds it; None while that is not known
+    not_before: float = 0  # it was postponed, and keeps its place in its key's order
     redone: bool = False
     delivered: bool = False  # to a push consumer, whose ack is written later
     condemned: bool = False  # one failure is enough to make it a dead letter
@@ -134,6 +135,25 @@ class Intent:
         return change.step >= self.began and (change.subject, change.what) in self.changes
 
 
+@dataclass(eq=False)
+class Pledge:
+    """A prepared transaction, from the call that prepares it until someone is told that it has ended."""
+
+    xid: str
+    work: Intent  # what its commit does
+    stored: bool = False  # False until that is known
+    commit: bool | None = None  # the decision, once someone has begun to finish it
+    attempts: dict = field(default_factory=dict)  # the intent of those in each life of the service
+    answered: int = 0  # times that a caller was told that it had finished it
+
+    def holds(self, name):
+        """None while that is not known."""
+        what = next((what for subject, what in self.work.changes if subject == name), None)
+        if what is None:
+            return False
+        return (self.stored and (self.commit is None or (self.commit and what == GONE))) or None
+
+
 class Change(NamedTuple):
     subject: tuple
     what: str | bytes
@@ -158,6 +178,7 @@ class Model:
         self.events = {}
         self.copies = {}
         self.subscriptions = {}  # by (channel, queue). Nothing is owed to one that is not here.
+        self.pledges = {}  # by xid
         self.permits = Counter()  # (verb, channel's path) of operators' calls that are under way
         self.returning = {}  # consumed copies whose replies were lost, by CopyId
         self.peekers = {}  # by (channel, queue): clients for which pull_wait or pacing may keep a copy
@@ -176,6 +197,11 @@ class Model:
 
     def subscribed(self, queue, path, colour=None, *, durable=True):
         self.subscriptions[queue] = Subscription(path, self.step, colour, durable)
+
+    def is_prepared(self, name):
+        """Whether a prepared transaction holds this copy. None while that is not known."""
+        answers = [pledge.holds(name) for pledge in self.pledges.values()]
+        return True in answers or (None if None in answers else False)
 
     # ---- Changes ----
 
@@ -235,7 +261,8 @@ class Model:
             copy = Copy(event, step, event.priority, *expiries)
             self._unclaimed.append(Change(name, ADDED, step, ""))
             copy.due = event.due
-            assert state == (SCHEDULED if event.due else QUEUED, b""), f"{name} began as {state}"
+            place = DEAD if event.prepared and name.queue == DEAD_LETTERS else SCHEDULED if event.due else QUEUED
+            assert state == (place, b""), f"{name} began as {state}"
         copy.place, copy.checkpoint = state
         self.copies[name] = copy
         if copy.handed or event.forced:
@@ -283,7 +310,9 @@ class Model:
         """Why this may happen to the copy though no client's call asks for it. Empty if it may not."""
         path, now = copy.event.path, self._clock.now
         spec, live = self._specs[path], copy.place != DEAD
-        if what == GONE:
+        if self.pledges and self.is_prepared(name):
+            rules = {"volatile": restarted and not spec.persistent}
+        elif what == GONE:
             rules = {
                 "volatile": restarted and not spec.persistent,
                 "channel removed": self.permits["remove channel", path],
@@ -421,11 +450,13 @@ class Model:
         """A consumer has just been given these. `colour` is its filter on a shared queue."""
         self.observe()
         names = [CopyId(*queue, number_of(payload)) for payload in payloads]
+        now = self._clock.now + ROUNDING
         self._trace("is handed", names)
         for name, payload in zip(names, payloads, strict=True):
             copy = self.copies.get(name)
             assert copy and copy.place == QUEUED and not copy.delivered, f"{name} was delivered as {copy}"
-            assert not copy.prepared, f"{name} was delivered while a prepared transaction held it"
+            assert not self.is_prepared(name), f"{name} was delivered while a prepared transaction held it"
+            assert now >= copy.not_before, f"{name} was delivered before the end of its postponement"
             self._check_order_key(consumer, name, copy)
             assert payload == copy.event.payload, f"the payload of {name} has changed"
             assert copy.event.passes(colour), f"{name} has passed its consumer's filter"
@@ -437,28 +468,43 @@ class Model:
                 and each.place == QUEUED
                 and (-each.priority, each.arrived) < (-copy.priority, copy.arrived)
                 and each.event.passes(colour)
-                and each.prepared is False
-                and not (each.event.order_key or copy.event.order_key)  # a batch takes a key's together
-                and not (each.out or self.reads_fail or self._excuse(other, each, GONE))
+                and not self._may_wait(other, each)
+                and not (each.event.order_key and self._may_be_blocked(other, each, names, colour))
             ]
             assert len(overtaken) <= len(self.peekers.get(queue, ())), f"{name} overtook {overtaken}"
             copy.out, copy.holder = True, consumer
             copy.handed += 1
         return names
 
+    def _may_wait(self, name, copy):
+        """Whether later events may be handed out before it."""
+        gone = self._excuse(name, copy, GONE)
+        return copy.out or copy.not_before or gone or self.reads_fail or self.is_prepared(name) is not False
+
+    def _may_be_blocked(self, name, copy, batch, colour):
+        """By another event of its key. One in this batch blocks nothing, unless the consumer has a filter."""
+        for other, each in self._of_key(name, copy):
+            if each.delivered and name.queue != SHARED:
+                continue  # its only consumer is done with it
+            if colour is not None or (other not in batch and self._may_wait(other, each)):
+                return True
+        return False
+
+    def _of_key(self, name, copy):
+        """The other queued events of its order key."""
+        wanted = name[:2], copy.event.order_key, QUEUED
+        for other, each in self.copies.items() if copy.event.order_key else ():
+            if other != name and (other[:2], each.event.order_key, each.place) == wanted:
+                yield other, each
+
     def _check_order_key(self, consumer, name, copy):
         """All earlier events of its key have ended, or are with the same consumer."""
-        for other, each in self.copies.items() if copy.event.order_key else ():
-            if (other[:2], each.event.order_key, each.place) == (name[:2], copy.event.order_key, QUEUED):
-                with_it = each.out and each.holder == consumer and not each.prepared
-                assert each.arrived >= copy.arrived or with_it or self._excuse(other, each, GONE), (
-                    f"{name} came before {other}"
-                )
-                self._count("kept in order")
-
-    def may_block(self, queue):
-        """Whether some of its events may be waiting for others of their order keys."""
-        return any(name[:2] == queue and copy.event.order_key for name, copy in self.copies.items())
+        for other, each in self._of_key(name, copy):
+            with_it = each.out and each.holder == consumer and not self.is_prepared(other)
+            assert each.arrived >= copy.arrived or with_it or self._excuse(other, each, GONE), (
+                f"{name} came before {other}"
+            )
+            self._count("kept in order")
 
     def rolled_back(self, names):
         """A subscription gets these again before any later ones. On a shared queue they may back off."""

@@ -28,6 +28,7 @@ from eventservice.service.api import Service
 from eventservice.service.monitor import Monitor
 from tests.simulation import checks
 from tests.simulation.clients import (
+    Coordinator,
     Link,
     Meddler,
     Operator,
@@ -45,6 +46,7 @@ FEATURES = (
     "keys", "leaving", "lost replies", "pauses", "poison", "postpone", "priorities", "pull_wait", "rejects",
     "removal", "repeats", "rollbacks", "send-ahead", "stops",
     "operator's rollbacks", "pacing", "settings", "early timers", "delays", "order keys", "prepared",
+    "shared subscriptions",
 )  # fmt: skip
 FAULTS = ("crash", "stop", "fill_disk", "fail_writes", "break_store")
 # Pages and turns are made small, so that a few events cross their edges.
@@ -131,6 +133,7 @@ class World:
         self.supplier_pause = random.choice([0, 0.3, 1])
         self.clients = []
         self.openings = {}  # by a session's token: each holder's epoch, and the model's step when it knew
+        self.teams = {}  # by a persistent channel's id: the queue of its shared subscription
         self.paused = self.draining = self.over = False
         self._peers = count(1)
         self._stored = {}  # the contents of persistent channels, as of the last write that was applied
@@ -211,6 +214,8 @@ class World:
                 self._add(kind, spec)
         self._add(Operator, None)
         self._add(Meddler, None)
+        if "prepared" in self.features:
+            self._add(Coordinator, None)
         self.trace(sorted(self.features), settings, *self.specs.values())
         self.trace(*(f"{client.name}:{client.spec.name}" for client in self.clients if client.spec))
 
@@ -299,7 +304,7 @@ class World:
             self.model.reads_fail = True
             return
         checks.check_room(broker, self.model.overdraft)
-        checks.check_wake_ups(broker, self.model)
+        checks.check_wake_ups(broker)
         checks.check_timers(broker, self.model)
         # A queue counts a delivery that is being put back before its row is written.
         if self._audited_at != self.disk.writes and not (process.writing or self.model.returning):
@@ -342,7 +347,8 @@ class World:
         self.scheduler.wait(lambda: not (self.process.broken or self.process.dead))
 
     def _unfinished(self):
-        return [*checks.held(self.service.broker), *self.model.overdue()]
+        prepared = [f"{xid} is still prepared" for xid in self.service.broker.prepared.by_xid]
+        return [*checks.held(self.service.broker), *self.model.overdue(), *prepared]
 
     def _lull(self):
         """The clients fall silent, wherever they are. The service must come to rest by itself."""
