@@ -193,10 +193,12 @@ class Consumer:
     def may_be_blocked(self) -> bool:
         """Whether its next events may be waiting for events of their keys that are in flight."""
         queue = self.queue
+        # A subscription's only consumer must not get a later event in place of a blocked one.
+        could_overtake = self.backoff.in_order and (queue.unread or queue.chains.has_blocked)
         return (
             queue.indexed
             and queue.has_ready
-            and bool(self.selector or not queue.head_is_ready)
+            and bool(self.selector or could_overtake or not queue.head_is_ready)
             and any(each.order_key for each in queue.in_flight.values())
         )
 

@@ -43,6 +43,10 @@ class Chains:
         self.members: dict[str, list[Delivery]] = {}
         self._cut_short: set[str] = set()  # keys with events that were passed over
 
+    @property
+    def has_blocked(self) -> bool:
+        return bool(self.blocked or self._cut_short)
+
     def join(self, delivery: Delivery, *, waiting: bool) -> Delivery | None:
         """Add an event to its key's chain, unless it is there already. Returns the head from before, if any.
 

@@ -143,7 +143,8 @@ class Queue:
     def take_first(self, held: HeldKeys | None = None) -> Delivery | None:
         """With None, `unread` says whether to look again. What follows `held` events may be taken too."""
         pages = 0
-        while not (self._ready or (held and held.followers)):
+        # Older events that have yet to be read come before a follower that lies beyond the horizon.
+        while not (self._ready or (held and held.followers and held.followers[0] <= self._horizon)):
             if self._horizon == self._end or pages == PAGES_PER_TURN:
                 return None
             pages += 1

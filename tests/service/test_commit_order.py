@@ -1,0 +1,32 @@
+"""A subscription's only consumer gets events in the order of their commits, with order keys or without."""
+
+from eventservice.core.event import PendingEvent
+from eventservice.core.queue import WINDOW
+from eventservice.service.dispatcher import Dispatcher
+from tests.in_process import InProcess, Worker
+
+
+def push(world, order_keys):
+    events = [PendingEvent(b"%d" % number) for number in range(len(order_keys))]
+    for event, order_key in zip(events, order_keys, strict=True):
+        event.order_key = order_key
+    world.service.push(world.supplier().record.key, events)
+    return [event.payload for event in events]
+
+
+def test_a_keys_later_event_waits_for_older_ones_that_are_not_in_memory():
+    world = InProcess()
+    worker = Worker(world, "w")
+    pushed = push(world, ["a", *[""] * (WINDOW - 1)])
+    pushed += push(world, ["a"])
+    world.push(world.supplier(), b"urgent", b"urgent", priority=1)  # these push older ones out of memory
+    assert [each.payload for each in worker.receive(1000)] == [b"urgent", b"urgent", *pushed]
+
+
+def test_a_push_consumer_gets_a_keys_next_event_before_later_ones():
+    world = InProcess()
+    dispatcher = Dispatcher(world.service, world.connect(mode="push", callback="IOR:"))
+    pushed, taken, got = push(world, ["a", "a", "", "b", "a", ""]), (), []
+    while taken := dispatcher.next(taken, 1, 0):
+        got += [each.payload for each in taken]
+    assert got == pushed
