@@ -83,7 +83,10 @@ class Client:
     def call(self, function, *arguments, intent=None, **keywords):
         """Call `function(service, ...)`, as a thread of the service would."""
         world = self.world
-        if world.paused and function not in (finish_prepared, Service.list_prepared):  # nothing else would ever end one
+        if world.paused and function not in (
+            finish_prepared,
+            Service.list_prepared,
+        ):  # nothing else would ever end one
             self.scheduler.wait(lambda: not world.paused)
         process, intent = world.process, intent or Intent()
         getcurrent().peer = self.peer
@@ -159,7 +162,7 @@ class Client:
                 self.world.count("prepared and finished")
                 break
             except Lost:
-                pass
+                self.scheduler.sleep(0)
             except Refused as refusal:
                 if refusal.cause is Cause.NOTHING_TO_COMMIT:
                     break
@@ -665,6 +668,7 @@ class Worker(Client):
             try:
                 self.submit(work, events, numbered, pledge.xid)
             finally:
+                assert numbered.happened or not pledge.stored, f"{pledge.xid} was refused, and is listed"
                 pledge.stored = bool(numbered.happened)
         self.world.count("session prepared")
         if self.random.random() < 0.5:
@@ -737,11 +741,12 @@ class Coordinator(Client):
         listed = {each.xid for each in self.call(Service.list_prepared)}
         assert listed <= pledges.keys(), f"{listed - pledges.keys()} should not be prepared"
         for pledge in known:
-            if pledge.commit is None:
-                assert pledge.xid in listed, f"{pledge.xid} was prepared, and is not listed"
-                self.world.count("finished by another")
-            if pledge.xid in pledges:
+            assert pledge.xid in listed or pledge.commit is not None, f"{pledge.xid} is not listed"
+        for xid in sorted(listed):
+            if pledge := pledges.get(xid):
+                pledge.stored = True
                 self.finish(pledge)
+                self.world.count("finished by another")
 
 
 class Operator(Client):

@@ -261,7 +261,9 @@ class Model:
             copy = Copy(event, step, event.priority, *expiries)
             self._unclaimed.append(Change(name, ADDED, step, ""))
             copy.due = event.due
-            place = DEAD if event.prepared and name.queue == DEAD_LETTERS else SCHEDULED if event.due else QUEUED
+            place = (
+                DEAD if event.prepared and name.queue == DEAD_LETTERS else SCHEDULED if event.due else QUEUED
+            )
             assert state == (place, b""), f"{name} began as {state}"
         copy.place, copy.checkpoint = state
         self.copies[name] = copy
@@ -507,10 +509,10 @@ class Model:
             self._count("kept in order")
 
     def rolled_back(self, names):
-        """A subscription gets these again before any later ones. On a shared queue they may back off."""
+        """These come again before later ones, unless their queue is shared or they have order keys."""
         for name in names:
             if (copy := self.copies.get(name)) and name.queue != SHARED:
-                copy.out = bool(self._excuse(name, copy, DEAD))
+                copy.out = bool(copy.event.order_key or self._excuse(name, copy, DEAD))
 
     def awaiting_expiry(self):
         """The paths of the channels that hold a key, or an event whose lifetime has yet to end."""

@@ -52,6 +52,8 @@ FAULTS = ("crash", "stop", "fill_disk", "fail_writes", "break_store")
 # Pages and turns are made small, so that a few events cross their edges.
 SIZES = {
     "core.queue.WINDOW": (2, 5, 256),
+    "core.ordering.MAX_CHAIN": (2, 256),
+    "core.ordering.MIN_REFILL": (1, 8),
     "core.channel.PER_TURN": (2, 1000),
     "core.selector.TESTS_PER_TURN": (1, 3, 128),
     "core.selector.MAX_REMEMBERED": (2, 1024),
