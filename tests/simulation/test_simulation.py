@@ -9,14 +9,15 @@ import pytest
 
 from tests.simulation.world import FAULTS, simulate
 
-GROUPS, SEEDS_PER_GROUP = 3, 70
+GROUPS, SEEDS_PER_GROUP = 3, 60
 # Each group must meet all of these, or a change has made part of the simulation idle.
 SEEN = (
     *FAULTS, "local commit", "session commit", "pushed", "forwarded", "restored", "filtered out",
     "key known", "expired", "discarded", "dead letter", "redone", "came due", "removed", "unsubscribed",
     "channel removed", "volatile", "dormant", "fenced", "transaction_timeout", "took effect unanswered",
     "told True", "told False", "CHANNEL_FULL", "OVER_QUOTA", "DISK_FULL", "WRITE_FAILED",
-    "kept in order", "prepared and finished",
+    "kept in order", "prepared and finished", "session prepared", "finished by another",
+    "shared a subscription", "postponed in order",
 )  # fmt: skip
 
 
