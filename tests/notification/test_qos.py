@@ -128,12 +128,12 @@ def test_events_expire_unattended_and_across_a_kill(service):
 
 
 def test_a_header_that_cannot_be_honoured_is_refused(service):
-    inlet = supplier(service.make(persistent=False), StopTimeSupported=False)
+    inlet = supplier(service.make(persistent=False), StartTimeSupported=False, StopTimeSupported=False)
     for name, value, code in [
         ("Priority", 40_000, CN.BAD_VALUE),
         ("Priority", True, CN.BAD_TYPE),
         ("Timeout", -1, CN.BAD_VALUE),
-        ("StartTime", moment(600), CN.UNSUPPORTED_PROPERTY),
+        ("StartTime", moment(600), CN.UNAVAILABLE_PROPERTY),
         ("StopTime", moment(600), CN.UNAVAILABLE_PROPERTY),
         ("EventReliability", short(CN.Persistent), CN.UNAVAILABLE_VALUE),
     ]:
@@ -299,7 +299,6 @@ def test_what_cannot_be_honoured_is_refused_with_its_code(service):
         (channel.object, "Priority", short(-32768), CN.BAD_VALUE),
         (channel.object, "OrderPolicy", CN.LifoOrder, CN.BAD_VALUE),
         (channel.object, "MaximumBatchSize", 0, CN.BAD_VALUE),
-        (channel.object, "StartTimeSupported", True, CN.UNSUPPORTED_VALUE),
         (channel.object, "StopTime", moment(5), CN.UNSUPPORTED_PROPERTY),
         (channel.object, "MaxConsumers", 5, CN.UNSUPPORTED_PROPERTY),
         (volatile.object, "EventReliability", CN.Persistent, CN.UNAVAILABLE_VALUE),
