@@ -255,10 +255,17 @@ class Transfer:
     def _free(self, items: list[Item], leaving: dict[Queue, list[Delivery]]) -> list[Item]:
         """Those still in the source that no consumer holds. Adds their deliveries to `leaving`."""
         current, free = deliveries_at(place for item in items for place in item.found.places), []
+        stored = self._source.refcounts(list({d.id for d in current.values() if d.shared and not d.refcount}))
         for item in items:
             places = [(queue, key) for queue, key in item.found.places if key in current]
             order_key = item.found.event.order_key
-            if places and (order_key in self._held_keys or any(k in queue.in_flight for queue, k in places)):
+            busy = any(key in queue.in_flight for queue, key in places)
+            if places and (count := current[places[0][1]].refcount or stored.get(item.found.event.id)):
+                # A delivery that has changed queues since it was found would stay behind.
+                busy |= len(places) < (
+                    count.dead if places[0][0] is self._source.dead_letters else count.queued
+                )
+            if places and (busy or order_key in self._held_keys):
                 self.counts["held"] += 1
                 self._held_keys.update([order_key] if order_key else ())
             elif places:

@@ -112,6 +112,9 @@ class CatchUp:
     def _release(self) -> None:
         channel = self._channel
         waiting = channel.schedule.queue_for(self._queue.id)
+        if waiting.in_flight:  # a write that is tried again may yet add to those held back
+            self._timer.start_in(ROOM_SECONDS)
+            return
         page = waiting.ready_after(waiting.prefix + u64(HELD_BACK), 4 * IDS_PER_STEP)
         held = [delivery for delivery in page if delivery.position_rank == HELD_BACK]
         waiting.take(held)

@@ -494,3 +494,34 @@ def test_a_session_that_is_handed_one_event_twice_holds_one_copy_at_a_time():
     for proxy in gone:
         world.admin("reclaim", path="g/c", client_id=proxy.record.id, to=heir_id)
     assert (heir.drain(), world.problems()) == (world.sent * 2, [])
+
+
+def test_an_event_that_comes_due_during_a_catch_up_arrives_though_a_write_fails():
+    world = InProcess()
+    supplier, _first = world.supplier(), Worker(world, "first")
+    world.push(supplier, b"old")
+    late = Worker(world, "late", options=SourceOptions(since=1))
+    event = PendingEvent(b"delayed")
+    event.due_rank = world.service.rank_after(0)
+    world.service.push(supplier.record.key, [event])
+    with mock.patch.object(world.store, "write", side_effect=Refused(Cause.WRITE_FAILED)):
+        world.service.run(world.channel.schedule.timer.fire)
+        world.service.run(world.service.flush)
+    world.advance(10)
+    assert late.drain() == [b"old", b"delayed"]
+
+
+def test_a_move_leaves_an_event_that_one_subscriber_postpones_meanwhile():
+    world = InProcess()
+    target = world.make("target", ptp=True)
+    first, _second = Worker(world, "first"), Worker(world, "second")
+    world.push(world.supplier(), b"event")
+    (held,), route = first.receive(1), world.service.route
+
+    def postpone_and_route(*arguments):
+        world.service.without_lock(first.postpone, held, 60)
+        route(*arguments)
+
+    with mock.patch.object(world.service, "route", postpone_and_route):
+        outcome = world.admin("move_events", path="g/c", to="g/target", emit=id)
+    assert (outcome["queued"], outcome["held"], target.ledger.accepted) == (0, 1, 0)
