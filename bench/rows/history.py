@@ -107,7 +107,7 @@ def _in_history(service: Service) -> int:
     return sum(row["history"] for row in json.loads(service.command("esmonitor", "--json")))
 
 
-def _rates(stage: Stage, mode: str, flags: tuple[str, ...], **options: object) -> Sides:
+def _rates(stage: Stage, mode: str, flags: tuple[str, ...], options: dict[str, object]) -> Sides:
     sides: Sides = {}
     for label, keep in ((WITH, "default"), (WITHOUT, 0)):
         service = Service(stage)
@@ -120,7 +120,7 @@ def _rates(stage: Stage, mode: str, flags: tuple[str, ...], **options: object) -
 
 
 def _rate(name: str, title: str, mode: str, *flags: str, **options: Any) -> Row:
-    prepare = partial(_rates, mode=mode, flags=flags, **options)
+    prepare = partial(_rates, mode=mode, flags=flags, options=options)
     goals = (Goal("rate", 0.9, WITHOUT, side=WITH),)
     return Row(f"history-{name}", title, "history_rates", ("rate",), prepare, goals)
 

@@ -209,9 +209,10 @@ class Selection:
         test, read, matching = self._test, self._service.reader.filter_input, []
         assert test
         for run in runs_of(events, TESTS_PER_TURN):
+            if run.start:  # each step ends with a sleep too
+                self._service.platform.sleep(YIELD_SECONDS)
             pairs = zip(events[run], self.channel.history.payloads(events[run]), strict=True)
             matching += [each for each, payload in pairs if payload and test(read(payload))]
-            self._service.platform.sleep(YIELD_SECONDS)
         return matching
 
     def _no_such(self, kind: str, *options: str, missing: set[int]) -> CommandError:

@@ -7,10 +7,12 @@ a record needs. The calls that carry events have methods of their own, since the
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
+from importlib import import_module
 from itertools import groupby
 from operator import itemgetter
 from queue import Empty
+from types import ModuleType
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from eventservice import log
@@ -91,15 +93,15 @@ class Received(NamedTuple):
 class WirePayloads:
     """Imports the ORB only when a payload is looked at, which most commands never do."""
 
-    def filter_input(self, payload: bytes) -> FilterInput:
-        from eventservice import wire
+    @cached_property
+    def _wire(self) -> ModuleType:
+        return import_module("eventservice.wire")
 
-        return FilterInput(wire.inspect(payload), wire.is_structured(payload))
+    def filter_input(self, payload: bytes) -> FilterInput:
+        return FilterInput(self._wire.inspect(payload), self._wire.is_structured(payload))
 
     def repository_id(self, payload: bytes) -> str:
-        from eventservice import wire
-
-        return wire.repository_id(payload)
+        return str(self._wire.repository_id(payload))
 
 
 class Service:
