@@ -329,7 +329,9 @@ class Proxy(Endpoint):
         subscribed = self.durable and self.consumer and not self.shares_queue
         return self.channel.record.autodiscon and not subscribed and not self.record.link
 
-    def answered(self) -> None:
+    def answered(self, asked_at: float = NEVER) -> None:
+        if self.state is ABSENT and asked_at < self._absent_since:
+            return  # its last words before it died, which must not pass for a return
         self.last_seen, self.last_call = self._runtime.now(), self._runtime.wall()
         if self.state is ABSENT:
             self.returned()

@@ -13,6 +13,7 @@ from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.notification.qos import DEFAULT_BATCH
 from eventservice.core.proxy import CLOSED, Proxy
 from eventservice.core.routing import TICKS_PER_SECOND
+from eventservice.core.timers import NEVER
 from eventservice.errors import Cause, Disconnected, Refused
 from eventservice.service.api import Service
 
@@ -35,6 +36,7 @@ class Dispatcher:
         self.changed = service.platform.signal()  # not empty once anything about the proxy has changed
         self._streaming = False
         self._setbacks = 0
+        self._taken_at = NEVER  # when it took the events that it is pushing
         self._tried_again = False
 
     def attach(self) -> None:
@@ -101,7 +103,9 @@ class Dispatcher:
         try:
             if consumer.may_be_blocked:
                 self._service.flush()  # its last acks may be what the next events wait for
-            return self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
+            taken = self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
+            self._taken_at = self._runtime.now()
+            return taken
         except Disconnected:
             return []
         except Refused as refusal:
@@ -211,7 +215,7 @@ class Dispatcher:
 
     def _answered(self) -> None:
         self._setbacks, self._tried_again = 0, False
-        self.proxy.answered()
+        self.proxy.answered(self._taken_at)
 
     def second_chance(self) -> bool:
         """True once after each answer: a connection that the client closed as idle fails the next call."""
@@ -225,7 +229,7 @@ class Dispatcher:
             if proxy.link_state or not self._setbacks:
                 log.warning("pushed_back", channel=proxy.channel.path, client=proxy.label, reason=reason)
             self._tried_again = False
-            self._service.run(proxy.answered)
+            self._service.run(proxy.answered, self._taken_at)
             self._back_off()
 
     def missed(self, link_state: str, reason: str) -> None:

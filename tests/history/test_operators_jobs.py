@@ -124,7 +124,7 @@ def test_a_stock_consumer_that_keeps_restarting_refuses_no_push_and_loses_nothin
 
     last = programs.consumer(channel)
     service.set(contime=1)  # in place of waiting ten minutes
-    wait_until(lambda: not channel.ledger()["absent"] and not channel.ledger()["queued"], 300)
+    wait_until(lambda: not channel.ledger()["absent"] and not channel.ledger()["queued"], 60)
     letters = {row["payload"] for row in data(service, "esevent show g/c --dead --all")}
     assert got | letters == set(range(sent))
     sh(service, "esevent redo g/c --all")

@@ -12,6 +12,7 @@ from eventservice.core.records import PERSISTENT
 from eventservice.core.schema import rows_under
 from eventservice.core.session import SourceOptions
 from eventservice.errors import Cause, Damaged, Disconnected, Refused
+from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import InProcess, Worker
 
 DAY = 86_400
@@ -525,3 +526,17 @@ def test_a_move_leaves_an_event_that_one_subscriber_postpones_meanwhile():
     with mock.patch.object(world.service, "route", postpone_and_route):
         outcome = world.admin("move_events", path="g/c", to="g/target", emit=id)
     assert (outcome["queued"], outcome["held"], target.ledger.accepted) == (0, 1, 0)
+
+
+def test_a_reply_from_just_before_a_consumer_died_does_not_claim_its_subscription():
+    world = Stock()
+    proxy = world.connect(mode="push", callback="IOR:", form="event")
+    dispatcher = Dispatcher(world.service, proxy)
+    world.send(2)
+    pushed = dispatcher.next([], 1, 0)
+    world.advance(0.01)
+    world.service.probed(proxy, world.change(proxy.start_probe), "COMM_FAILURE")
+    pushed = dispatcher.next(pushed, 1, 0)
+    assert (proxy.state, proxy.can_be_replaced) == (ABSENT, True)
+    dispatcher.next(pushed, 1, 0)  # but an answer to a later push does
+    assert not proxy.can_be_replaced
