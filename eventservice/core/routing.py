@@ -9,6 +9,7 @@ from eventservice.core.event import MAX_ORDER_KEY, NEWEST_FIRST, PLAIN_RANK, Pen
 from eventservice.core.records import Properties
 from eventservice.core.timers import NEVER
 from eventservice.filters import FilterInput, compile_path
+from eventservice.filters.index import GuardIndex
 from eventservice.values import Enumerator, Struct, Union
 
 # CosNotification's OrderPolicy and DiscardPolicy values.
@@ -150,6 +151,7 @@ class Router:
         self._strict = order_by == STRICT
         self._find_key = compile_path(order_by) if order_by not in ("", STRICT) else None
         self._plain_targets = [Target(route.queue_id) for route in self.routes]
+        self._index = GuardIndex(route.test for route in self.routes)
         self._plain = all(route.plain for route in self.routes)
         self._consumers_read = any(route.reads_payloads for route in self.routes)
         tests = self._consumers_read or any(rules.test for rules in suppliers.values())
@@ -181,13 +183,12 @@ class Router:
             elif self._plain and not (event.priority or event.expires_at or event.only):
                 event.targets = self._plain_targets
             else:
-                routes = (
-                    [each for each in self.routes if each.queue_id == event.only]
-                    if event.only
-                    else self.routes
-                )
+                routes = self.routes
                 if self._consumers_read:
                     seen = contents = contents or self._reader.filter_input(event.payload)
+                    routes = [routes[place] for place in self._index.candidates(seen)]
                     routes = [route for route in routes if not route.test or route.test(seen)]
+                if event.only:
+                    routes = [route for route in routes if route.queue_id == event.only]
                 event.targets = [route.target(event, contents, wall) for route in routes]
             event.router = self

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from eventservice.filters.index import Guard, guarded, requiring
 from eventservice.filters.operators import (
     RELATIONS,
     UNDEFINED,
@@ -127,7 +128,7 @@ def short_circuit(operands: Sequence[Operand], stop_at: bool) -> Evaluator:
                 return stop_at if value is stop_at else UNDEFINED
         return go_on
 
-    return chain
+    return chain if stop_at else requiring(chain, *parts)
 
 
 def negation(operand: Operand) -> Operand:
@@ -152,7 +153,8 @@ def _negation(operand: Operand) -> Evaluator:
 def comparison(left: Operand, symbol: str, right: Operand) -> Evaluator:
     relation = RELATIONS[symbol]
     if isinstance(left, Path) and left.variable != _CURRENT_TIME and isinstance(right, Constant):
-        return _path_against_constant(left, relation, right)
+        guard = Guard(_cache_key(left), _lookup(left), right.value) if symbol == "==" else None
+        return guarded(_path_against_constant(left, relation, right), guard)
     evaluate_left, evaluate_right = evaluator(left), evaluator(right)
     left_word = left.name if isinstance(left, Word) else None
     right_word = right.name if isinstance(right, Word) else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from eventservice.filters.index import requiring
 from eventservice.filters.limits import InvalidConstraint, check_event_types, check_expression
 from eventservice.filters.operators import UNDEFINED
 from eventservice.filters.paths import FilterInput, Path
@@ -27,8 +28,8 @@ def compile_constraint(
 
     evaluate = compile_expression(expression)
     if has_type is None:
-        return lambda event: evaluate(event) is True
-    return lambda event: has_type(event) and evaluate(event) is True
+        return requiring(lambda event: evaluate(event) is True, evaluate)
+    return requiring(lambda event: has_type(event) and evaluate(event) is True, evaluate)
 
 
 def compile_path(text: str) -> Callable[[FilterInput], object]:

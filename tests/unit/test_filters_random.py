@@ -7,6 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from eventservice.filters import InvalidConstraint, compile_constraint
+from eventservice.filters.index import GuardIndex
 from eventservice.values import Opaque
 from tests.unit.filter_events import enumerator, outcome, pairs, struct, structured, union
 
@@ -135,6 +136,32 @@ def test_no_pair_of_values_makes_an_operator_raise():
     tests = [compile_constraint([], expression) for expression in expressions]
     subjects = [structured(data={"l": left, "r": right}) for left in values for right in values]
     assert {test(subject) for subject in subjects for test in tests} == {True, False}
+
+
+def test_the_index_leaves_out_only_tests_that_would_fail():
+    constants = ["0", "1", "1.0", "19.99", "TRUE", "'A'", "'1'", "A", str(2**53 + 1)]
+    forms = ["$v == X", "$w > 0 and $v == X", "$v == X or $w == 1", "not ($v == X)", "not $v == X", "$v != X"]
+    forms += ["($v == X) == FALSE", "($v == X and $w == 2) or $w == 1"]
+    tests = [compile_constraint([], form.replace("X", each)) for form in forms for each in constants]
+    index = GuardIndex(tests)
+    values = [
+        None,
+        True,
+        0,
+        1,
+        1.0,
+        Decimal("19.99"),
+        2**53 + 1,
+        "A",
+        "1",
+        enumerator("A", 1),
+        [],
+        float("nan"),
+    ]
+    for event in (structured(data={"v": value, "w": 1}) for value in values):
+        candidates = index.candidates(event)
+        assert {place for place, test in enumerate(tests) if test(event)} <= set(candidates)
+        assert len(set(candidates)) == len(candidates) < len(tests)
 
 
 def test_any_run_of_tokens_compiles_or_is_refused():
