@@ -24,12 +24,17 @@ class Selector:
         self._cursor = queue.prefix  # nothing ready up to here matches, but for these two sets
         self._untested: SortedSet[bytes] = SortedSet()
         self._matches: SortedSet[bytes] = SortedSet()
+        self._clear = b"", b""  # nor after the first up to the second, if the cursor has gone back
         self._spent = 0.0  # seconds of testing since an event was taken
 
     def on_ready(self, key: bytes) -> None:
+        if self._clear[0] < key <= self._clear[1]:
+            self._clear = key, self._clear[1]
         if key <= self._cursor and key not in self._matches:
             self._untested.add(key)
             if len(self._untested) > MAX_REMEMBERED:
+                if self._clear[1] <= self._cursor:
+                    self._clear = max([self._untested[-1], *self._matches[-1:]]), self._cursor
                 self._cursor = self._untested[0][:-1]  # just before it
                 self._untested.clear()
                 del self._matches[self._matches.bisect(self._cursor) :]
@@ -79,6 +84,8 @@ class Selector:
         if page:
             self._untested.update(delivery.key for delivery in page)
             self._cursor = page[-1].key
+            if self._clear[0] <= self._cursor < self._clear[1]:
+                self._cursor = self._clear[1]
         return page
 
     def test(self, page: list[Delivery]) -> dict[bytes, bool]:

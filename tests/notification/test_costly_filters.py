@@ -20,11 +20,13 @@ class World(InProcess):
         super().__init__(reader=SimpleNamespace(filter_input=bytes), **flags)
         self.testing, self.go_on = threading.Event(), threading.Event()
         self.go_on.set()
+        self.tested = 0
         self.supplier = self.supplier()
 
     def _test(self, payload):
         self.service.run(lambda: None)  # this would hang if the lock were held
         self.testing.set()
+        self.tested += 1
         assert self.go_on.wait(30)
         return payload.startswith(b"yes")
 
@@ -80,6 +82,17 @@ def test_pull_wait_keeps_its_event_while_newer_ones_are_tested(background, urgen
     assert world.pull(rival, 2000) == [b"no"] * urgent
     world.go_on.set()
     assert pulling.result(30) == [b"yes"]
+
+
+def test_a_flood_of_urgent_events_does_not_have_the_backlog_tested_again():
+    world = World(ptp=True)
+    choosy = world.connect(filtered=True)
+    world.push(*[b"no"] * 5000)
+    assert world.pull(choosy) == []
+    world.push(*[b"no"] * 1500, b"yes, urgent", priority=1)
+    world.push(b"yes")
+    assert world.pull(choosy) + world.pull(choosy) == [b"yes, urgent", b"yes"]
+    assert world.tested <= 6502 + selector.TESTS_PER_TURN
 
 
 def test_a_call_that_never_catches_up_ends_at_the_wait_time():
