@@ -1,6 +1,8 @@
 import compileall
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,7 @@ NEVER_FORKED = (
 # These hold the longest tests. Started late, one would keep its worker busy after the others had finished.
 RUN_FIRST = (
     "tests/crash/",
+    "tests/examples/test_jta.py",
     "tests/failover/",
     "tests/proof/",
     "tests/service/test_client_faults.py",
@@ -81,3 +84,15 @@ def background():
     pool = ThreadPoolExecutor(1200)
     yield pool.submit
     pool.shutdown(wait=False, cancel_futures=True)
+
+
+@pytest.fixture
+def in_memory():
+    """A service whose syncs cost nothing, for tests that make many thousands and are not about the disk."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        service = Service(Path(folder, "state"))
+        try:
+            yield service.start()
+        finally:
+            service.kill()
+        assert "internal_error" not in service.log, service.log

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from bench.load import load
-from bench.row import US, Goal, Row, Sides
+from bench.row import US, Figures, Goal, Row, Sides
 from bench.stage import Stage
 from bench.systems.bare_channel import BARE, measure_bare
 from bench.systems.omnievents import DEFAULTS, TUNED, measure_defaults, measure_tuned
@@ -40,6 +40,15 @@ def _after_a_pull(stage: Stage) -> Sides:
     service.command("espull", f"{GROUP}/pulled", "-n", 1)
     channel = service.make_channel("events", *PERSISTENT)
     return {US: partial(load, "push", stage.seconds, channel=channel, suppliers=8)}
+
+
+def _crowds(stage: Stage) -> Sides:
+    def measure(consumers: int) -> Figures:
+        with Stage(stage.seconds) as inner:
+            channel = Service(inner).make_channel("events", *PERSISTENT)
+            return load("push", inner.seconds, channel=channel, consumers=consumers, window=4)
+
+    return {f"{count:,} consumers": partial(measure, count) for count in (100, 10_000)}
 
 
 def _rate(name: str, title: str, prepare: Callable[[Stage], Sides], *goals: Goal) -> Row:
@@ -94,6 +103,7 @@ ROWS = [
         "Persistent, 1 MB events",
         stream(PERSISTENT, "push", peers=(TUNED,), size=1_000_000, window=64),
     ),
+    Row("crowds", "Persistent, 1 supplier → many push consumers", "crowds", ("rate",), _crowds, runs=3),
     Row(
         "delay",
         "Persistent, 500 events/s",

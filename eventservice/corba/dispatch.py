@@ -65,19 +65,22 @@ class CorbaDispatcher(Dispatcher):
         """Work until the proxy closes or its client connects again."""
         self.attach()
         while self.current:
-            if not self.record.link:
-                self.objects.may_call.wait()  # before it takes events
-            try:
-                self.work()
-            except Refused as refused:
-                if refused.cause is Cause.NOT_ALLOWED:
-                    self.missed(UNREACHABLE, str(refused))
-                else:
-                    self.pushed_back(str(refused))
-            except Exception:
-                if self.proxy.state is not CLOSED:  # otherwise its channel's rows may have been cleared
-                    log.error("internal_error", trace=traceback.format_exc())
-                    self.pushed_back("internal error")
+            self.step()
+
+    def step(self) -> None:
+        if not self.record.link:
+            self.objects.may_call.wait()  # before it takes events
+        try:
+            self.work()
+        except Refused as refused:
+            if refused.cause is Cause.NOT_ALLOWED:
+                self.missed(UNREACHABLE, str(refused))
+            else:
+                self.pushed_back(str(refused))
+        except Exception:
+            if self.proxy.state is not CLOSED:  # otherwise its channel's rows may have been cleared
+                log.error("internal_error", trace=traceback.format_exc())
+                self.pushed_back("internal error")
 
     def work(self) -> None:
         raise NotImplementedError

@@ -8,7 +8,7 @@ from typing import Any
 from eventservice.corba import callbacks
 from eventservice.corba.admins import serve_admins
 from eventservice.corba.channels import ChannelServant, UtilServant
-from eventservice.corba.dispatch import CorbaDispatcher, Poller, dispatcher_for
+from eventservice.corba.dispatch import CorbaDispatcher, Poller, Pusher, dispatcher_for
 from eventservice.corba.factories import (
     DefaultChannelServant,
     NotificationFactoryServant,
@@ -21,7 +21,7 @@ from eventservice.corba.orb import listen, watch_calls_closely
 from eventservice.corba.origin import OriginGuard
 from eventservice.corba.proxies import serve_proxies
 from eventservice.corba.sessions import ServiceServant, SessionServant
-from eventservice.corba.threads import CallbackPool, start_thread
+from eventservice.corba.threads import CallbackPool, SharedThreads, start_thread
 from eventservice.corba.updates import Updates
 from eventservice.core.channel import Channel
 from eventservice.core.notification.filter import Filter, Types
@@ -35,6 +35,7 @@ from eventservice.core.records import (
 )
 from eventservice.service.api import Service
 
+MAX_OWN_THREADS = 64  # push consumers beyond these share threads
 CLOSING_SECONDS = 2  # a client that does not read its reply must not hold up the stop
 EXCEPTION_SECONDS = 0.1  # omniORB counts a call as finished before it has sent the call's exception
 
@@ -48,6 +49,7 @@ class CorbaServer:
         self._ready = threading.Event()
         listen(orb, service, self._ready)
         objects = self.objects = Objects(orb, service)
+        self._shared = SharedThreads(self._step, objects.may_call)
         self._updates = Updates(objects)
         serve_proxies(objects)
         serve_admins(objects)
@@ -104,7 +106,11 @@ class CorbaServer:
     def proxy_connected(self, proxy: Proxy) -> None:
         if proxy.is_callback:
             dispatcher = dispatcher_for(self.objects, proxy)
-            if self._dispatchers.setdefault(proxy, dispatcher) is dispatcher:
+            if self._dispatchers.setdefault(proxy, dispatcher) is not dispatcher:
+                return
+            if isinstance(dispatcher, Pusher) and len(self._dispatchers) > MAX_OWN_THREADS:
+                self._share(dispatcher)
+            else:
                 name = f"{proxy.channel.path} {proxy.record.id}"
                 start_thread(name, partial(self._dispatch, proxy), partial(setattr, proxy, "stalled", True))
 
@@ -115,6 +121,27 @@ class CorbaServer:
             self._dispatchers[proxy].run()
             self._dispatchers[proxy] = dispatcher_for(self.objects, proxy)
         del self._dispatchers[proxy]
+
+    def _share(self, dispatcher: CorbaDispatcher) -> None:
+        dispatcher.attach(resume := partial(self._shared.submit, dispatcher.proxy))
+        resume()
+
+    def _step(self, proxy: Proxy) -> None:
+        """As `_dispatch`, on a shared thread and without waiting."""
+        if not (dispatcher := self._dispatchers.get(proxy)):
+            return
+        dispatcher.waits = False
+        if dispatcher.current:
+            dispatcher.step()
+            if not dispatcher.waits:
+                self._shared.submit(proxy)
+            return
+        dispatcher.detach()
+        if proxy.state is CLOSED:
+            del self._dispatchers[proxy]
+        else:
+            dispatcher = self._dispatchers[proxy] = dispatcher_for(self.objects, proxy)
+            self._share(dispatcher)
 
     def proxy_closed(self, channel: Channel, record: ProxyRecord) -> None:
         if record.callback:

@@ -10,7 +10,8 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from queue import Empty, SimpleQueue
+from typing import Generic, NamedTuple, TypeVar
 
 from eventservice import log
 from eventservice.errors import Cause, Refused
@@ -20,8 +21,12 @@ CALLBACK_HEADROOM, CONNECTION_HEADROOM = 16, 3
 TRIAL_THREADS = 32  # while their number grows, so that one trial covers many
 TRIAL_SECONDS = 1  # how long a trial's result is believed
 MAX_POOL_THREADS = 200
+SHARED_THREADS = 16  # not counting those that are held up
+HELD_UP_SECONDS = 0.1
+SHARED_IDLE_SECONDS = 2
 
 Job = Callable[[], None]
+T = TypeVar("T", bound=Hashable)
 
 _libc = ctypes.PyDLL(None)  # keeps the GIL, which a busy service would be slow to give back
 
@@ -148,3 +153,72 @@ class CallbackPool:
                 job()
             except Exception:
                 log.error("internal_error", trace=traceback.format_exc())
+
+
+class SharedThreads(Generic[T]):
+    """Works for many clients on a few threads: thousands would spend their time competing for the GIL.
+
+    A thread that a client holds up is replaced by two, so that even a crowd of frozen clients is soon passed.
+    """
+
+    def __init__(self, work: Callable[[T], None], may_work: threading.Event) -> None:
+        self._work = work
+        self._may_work = may_work  # while it is clear every thread is held up, and more would not help
+        self._lock = threading.Lock()
+        self._ready: SimpleQueue[T] = SimpleQueue()
+        self._submitted: set[T] = set()  # since their work last began
+        self._running: dict[T, float] = {}  # since when
+        self._threads = 0
+        self._allowed = SHARED_THREADS
+        self._has_work = threading.Event()
+        start_thread("shared", self._supervise)
+
+    def submit(self, client: T) -> None:
+        """Have its work begin once more, after any that is under way. Never blocks."""
+        with self._lock:
+            if client not in self._submitted and client not in self._running:
+                self._ready.put(client)
+            self._submitted.add(client)
+        if not self._has_work.is_set():
+            self._has_work.set()
+
+    def _supervise(self) -> None:
+        while self._has_work.wait() and self._may_work.wait():
+            self._has_work.clear()
+            with self._lock:
+                long_ago = time.monotonic() - HELD_UP_SECONDS
+                self._allowed = SHARED_THREADS + 2 * sum(began < long_ago for began in self._running.values())
+                wanted = min(self._allowed, len(self._running) + self._ready.qsize()) - self._threads
+                if not self._ready.empty():
+                    self._has_work.set()
+            for _ in range(wanted):
+                self._count_thread(1)
+                if not _Start("pushes", self._serve, lambda: None).attempt():
+                    self._count_thread(-1)
+                    report_shortage("threads", "push consumers wait for a thread")
+                    break
+            time.sleep(HELD_UP_SECONDS / 10)
+
+    def _count_thread(self, change: int) -> None:
+        with self._lock:
+            self._threads += change
+
+    def _serve(self) -> None:
+        try:
+            while self._threads <= self._allowed:
+                client = self._ready.get(timeout=SHARED_IDLE_SECONDS)
+                with self._lock:
+                    self._submitted.remove(client)
+                    self._running[client] = time.monotonic()
+                try:
+                    self._work(client)
+                except Exception:
+                    log.error("internal_error", trace=traceback.format_exc())
+                with self._lock:
+                    del self._running[client]
+                    if client in self._submitted:
+                        self._ready.put(client)
+        except Empty:
+            pass
+        self._count_thread(-1)
+        self._has_work.set()  # in case some came as it ended

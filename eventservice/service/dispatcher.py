@@ -1,6 +1,6 @@
 """The service's side of a client that it calls: a push consumer, a pull supplier, or a link."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty
 
@@ -8,12 +8,12 @@ from eventservice import log
 from eventservice.core.backoff import Failure
 from eventservice.core.channel import Credit
 from eventservice.core.commit import Commit
-from eventservice.core.consumer import Consumer
+from eventservice.core.consumer import Call, Consumer
 from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.notification.qos import DEFAULT_BATCH
 from eventservice.core.proxy import CLOSED, Proxy
 from eventservice.core.routing import TICKS_PER_SECOND
-from eventservice.core.timers import NEVER
+from eventservice.core.timers import NEVER, Timer
 from eventservice.errors import Cause, Disconnected, Refused
 from eventservice.service.api import Service
 
@@ -26,7 +26,7 @@ HALTS = (Cause.CHANNEL_STOPPED, Cause.SERVICE_STOPPING)
 
 
 class Dispatcher:
-    """Used by one thread, for one connection of a proxy. A client that connects again gets a new one."""
+    """For one connection of a proxy, and one thread at a time. Connecting again makes a new one."""
 
     def __init__(self, service: Service, proxy: Proxy) -> None:
         self._service = service
@@ -38,9 +38,28 @@ class Dispatcher:
         self._setbacks = 0
         self._taken_at = NEVER  # when it took the events that it is pushing
         self._tried_again = False
+        self._resume: Call | None = None
+        self.waits = False  # something will resume it
 
-    def attach(self) -> None:
-        self.proxy.on_change = lambda: self.changed.put(None) if self.changed.empty() else None
+    def attach(self, resume: Callable[[], None] | None = None) -> None:
+        """With `resume` it has no thread of its own. It then never waits, but returns and is resumed."""
+        self.proxy.on_change = self._on_change
+        if resume:
+            self._resume, self._rest_timer = Call(resume, ""), Timer(self._runtime.timers, resume)
+
+    def _on_change(self) -> None:
+        if self.changed.empty():
+            self.changed.put(None)
+        if self._resume:
+            self._resume.wake()
+
+    def detach(self) -> None:
+        def detach() -> None:
+            if self._resume:
+                self._rest_timer.stop()
+                self._consumer.leave(self._resume)
+
+        self._service.run(detach)
 
     @property
     def current(self) -> bool:
@@ -70,7 +89,9 @@ class Dispatcher:
         A `run_length` of 0 asks for a batch, as the proxy's QoS sets it.
         """
         streaming = self._service.run(self._ack, delivered, run_length) if delivered else False
-        if streaming:
+        if self._resume and delivered and self._consumer.queue.has_ready:
+            return []  # so that others get the thread
+        if streaming and not self._resume:
             self._service.platform.sleep(STREAMING_SECONDS)
         taken = self._service.run(self._take, run_length, seconds)
         if taken is None:
@@ -103,7 +124,10 @@ class Dispatcher:
         try:
             if consumer.may_be_blocked:
                 self._service.flush()  # its last acks may be what the next events wait for
-            taken = self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
+            if self._resume:
+                taken = self._take_or_listen(self._resume, wanted, pacing)
+            else:
+                taken = self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
             self._taken_at = self._runtime.now()
             return taken
         except Disconnected:
@@ -114,6 +138,18 @@ class Dispatcher:
             if refusal.cause in HALTS:
                 return None
             raise
+
+    def _take_or_listen(self, resume: Call, wanted: int, pacing: float) -> list[Delivery]:
+        """It keeps its thread only while a paced batch fills."""
+        consumer = self._consumer
+        seconds = pacing if consumer.queue.has_ready else 0
+        taken = self._service.receive(consumer, consumer.take, wanted, seconds, pacing=seconds)
+        consumer.leave(resume)  # which wakes the next consumer, if events are left
+        if not taken:
+            consumer.call = resume
+            consumer.listen(resume, watching=False)
+            self.waits = not consumer.behind
+        return taken
 
     def settle(
         self,
@@ -249,8 +285,11 @@ class Dispatcher:
 
     def rest(self, seconds: float) -> None:
         """Sleep until the time is up or something about the proxy changes."""
-        if self.current:
+        seconds = min(seconds, STOPPING_SECONDS) if self._runtime.stopping else seconds
+        if self._resume:
+            self.detach()
+            self._service.run(self._rest_timer.start_in, seconds)
+            self.waits = True
+        elif self.current:
             with suppress(Empty):
-                self.changed.get(
-                    timeout=min(seconds, STOPPING_SECONDS) if self._runtime.stopping else seconds
-                )
+                self.changed.get(timeout=seconds)

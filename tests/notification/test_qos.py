@@ -285,7 +285,7 @@ def test_connection_reliability_outlives_silence_and_a_kill(service):
     supplier(channel).push_structured_events([event(n) for n in range(5)])
     service.restart()
     service.set(contime=1, edmax=5)
-    wait_until(lambda: channel.ledger()["consumers"] == 1)
+    wait_until(lambda: [each["role"] for each in channel.clients()].count("consumer") == 1)
     assert passing._non_existent() and drain(durable) == list(range(5))
 
 

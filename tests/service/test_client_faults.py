@@ -4,29 +4,14 @@ import resource
 import signal
 import socket
 import struct
-import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import pytest
-
 from eventservice.errors import Cause
 from tests import factory
-from tests.harness import Service, freeze, orb, refused, wait_until
+from tests.harness import freeze, orb, refused, wait_until
 from tests.stock_clients import footprint, states
-
-
-@pytest.fixture
-def in_memory():
-    """A service whose syncs cost nothing, for tests that make many thousands and are not about the disk."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        service = Service(Path(folder, "state"))
-        try:
-            yield service.start()
-        finally:
-            service.kill()
-        assert "internal_error" not in service.log, service.log
 
 
 def test_a_frozen_consumer_misses_nothing_and_holds_up_nobody(service, programs):

@@ -358,6 +358,7 @@ def limited(*arguments, start=CORBA.ORB_init):
     return start(*arguments)
 CORBA.ORB_init = limited
 """
+    service.run("essetcnf", "-s", "-tuning", "no")  # it would make the stacks small
     service.env["MALLOC_ARENA_MAX"] = "1"
     large_stacks = partial(resource.setrlimit, resource.RLIMIT_STACK, (STACK, resource.RLIM_INFINITY))
     start_patched(service, patch, partial(subprocess.Popen, preexec_fn=large_stacks))
