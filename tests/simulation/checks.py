@@ -1,19 +1,21 @@
 """Reading what the service holds, and checking that its parts agree with each other."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from eventservice.admin.audit import audit
-from eventservice.core import ledger, schema
+from eventservice.core import history, ledger, schema
 from eventservice.core.event import Delivery
 from eventservice.core.schema import rows_under, u64
 from eventservice.core.timers import NEVER
 from eventservice.service.api import Service
 from tests.simulation.model import DEAD, QUEUED, SCHEDULED, CopyId, number_of
+from tests.simulation.past import Archive, Entry
 
 
 def contents(channel, store):
-    """Its copies and keys, as a View has them. A persistent channel's are read from its rows alone."""
-    keys, copies = channel.keys, {}
+    """Its part of a View. A persistent channel's is read from its rows alone."""
+    keys, copies, stamps = channel.keys, {}, {}
     if channel.persistent:
         deliveries = [Delivery.decode(*row) for row in rows_under(store, keys.bulk + b"q")]
     else:
@@ -26,13 +28,25 @@ def contents(channel, store):
         assert payload, f"event {delivery.id} of {channel.path} has lost its payload"
         name = CopyId(channel.id, delivery.origin, number_of(payload))
         assert name not in copies, f"{name} is stored twice"
-        copies[name] = place, b""
+        copies[name], stamps[name] = (place, b""), (delivery.id, delivery.replayed)
         if delivery.checkpoint_size:
             copies[name] = place, store.get_many([keys.checkpoint(delivery.origin, delivery.id)])[0]
     remembered = {
         (channel.path, key[len(keys.remembered) :]) for key, _ in rows_under(store, keys.remembered)
     }
-    return copies, remembered
+    entries = {}
+    for _, row in rows_under(store, keys.history):
+        entries |= _entries(row)
+    return copies, remembered, stamps, Archive(channel.path, entries, channel.history.complete_from)
+
+
+@lru_cache(1000)
+def _entries(row):
+    return {
+        (each.origin, each.id): Entry(each.fate, number_of(each.payload or b"0"), each.is_original)
+        for each in history.decode(row)
+        if each.has_ended
+    }
 
 
 def check_rows(broker, disk):
@@ -62,9 +76,9 @@ def check_reload(broker, disk):
         assert loaded[kind] == in_memory, f"memory has {in_memory}, and the store {loaded[kind]}"
 
 
-def check_ledger(channel, copies):
-    queued = {name.event for name, (place, _) in copies.items() if place != DEAD}
-    dead = {name.event for name in copies} - queued
+def check_ledger(channel, copies, stamps):
+    queued = {stamps[name][0] for name, (place, _) in copies.items() if place != DEAD}
+    dead = {stamps[name][0] for name in copies} - queued
     counts = channel.ledger.counts
     assert (counts[ledger.QUEUED], counts[ledger.DEAD]) == (len(queued), len(dead)), (channel.ledger, copies)
     assert sum(counts) == channel.ledger.accepted and min(counts) >= 0, channel.ledger
@@ -129,10 +143,16 @@ def check_timers(broker, model):
             f"nothing will expire the keys or events of {path}"
         )
     for channel in broker.channels.values():
-        if any(queue.has_ready for queue in channel.schedule.queues.values()):
+        schedule = channel.schedule
+        if any(queue.has_ready for n, queue in schedule.queues.items() if n not in schedule.held_back):
             assert channel.schedule.timer.due != NEVER, (
                 f"nothing will release the postponed events of {channel.path}"
             )
+
+
+def history_is_too_large(broker):
+    size = sum(channel.history.size for channel in broker.channels.values())
+    return size > max(min(broker.settings["keepsize"], broker.disk.limit - broker.disk.used), 0)
 
 
 def held(broker):
@@ -146,6 +166,8 @@ def held(broker):
     for quota in (broker.disk, broker.memory):
         if quota.reserved:
             yield f"{quota.reserved} bytes are reserved"
+    if history_is_too_large(broker):
+        yield "history is over its limit"
     transactions = broker.directory.transactions
     if transactions.all or transactions.size:
         yield f"{len(transactions.all)} transactions are open, with {transactions.size} bytes"

@@ -16,8 +16,9 @@ from eventservice.errors import Cause, CommandError, Disconnected, Fenced, NoSuc
 from eventservice.service.api import Service
 from eventservice.service.callers import Undelivered
 from eventservice.service.dispatcher import Dispatcher
-from tests.simulation.machine import Killed
+from tests.simulation.machine import EPOCH, Killed
 from tests.simulation.model import COLOURS, COMMITTED, DEAD, GONE, SCHEDULED, Intent, Pledge, number_of
+from tests.simulation.past import Reader
 
 
 class Lost(Exception):
@@ -92,6 +93,7 @@ class Client:
         getcurrent().peer = self.peer
         world.trace("calls", getattr(function, "__name__", ""), *intent.events, *intent.changes)
         self.model.begin(intent)
+        history, failures = self.model.past.entries() if world.disk.full else set(), world.disk.failures
         try:
             result = function(world.service, *arguments, **keywords)
         except BaseException as error:
@@ -104,6 +106,8 @@ class Client:
             if isinstance(error, REFUSALS):
                 world.count(getattr(cause_of(error), "name", type(error).__name__))
                 self.model.end(intent, succeeded=False)
+            if cause_of(error) is Cause.DISK_FULL and world.disk.failures == failures:
+                assert not history & self.model.past.entries(), "history has not given way on a full disk"
             raise
         world.trace("returns")
         self.model.end(intent, succeeded=True)
@@ -343,6 +347,7 @@ class Reply:
 
     def fit(self, payloads):
         client = self._client
+        client.find_queue()
         names = client.model.handed(client.name, client.queue, payloads, client.colour)
         count = client.random.randrange(len(names)) if client.sometimes("lost replies", 0.1) else len(names)
         self.copies = {name: client.model.copies[name] for name in names[:count]}
@@ -351,6 +356,9 @@ class Reply:
 
 
 class Puller(ProxyClient):
+    def find_queue(self):
+        pass
+
     def work(self):
         if self.sometimes("broken connections", 0.05):
             self.meanwhile(self.break_connection)
@@ -398,6 +406,65 @@ class Puller(ProxyClient):
         assert not missing or reported or self.queue not in model.subscriptions, (
             f"{missing} were not put back"
         )
+
+
+class StockConsumer(Puller):
+    """Dies without a word. Then it takes a new proxy, or goes back to one that it had."""
+
+    def __init__(self, world, spec):
+        super().__init__(world, spec)
+        self.host, self.former = self.peer.partition(":")[0], []
+
+    def act(self):
+        if self.ready and self.sometimes("succession", 0.4):
+            self.die()
+        elif self.leaving:
+            self.leave()
+        elif self.ready:
+            self.work()
+        else:
+            self.set_up()
+
+    def set_up(self):
+        if not self.key:
+            self.key = self.change(self._obtain).record.key
+        reader = self.model.past.readers.setdefault(self.key, Reader(NEVER, self))
+        self.call(self._connect)
+        reader.since, self.ready = self.scheduler.now, True
+        self.find_queue()
+
+    def find_queue(self):
+        """One that is reinstated has a new queue."""
+        proxy = self.world.service.broker.directory.proxies.get(self.key)
+        if proxy and proxy.consumer:
+            self.queue = proxy.channel.id, proxy.record.id
+
+    def call(self, *arguments, **keywords):
+        reader, began = self.model.past.readers.get(self.key), self.scheduler.now
+        result = super().call(*arguments, **keywords)
+        if reader:
+            reader.calls.append((began, self.scheduler.now))
+        return result
+
+    def die(self):
+        self.break_connection()
+        self.scheduler.sleep(self.random.choice([0, 0, 0.1, 1]))
+        self.former.append(self.key)
+        self.queue, self.troubled, self.ready = None, self.spec.tran, self.random.random() < 0.35
+        self.key = self.former.pop(self.random.choice([0, 0, -1])) if self.ready else ""
+
+    def break_connection(self):
+        super().break_connection()
+        self.peer = f"{self.host}:{self.model.step}"
+
+    def failed(self, error):
+        self.queue = None
+        super().failed(error)
+
+    def leave(self):
+        self.find_queue()
+        self.model.past.readers.pop(self.key, None)
+        super().leave()
 
 
 class PushConsumer(ProxyClient):
@@ -524,6 +591,7 @@ class Worker(Client):
         self.subscription = "team" if self.reads and self.sometimes("shared subscriptions", 0.7) else ""
         if self.subscription and self.session:
             self.session = f"{spec.name}-member{self.random.randrange(3)}"
+        self.late = self.reads and spec.has_subscribers and self.sometimes("since", 0.6)
         self.handle = self.queue = None
         self.number = 0
         self.held = {}  # CopyId by the event's id in its channel
@@ -554,6 +622,12 @@ class Worker(Client):
     def open(self):
         self.held, source = {}, self.spec.path if self.reads else ""
         options = SourceOptions(self.subscription)
+        if self.late:
+            self.session, self.subscription = self.name, ""
+            if self.name not in self.world.starts:
+                self.scheduler.sleep(self.random.uniform(0, 10))
+                self.world.starts[self.name] = self.scheduler.now - self.random.uniform(0, 10)
+            options = SourceOptions(since=EPOCH + self.world.starts[self.name])
         self.handle, self.number = self.call(Service.open_session, self.session, source, None, options)
         self.world.openings.setdefault(self.handle.token, []).append((self.handle.epoch, self.model.step))
 
@@ -750,6 +824,10 @@ class Coordinator(Client):
 
 
 class Operator(Client):
+    def __init__(self, world, spec):
+        super().__init__(world, spec)
+        self.transferred = set()
+
     def act(self):
         world, random = self.world, self.random
         self.scheduler.sleep(random.uniform(0, 1.5))
@@ -768,12 +846,55 @@ class Operator(Client):
         elif self.sometimes("removal", 0.2):
             dead = random.random() < 0.5
             self.admin("remove dead" if dead else "remove", spec, "remove_events", path=spec.path, dead=dead)
+        elif self.sometimes("moves", 0.4) and spec.persistent:
+            self.move(spec)
+        elif self.sometimes("replay", 0.4) and spec.persistent:
+            self.replay(spec)
         elif random.random() < 0.3:
             rows, query = [], {"path": spec.path, "dead": False, "limit": 9, "ids": [], "contents": True}
             self.admin("list", spec, "stream_events", emit=rows.extend, **query)
             assert all(bytes.fromhex(row["payload"]) for row in rows), f"a listing reports damage: {rows}"
-        else:
+        elif not (spec.has_subscribers and "succession" in world.features):
             self.admin("redo", spec, "redo_events", path=spec.path)
+        elif ids := self.model.redone_once(spec.path):
+            self.admin("redo", spec, "redo_events", path=spec.path, ids=ids)
+
+    def move(self, spec):
+        copies = [copy for copy in self.model.copies.values() if copy.event.path == spec.path]
+        redone = {copy.id for copy in copies if copy.redone or copy.place == DEAD}
+        ids = {copy.event.number: copy.id for copy in copies if copy.id not in redone}
+        if targets := self.targets(spec):
+            self.transfer("move_events", spec, ids, self.random.choice(targets))
+
+    def replay(self, spec):
+        channel, present = self.world.service.broker.channel(spec.path), self.model.copies
+        ended = {event_id for number, _, event_id in self.model.past.entries() if number == channel.id}
+        busy = {name.event for name in (*present, *self.model.returning)}
+        originals = self.model.past.originals[channel.id]
+        ids = {
+            number: each[0] for number, each in originals.items() if each[0] in ended and number not in busy
+        }
+        others = [queue for queue in channel.queues if not self.model.reader_of((channel.id, queue))]
+        if others and "lost replies" not in self.world.features:  # which could put the original back
+            consumer = None if spec.ptp else self.random.choice(others)
+            self.transfer("replay_events", spec, ids, spec.path, consumer=consumer)
+        elif targets := self.targets(spec):
+            self.transfer("replay_events", spec, ids, self.random.choice(targets))
+
+    def targets(self, spec):
+        return [path for path, each in self.world.specs.items() if each.persistent and each is not spec]
+
+    def transfer(self, method, spec, ids, to, **options):
+        """`ids` are by event number. The model tells copies apart by number, so each event goes only once."""
+        numbers = [number for number in ids if number not in self.transferred][:3]
+        self.transferred.update(numbers)
+        self.model.transfers = dict.fromkeys(numbers, to)
+        options = options or {"to": to}
+        try:
+            if numbers:
+                self.admin(method, spec, method, path=spec.path, ids=[ids[n] for n in numbers], **options)
+        finally:
+            self.model.transfers = {}
 
     def admin(self, verb, spec, method, **arguments):
         def command(_):
@@ -801,9 +922,11 @@ class Operator(Client):
 
     def _reclaim_strays(self, service, spec):
         """Subscriptions that no client knows of would hold their room for ever."""
-        for proxy in service.broker.clients_of(service.broker.channel(spec.path)).connected("consumer"):
+        proxies = service.broker.clients_of(service.broker.channel(spec.path)).proxies.values()
+        for proxy in [proxy for proxy in proxies if proxy.consumer]:
             known = any(getattr(client, "key", "") == proxy.record.key for client in self.world.clients)
             if not (known or proxy.record.session or proxy.record.subscription):
+                self.model.subscriptions.pop((proxy.channel.id, proxy.record.id), None)
                 service.disconnect(proxy, "an operator has reclaimed it")
 
 

@@ -122,16 +122,19 @@ class Process:
     def write(self, rows, *, grows):
         disk, random = self.disk, self.scheduler.random
         self.on_write()
+        began = self.scheduler.now
         self.wait(seconds=random.random() * disk.sync_seconds)
         self._check_usable()
         if disk.full and grows:
+            disk.was_full = True
             raise Refused(Cause.DISK_FULL)
         fault = disk.faults.pop() if disk.faults else None
         if fault is None or (fault is Cause.OUTCOME_UNKNOWN and random.random() < 0.5):
             disk.write(rows, grows=grows)
-            self.writing = getcurrent()
+            self.writing, disk.write_began = getcurrent(), began
             self.wait(seconds=random.random() * disk.sync_seconds)
         if fault:
+            disk.failures += 1
             self.broken = fault is not Cause.WRITE_FAILED
             raise Refused(fault)
 
@@ -148,7 +151,10 @@ class Disk(MemoryStore):
         super().__init__()
         self.writes = 0
         self.sync_seconds = 0.0
+        self.write_began = 0.0  # of the last write that took effect
         self.full = False
+        self.was_full = False  # it has refused a write of the batch that is under way
+        self.failures = 0
         self.faults = []  # the causes that the next writes fail with
 
     def write(self, rows, *, grows):

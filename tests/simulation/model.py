@@ -11,22 +11,31 @@ that a crash cuts off must find all or none.
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from eventservice.core.event import PendingEvent
+from eventservice.core import ledger
+from eventservice.core.event import COPY, PendingEvent
 from eventservice.core.quota import disk_quota, memory_quota
 from eventservice.core.schema import DEAD_LETTERS, SHARED
 from eventservice.core.session import key_digest
 from eventservice.core.timers import NEVER
 from tests.simulation.machine import EPOCH
+from tests.simulation.past import ROUNDING, Past
 
 # Where a copy can be. Each is also the change that takes it there.
 QUEUED, SCHEDULED, DEAD = "queued", "scheduled", "dead"
 # Other changes. That of a checkpoint is its new bytes.
 ADDED, GONE, COMMITTED = "added", "gone", "committed"
-ROUNDING = 0.001  # seconds; stored times are in ms
 COLOURS = 3  # what filters select by
+# The rules that can explain a copy's end, by its fate in history. A call can claim only a consumed one.
+FATES = {
+    ledger.CONSUMED: ("pushed",),
+    ledger.EXPIRED: ("expired",),
+    ledger.DISCARDED: ("discarded",),
+    ledger.REMOVED: ("unsubscribed", "succeeded", "moved"),
+    None: ("removed", "channel removed"),
+}
 
 
 class CopyId(NamedTuple):
@@ -45,6 +54,13 @@ class View(NamedTuple):
     keys: set  # (channel's path, digest)
     commits: dict  # a session's token -> the number of its last commit
     queues: set  # (channel, queue) of the subscriptions
+    stamps: dict  # CopyId -> (the event's id, its `replayed`)
+    archives: dict  # by the id of a persistent channel
+    subscribers: dict  # by (channel, queue), on persistent MultiCast channels
+
+    @classmethod
+    def empty(cls):
+        return cls({}, set(), {}, set(), {}, {}, {})
 
 
 def number_of(payload):
@@ -94,6 +110,7 @@ class Event:
 @dataclass
 class Copy:
     event: Event
+    id: int  # in its channel
     arrived: int  # the step at which it last joined its queue
     priority: int
     may_expire_at: float
@@ -106,6 +123,7 @@ class Copy:
     holder: str = ""  # the consumer that had it last
     not_before: float = 0  # it was postponed, and keeps its place in its key's order
     redone: bool = False
+    held_back: bool = False  # until its subscription has caught up
     delivered: bool = False  # to a push consumer, whose ack is written later
     condemned: bool = False  # one failure is enough to make it a dead letter
     discardable: bool = False  # its channel has been over its MaxQueueLength
@@ -162,24 +180,31 @@ class Change(NamedTuple):
 
 
 class Model:
-    def __init__(self, scheduler, specs, look, count, trace):
+    def __init__(self, scheduler, disk, specs, look, count, trace):
         """`specs` are by path. `look` returns the current View, and `count` tallies what is seen."""
         self._clock = scheduler
+        self._disk = disk
         self._specs = specs
         self._look = look
         self._count = count
         self._trace = trace
-        self._view = View({}, set(), {}, set())
+        self._view = self._before = View.empty()
         self._looks = 0  # the model's steps: a call that returns takes a look of its own
         self._intents = []
         self._unclaimed = []
         self._key_stored = {}  # the time before which its event cannot have been stored, and after which
         self._key_forgotten = {}  # the step
+        self._stored = {}  # by event number: the step at which it was first seen
         self.events = {}
         self.copies = {}
         self.subscriptions = {}  # by (channel, queue). Nothing is owed to one that is not here.
         self.pledges = {}  # by xid
         self.permits = Counter()  # (verb, channel's path) of operators' calls that are under way
+        self.past = Past(scheduler, specs, self.permits, count)
+        self.transfers = {}  # by event number: the path that an operator is moving or replaying it to
+        self._replaced = {}  # by (channel, queue): readers whose subscriptions the service has ended
+        self._owners = {}  # by (channel, queue): the stock consumers
+        self._lost = set()  # those of them that history has failed
         self.returning = {}  # consumed copies whose replies were lost, by CopyId
         self.peekers = {}  # by (channel, queue): clients for which pull_wait or pacing may keep a copy
         self.reads_fail = False  # so a call may take events and then fail to hand them over
@@ -209,16 +234,27 @@ class Model:
         view, before = self._look(), self._view
         if view == before:
             return
-        self._view, step = view, self.step
+        self._view, self._before, step = view, before, self.step
+        self.past.disk_was_full = self._disk.was_full
+        returning = {(name.channel, copy.id) for name, copy in self.returning.items()}
+        self.past.observe(view.archives, self.events, returning, self._disk.write_began - ROUNDING)
+        for queue in view.subscribers.keys() - before.subscribers.keys():
+            if (reader := self.reader_of(queue)) and reader.owner:  # `check_gaps` says what it is owed
+                self._owners[queue] = reader.owner
+                self.subscriptions[queue] = Subscription(view.archives[queue[0]].path, NEVER)
         for queue, subscription in list(self.subscriptions.items()):
             if queue not in view.queues:
-                assert not subscription.durable, f"the subscription {queue} has ended by itself"
+                excused = not subscription.durable or self.permits["remove channel", subscription.path]
+                assert excused or self._was_replaced(queue), f"the subscription {queue} has ended by itself"
                 del self.subscriptions[queue]
         for token, number in view.commits.items():
             if number != before.commits.get(token, 0):
                 self._unclaimed.append(Change((token, number), COMMITTED, step, ""))
         self._observe_keys(view, before, step, restarted)
+        inherited = self._inherited(step)
         for name in before.copies | view.copies:
+            if name in inherited:
+                continue
             old, new = before.copies.get(name), view.copies.get(name)
             if old is None:
                 self._added(name, new, step)
@@ -231,6 +267,47 @@ class Model:
                         self._changed(name, now, step, restarted)
         self._note_crowding()
         self._check_unclaimed()
+        self.past.check_gaps(view.subscribers)
+
+    def reader_of(self, queue):
+        subscriber = self._view.subscribers.get(queue) or self._before.subscribers.get(queue)
+        return self.past.readers.get(subscriber.key) if subscriber else None
+
+    def _was_replaced(self, queue):
+        """A stock consumer's may end once it is silent and has a successor, or if history has failed it."""
+        reader, archive = self.reader_of(queue), self._view.archives[queue[0]]
+        if not (reader and reader.owner):
+            return False
+        self._replaced[queue] = reader
+        self._count("replaced")
+        if self._before.subscribers[queue].catching_up and archive.complete_from:
+            self._lost.add(reader.owner)
+            return True
+        last_call = max((began for began, ended in reader.calls if ended < self._disk.write_began), default=0)
+        silent = self._clock.now - last_call >= self._specs[archive.path].settings["contime"] - ROUNDING
+        return silent and any(other[0] == queue[0] and other > queue for other in self._view.subscribers)
+
+    def redone_once(self, path):
+        """The ids of the dead letters that a redo would not put next to another copy of their event."""
+        copies = [(name, c) for name, c in (self.copies | self.returning).items() if c.event.path == path]
+        stock = Counter(c.id for name, c in copies if name[:2] in self._replaced or self.reader_of(name[:2]))
+        return sorted({copy.id for _, copy in copies if copy.place == DEAD and stock[copy.id] < 2})
+
+    def _inherited(self, step):
+        """A redo gives a replaced subscription's dead letters to its successor. Returns old and new names."""
+        view, before, names = self._view, self._before, set()
+        for old in before.copies.keys() - view.copies.keys() if self._replaced else ():
+            copy = self.copies[old]
+            if old[:2] in self._replaced and copy.place == DEAD and self.permits["redo", copy.event.path]:
+                for new in view.copies.keys() - before.copies.keys():
+                    if (new.channel, new.event) == (old.channel, old.event):
+                        assert new.queue > old.queue, f"{old} was given to an earlier subscription"
+                        self.copies[new] = self.copies.pop(old)
+                        self._changed(new, QUEUED, step, False)
+                        self.past.had[new[:2]].add(new.event)
+                        self._count("inherited")
+                        names |= {old, new}
+        return names
 
     def _observe_keys(self, view, before, step, restarted):
         for key in before.keys - view.keys:
@@ -246,26 +323,59 @@ class Model:
         for number in {
             name.event for name in view.copies.keys() - before.copies.keys() - self.returning.keys()
         }:
-            if (event := self.events[number]).key:
+            if (event := self.events[number]).key and number not in self._stored:
                 assert event.key_id in fresh, f"event {number} was stored though its key was known"
                 fresh.remove(event.key_id)
 
+    def _came_again(self, name, state, step):
+        """From history or from another channel, as a new event. Returns it, and the rule that explains it."""
+        view, now, replayed = self._view, self._clock.now, self._view.stamps[name][1]
+        path, subscriber = view.archives[name.channel].path, self._before.subscribers.get(name[:2])
+        event = replace(self.events[name.event], path=path, key="", prepared=False)
+        if replayed:
+            event.expires_at, event.priority = NEVER, 0
+        if state[0] != SCHEDULED:
+            event.due = 0
+        if replayed == COPY and subscriber and subscriber.catching_up:
+            self.past.caught_up(name, subscriber.key)
+            return replace(event, forced=True), "caught up"
+        assert self.transfers.get(name.event) == path, f"nothing explains that {name} has come again"
+        if not replayed:
+            left = [n for n, (place, _) in view.copies.items() if n.event == name.event and place != DEAD]
+            assert {n.channel for n in left} == {name.channel}, f"a moved event is in two channels: {left}"
+        self._count("replayed" if replayed else "moved in")
+        return replace(event, born_at=now if replayed == COPY else event.born_at), "transferred"
+
     def _added(self, name, state, step):
         self._trace("sees", name, ADDED)
-        event = self.events[name.event]
+        event, excuse, (event_id, replayed) = self.events[name.event], "", self._view.stamps[name]
+        again = replayed or self._stored.setdefault(name.event, step) < step
+        if again and name not in self.returning:
+            event, excuse = self._came_again(name, state, step)
+        self._stored.setdefault(name.event, step)
+        subscriber = self._view.subscribers.get(name[:2])
+        self.past.had[name[:2]].add(name.event)
+        if reader := self.reader_of(name[:2]):
+            reader.had.add(name.event)
+            reader.consumed.discard(name.event)
+        if replayed != COPY and name.queue != DEAD_LETTERS:
+            self.past.pushed(name.channel, event_id, event)
         subscription, ltime = self.subscriptions.get(name[:2]), self._specs[event.path].ltime
         if copy := self.returning.pop(name, None):
             self._count("restored")
         else:
             expiries = (min(event.expires_at, time + ltime) for time in (event.born_at, self._clock.now))
-            copy = Copy(event, step, event.priority, *expiries)
-            self._unclaimed.append(Change(name, ADDED, step, ""))
+            copy = Copy(event, event_id, step, event.priority, *expiries)
+            self._unclaimed.append(Change(name, ADDED, step, excuse))
+            copy.held_back = bool(subscriber and subscriber.catching_up and excuse != "caught up")
             copy.due = event.due
             place = (
                 DEAD if event.prepared and name.queue == DEAD_LETTERS else SCHEDULED if event.due else QUEUED
             )
-            assert state == (place, b""), f"{name} began as {state}"
+            waits = state == (SCHEDULED, b"") and (copy.held_back or excuse)
+            assert state == (place, b"") or waits, f"{name} began as {state}"
         copy.place, copy.checkpoint = state
+        event = copy.event
         self.copies[name] = copy
         if copy.handed or event.forced:
             self.overdraft[event.path] += 1
@@ -276,7 +386,7 @@ class Model:
             event,
             indexes=bool(event.priority)
             + (event.expires_at != NEVER)
-            + bool(event.due)
+            + (copy.place == SCHEDULED)
             + bool(event.order_key),
         )
 
@@ -290,17 +400,32 @@ class Model:
 
     def _changed(self, name, what, step, restarted):
         copy = self.copies[name]
-        excuse = self._excuse(name, copy, what, restarted)
+        fate, allowed = self._fate(name, copy) if what == GONE else (None, None)
+        excuse = self._excuse(name, copy, what, restarted, allowed)
         self._count(excuse or "claimed")
         self._trace("sees", name, what, excuse)
-        self._unclaimed.append(Change(name, what, step, excuse))
+        if allowed is None or fate == ledger.CONSUMED:
+            self._unclaimed.append(Change(name, what, step, excuse))
+        else:
+            assert excuse, f"nothing explains that {name} has the fate {fate} in history"
+        if excuse == "moved" or (what == GONE and not fate and self._erasing(copy.event.path)):
+            self.past.erased(name.channel, copy.id)
+        if what in (GONE, DEAD) and (reader := self.reader_of(name[:2]) or self._replaced.get(name[:2])):
+            if fate == ledger.CONSUMED:
+                reader.consumed.add(name.event)
+            elif (
+                name[:2] in self._replaced
+                and excuse in ("succeeded", "orphaned")
+                and not self._has_again(name, reader)
+            ):
+                reader.had.discard(name.event)
         if isinstance(what, bytes):
             copy.checkpoint = what
             self._overdraw(copy.event, len(what))
             return
         self._overdraw(copy.event, indexes=what == SCHEDULED or bool(what == QUEUED and copy.event.order_key))
         if what == QUEUED:
-            copy.arrived, copy.out = step, False
+            copy.arrived, copy.out, copy.held_back = step, False, False
             copy.redone |= copy.place == DEAD  # which ends the event's own lifetime and priority
             own = NEVER if copy.redone else copy.event.expires_at
             copy.expired_at = min(own, self._clock.now + self._specs[copy.event.path].ltime)
@@ -308,7 +433,41 @@ class Model:
             copy.priority = copy.handed = 0
         copy.place = what
 
-    def _excuse(self, name, copy, what, restarted=False):
+    def _erasing(self, path):
+        return self.permits["remove", path] or self.permits["remove dead", path]
+
+    def _has_again(self, name, reader):
+        """Whether the reader's owner has come back, and has had this event from history."""
+        queues = [queue for queue in self._view.subscribers if self.reader_of(queue) is reader]
+        return any(name.event in self.past.had[queue] for queue in queues)
+
+    def _fate(self, name, copy):
+        """What history says of an ended copy, and the rules that fit that. None if any may."""
+        archive = self._view.archives.get(name.channel)
+        if not (archive and self._specs[archive.path].settings["keep"]):
+            return None, None
+        entry = archive.entries.get((name.queue, copy.id))
+        left_out = self._disk.was_full and archive.complete_from > copy.id
+        if not entry and (left_out or self._erasing(archive.path)):
+            return None, None
+        assert not entry or entry.number in (0, name.event), f"history has another payload for {name}"
+        fate = entry and entry.fate
+        self._count("in history")
+        return fate, FATES[fate]
+
+    def _has_succeeded(self, name):
+        """Whether a successor has had it. After a gap that its owner was told of, any subscriber will do."""
+        if (reader := self._replaced.get(name[:2])) is None:
+            return False
+        others = [q for q, had in self.past.had.items() if q[0] == name.channel and name.event in had]
+        others.remove(name[:2])
+        return any(reader.owner in self._lost or self._owners.get(q) is reader.owner for q in others)
+
+    def _was_moved(self, name):
+        added = self._view.copies.keys() - self._before.copies.keys() if name.event in self.transfers else ()
+        return any(other.event == name.event and other.channel != name.channel for other in added)
+
+    def _excuse(self, name, copy, what, restarted=False, allowed=None):
         """Why this may happen to the copy though no client's call asks for it. Empty if it may not."""
         path, now = copy.event.path, self._clock.now
         spec, live = self._specs[path], copy.place != DEAD
@@ -319,7 +478,11 @@ class Model:
                 "volatile": restarted and not spec.persistent,
                 "channel removed": self.permits["remove channel", path],
                 "pushed": copy.delivered,
-                "unsubscribed": live and name[:2] not in self.subscriptions,
+                "unsubscribed": live
+                and name[:2] not in self.subscriptions
+                and name[:2] not in self._replaced,
+                "succeeded": live and self._has_succeeded(name),
+                "moved": self._was_moved(name),
                 "expired": live
                 and now >= max(copy.may_expire_at, copy.due * (copy.place == SCHEDULED)) - ROUNDING,
                 "discarded": copy.discardable and (live or self.permits["redo", path]),
@@ -337,7 +500,7 @@ class Model:
             }
         else:
             rules = {}
-        return next((rule for rule, holds in rules.items() if holds), "")
+        return next((rule for rule, holds in rules.items() if holds and (not allowed or rule in allowed)), "")
 
     def _note_crowding(self):
         for path, spec in self._specs.items():
@@ -345,7 +508,9 @@ class Model:
                 held = [c for c in (self.copies | self.returning).values() if c.event.path == path]
                 coming = [e for intent in self._intents for e in intent.events if e.path == path]
                 if (
-                    len({copy.event.number for copy in held} | {e.number for e in coming})
+                    len({copy.id for copy in held})
+                    + len(coming)
+                    - sum(e.number in self._stored for e in coming)
                     > spec.discard_above
                 ):
                     for copy in held:
@@ -383,7 +548,7 @@ class Model:
         self.observe(restarted=True)
 
         def stored(subject, what, *_):
-            return what == COMMITTED or self._specs[self.events[subject.event].path].persistent
+            return what == COMMITTED or subject.channel in self._view.archives
 
         self._unclaimed = [change for change in self._unclaimed if stored(*change)]
         for intent in self._intents:
@@ -458,7 +623,7 @@ class Model:
             copy = self.copies.get(name)
             assert copy and copy.place == QUEUED and not copy.delivered, f"{name} was delivered as {copy}"
             assert not self.is_prepared(name), f"{name} was delivered while a prepared transaction held it"
-            assert now >= copy.not_before, f"{name} was delivered before the end of its postponement"
+            assert now >= max(copy.not_before, copy.event.due), f"{name} was delivered early"
             self._check_order_key(consumer, name, copy)
             assert payload == copy.event.payload, f"the payload of {name} has changed"
             assert copy.event.passes(colour), f"{name} has passed its consumer's filter"
@@ -480,13 +645,13 @@ class Model:
 
     def _may_wait(self, name, copy):
         """Whether later events may be handed out before it."""
-        gone = self._excuse(name, copy, GONE)
+        gone = self._excuse(name, copy, GONE) or name.event in self.transfers
         return copy.out or copy.not_before or gone or self.reads_fail or self.is_prepared(name) is not False
 
     def _may_be_blocked(self, name, copy, batch, colour):
         """By another event of its key. One in this batch blocks nothing, unless the consumer has a filter."""
         for other, each in self._of_key(name, copy):
-            if each.delivered and name.queue != SHARED:
+            if each.delivered and name.queue != SHARED and not self._disk.failures:
                 continue  # its only consumer is done with it
             if colour is not None or (other not in batch and self._may_wait(other, each)):
                 return True
@@ -527,11 +692,12 @@ class Model:
     def overdue(self):
         """What the service has yet to do by itself."""
         for name, copy in self.copies.items():
-            if copy.place == SCHEDULED or copy.delivered:
+            if (copy.place == SCHEDULED and not copy.held_back) or copy.delivered:
                 yield f"{name} is still {copy.place}"
             elif copy.place == QUEUED and (
                 copy.expired_at < self._clock.now or name[:2] not in self._view.queues
             ):
                 yield f"{name} has outlived its lifetime or its subscriber"
+        yield from self.past.overdue()
         for path, _ in sorted(self._view.keys):
             yield f"a key of {path} has outlived -keytime"

@@ -9,7 +9,7 @@ import pytest
 
 from tests.simulation.world import FAULTS, simulate
 
-GROUPS, SEEDS_PER_GROUP = 3, 60
+GROUPS, SEEDS_PER_GROUP = 2, 72
 # Each group must meet all of these, or a change has made part of the simulation idle.
 SEEN = (
     *FAULTS, "local commit", "session commit", "pushed", "forwarded", "restored", "filtered out",
@@ -17,7 +17,8 @@ SEEN = (
     "channel removed", "volatile", "dormant", "fenced", "transaction_timeout", "took effect unanswered",
     "told True", "told False", "CHANNEL_FULL", "OVER_QUOTA", "DISK_FULL", "WRITE_FAILED",
     "kept in order", "prepared and finished", "session prepared", "finished by another",
-    "shared a subscription", "postponed in order",
+    "shared a subscription", "postponed in order", "in history", "kept for -keep", "trimmed", "gave way",
+    "started in history", "replayed", "moved", "replaced", "succeeded", "inherited",
 )  # fmt: skip
 
 

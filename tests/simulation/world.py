@@ -3,6 +3,7 @@
 Each seed turns on its own subset of FEATURES and FAULTS, since some bugs show only while others are off.
 To add a feature, name it in FEATURES, have a client use it under `sometimes`, and state in the model what
 it may do to a copy: as a change in an Intent, or as a rule in `Model._excuse`.
+The rules for history, and for the subscriptions that read from it, are in past.py.
 """
 
 import secrets
@@ -35,18 +36,20 @@ from tests.simulation.clients import (
     Puller,
     PullSupplier,
     PushConsumer,
+    StockConsumer,
     Supplier,
     Worker,
 )
 from tests.simulation.machine import Disk, Killed, Process, Scheduler
 from tests.simulation.model import COLOURS, DEAD, Model, View, number_of
+from tests.simulation.past import Reader, Subscriber
 
 FEATURES = (
     "broken connections", "cancels", "channel removal", "checkpoints", "databases", "expiry", "filters",
     "keys", "leaving", "lost replies", "pauses", "poison", "postpone", "priorities", "pull_wait", "rejects",
     "removal", "repeats", "rollbacks", "send-ahead", "stops",
     "operator's rollbacks", "pacing", "settings", "early timers", "delays", "order keys", "prepared",
-    "shared subscriptions",
+    "shared subscriptions", "since", "replay", "moves", "succession",
 )  # fmt: skip
 FAULTS = ("crash", "stop", "fill_disk", "fail_writes", "break_store")
 # Pages and turns are made small, so that a few events cross their edges.
@@ -54,6 +57,8 @@ SIZES = {
     "core.queue.WINDOW": (2, 5, 256),
     "core.ordering.MAX_CHAIN": (2, 256),
     "core.ordering.MIN_REFILL": (1, 8),
+    "core.catch_up.IDS_PER_STEP": (3, 256),
+    "core.history.TRIM_ROWS": (2, 256),
     "core.channel.PER_TURN": (2, 1000),
     "core.selector.TESTS_PER_TURN": (1, 3, 128),
     "core.selector.MAX_REMEMBERED": (2, 1024),
@@ -85,10 +90,10 @@ class Spec:
         settings = {
             "wtime": 2, "ltrntime": choice([2, 5]), "edmax": choice([3, 8, 25, 25]),
             "ltime": choice([0, 0, 0, 3]), "redeliver": choice([0, 1, 2, 3]), "backoff": 0.1,
-            "backoffmax": 1, "contime": choice([2, 600]), "keytime": choice([1, 1, 3]),
-            "chkcon": choice(["auto", "no"]),
+            "backoffmax": 1, "contime": choice([2, 2, 600]), "keytime": choice([1, 1, 3]),
+            "chkcon": choice(["auto", "no"]), "keep": choice([0, 3, 20, 600, 600]),
         }  # fmt: skip
-        ptp, persistent = random.random() < 0.5, random.random() < 0.65
+        ptp, persistent = random.random() < 0.45, random.random() < 0.7
         return cls(
             name,
             ptp,
@@ -102,6 +107,11 @@ class Spec:
     @property
     def path(self):
         return f"g/{self.name}"
+
+    @property
+    def has_subscribers(self):
+        """Durable ones, each with a queue of its own."""
+        return self.persistent and not self.ptp
 
     @property
     def ltime(self):
@@ -131,10 +141,11 @@ class World:
         share = random.choice([0.3, 0.6, 0.9])
         self.features = {feature for feature in FEATURES if random.random() < share}
         self.specs = {f"g/{name}": Spec.choose(name, random) for name in "abc"[: random.randint(1, 3)]}
-        self.model = Model(self.scheduler, self.specs, self._look, self.count, self.trace)
+        self.model = Model(self.scheduler, self.disk, self.specs, self._look, self.count, self.trace)
         self.supplier_pause = random.choice([0, 0.3, 1])
         self.clients = []
         self.openings = {}  # by a session's token: each holder's epoch, and the model's step when it knew
+        self.starts = {}  # by a session's name: the time in history that it asks to start at
         self.teams = {}  # by a persistent channel's id: the queue of its shared subscription
         self.paused = self.draining = self.over = False
         self._peers = count(1)
@@ -151,7 +162,7 @@ class World:
             self._trace(" ".join(map(str, (self.scheduler.steps, f"{self.scheduler.now:.3f}", who, *words))))
 
     def new_peer(self):
-        # Each on a host of its own: the model does not know that one subscriber can replace another.
+        # Each on a host of its own, so that only a StockConsumer has successors.
         return "127.0.{}.{}:1".format(*divmod(next(self._peers), 256))
 
     def after(self, spec):
@@ -204,6 +215,7 @@ class World:
         self._load()
         service, broker = self.service, self.service.broker
         settings = {"quota": random.choice([3000, 8000, 1 << 30, 1 << 30]), "keytime": 2}
+        settings["keepsize"] = random.choice([3000, 1 << 30, 1 << 30])
         service.run_exclusive(broker.configure, service=replace(broker.record, settings=settings))
         for spec in self.specs.values():
             self.made(service.make_channel(spec.record()))
@@ -214,6 +226,8 @@ class World:
             ]
             for kind in kinds + random.choices(consumers, k=random.randint(1, 3)):
                 self._add(kind, spec)
+            if spec.has_subscribers and "succession" in self.features:
+                self._add(StockConsumer, spec)
         self._add(Operator, None)
         self._add(Meddler, None)
         if "prepared" in self.features:
@@ -275,21 +289,34 @@ class World:
         if self._read_at != self.disk.writes and not (process.writing or process.broken):
             self._read_at = self.disk.writes
             self._stored = {}
-        view = View({}, set(), {}, set())
+        view = View.empty()
         for channel in broker.channels.values():
-            if channel.persistent and channel.id in self._stored:
-                copies, keys = self._stored[channel.id]
-            else:
-                copies, keys = checks.contents(channel, self.disk if channel.persistent else channel.store)
-                checks.check_ledger(channel, copies)
-                self._stored[channel.id] = copies, keys
+            if not (channel.persistent and channel.id in self._stored):
+                self._stored[channel.id] = checks.contents(
+                    channel, self.disk if channel.persistent else channel.store
+                )
+                checks.check_ledger(channel, *self._stored[channel.id][::2])
+            copies, keys, stamps, archive = self._stored[channel.id]
             view.copies.update(copies)
             view.keys.update(keys)
+            view.stamps.update(stamps)
             view.queues.update((channel.id, queue) for queue in channel.queues)
+            if channel.persistent:
+                view.archives[channel.id] = archive
+                for key, proxy in broker.clients_of(channel).proxies.items():
+                    if (record := proxy.record).id in channel.queues:
+                        subscriber = Subscriber(key, bool(record.resume_from), bool(record.catch_up))
+                        view.subscribers[channel.id, record.id] = subscriber
+                        self._note_reader(record, subscriber)
         view.commits.update(
             (token, each.record.committed) for token, each in broker.sessions.by_token.items()
         )
         return view
+
+    def _note_reader(self, record, subscriber):
+        """A subscription that starts in history may begin to fill before its client's call returns."""
+        if subscriber.catching_up and (since := self.starts.get(record.session)) is not None:
+            self.model.past.readers.setdefault(record.key, Reader(since))
 
     def _check(self):
         assert not self._errors, self._errors[0]
@@ -300,8 +327,12 @@ class World:
         if process.dead:
             self._load()
             self.model.restarted()
-            return
         self.model.observe()
+        self.disk.was_full &= bool(self.service._writer._writing)
+        if checks.history_is_too_large(self.service.broker):
+            self.model.past.crowded()
+        if process.dead:
+            return
         if process.broken:
             self.model.reads_fail = True
             return
