@@ -255,11 +255,14 @@ class Transfer:
     def _free(self, items: list[Item], leaving: dict[Queue, list[Delivery]]) -> list[Item]:
         """Those still in the source that no consumer holds. Adds their deliveries to `leaving`."""
         current, free = deliveries_at(place for item in items for place in item.found.places), []
-        stored = self._source.refcounts(list({d.id for d in current.values() if d.shared and not d.refcount}))
+        # The count of an event whose deliveries are all in flight may just have been deleted.
+        flying = {key for item in items for queue, key in item.found.places if key in queue.in_flight}
+        shared = {d.id for key, d in current.items() if d.shared and not (d.refcount or key in flying)}
+        stored = self._source.refcounts(list(shared))
         for item in items:
             places = [(queue, key) for queue, key in item.found.places if key in current]
             order_key = item.found.event.order_key
-            busy = any(key in queue.in_flight for queue, key in places)
+            busy = any(key in flying for _, key in places)
             if places and (count := current[places[0][1]].refcount or stored.get(item.found.event.id)):
                 # A delivery that has changed queues since it was found would stay behind.
                 busy |= len(places) < (
