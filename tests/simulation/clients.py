@@ -416,8 +416,11 @@ class StockConsumer(Puller):
         self.host, self.former = self.peer.partition(":")[0], []
 
     def act(self):
-        if self.ready and self.sometimes("succession", 0.4):
-            self.die()
+        replaced = [key for key in self.former if key not in self.world.service.broker.directory.proxies]
+        if self.ready and replaced and self.random.random() < 0.5:
+            self.die(replaced[-1])
+        elif self.ready and self.sometimes("succession", 0.4):
+            self.die(self.random.choice([self.key, *self.former[:1], "", "", ""]))
         elif self.leaving:
             self.leave()
         elif self.ready:
@@ -446,12 +449,11 @@ class StockConsumer(Puller):
             reader.calls.append((began, self.scheduler.now))
         return result
 
-    def die(self):
+    def die(self, next_key):
         self.break_connection()
         self.scheduler.sleep(self.random.choice([0, 0, 0.1, 1]))
-        self.former.append(self.key)
-        self.queue, self.troubled, self.ready = None, self.spec.tran, self.random.random() < 0.35
-        self.key = self.former.pop(self.random.choice([0, 0, -1])) if self.ready else ""
+        self.former = [key for key in (*self.former, self.key) if key != next_key]
+        self.key, self.queue, self.troubled, self.ready = next_key, None, self.spec.tran, bool(next_key)
 
     def break_connection(self):
         super().break_connection()
