@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from eventservice.admin.access import open_admin
+from eventservice.admin.transport import ServiceGone
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
 from eventservice.times import parse_time
@@ -329,7 +330,14 @@ def remove(home: Home, query: Query, as_json: bool) -> None:
 
 
 def _transfer(home: Home, query: Query, as_json: bool, verb: str, done: str, label: str) -> None:
-    counts = _change(home, f"{verb}_events", query, label, routes=True)
+    try:
+        counts = _change(home, f"{verb}_events", query, label, routes=True)
+    except (ServiceGone, KeyboardInterrupt):
+        if verb == "move" or "dry_run" in query:
+            raise
+        raise CommandError(
+            "it was cut short; a second run would repeat the events that it has queued"
+        ) from None
     count, target = counts.pop("queued"), query.get("to", query["path"])
     what = f"{counted(count, 'dead letter' if 'dead' in query else 'event')} to {target}"
     _report(query, {done.lower(): count} | counts, as_json, verb, done, what)

@@ -39,6 +39,10 @@ def _socket_path(home: Home) -> Iterator[str]:
         os.close(folder)
 
 
+class ServiceGone(CommandError):
+    """The call may have been carried out, wholly or in part."""
+
+
 class _CallerGone(Exception):
     pass
 
@@ -84,7 +88,7 @@ def result_of(receive_line: Callable[[], bytes], arguments: dict[str, Any], call
         if "result" in reply:
             return reply["result"]
         arguments["emit"](reply["item"])
-    raise CommandError(f"{callee} went away before it answered; try again")
+    raise ServiceGone(f"{callee} went away before it answered; try again")
 
 
 def serve(home: Home, call: Call) -> None:

@@ -1,6 +1,7 @@
 """What history keeps, how it gives way, and subscribers that start in it or come back to it."""
 
 from dataclasses import replace
+from itertools import count
 from unittest import mock
 
 import pytest
@@ -540,3 +541,20 @@ def test_a_reply_from_just_before_a_consumer_died_does_not_claim_its_subscriptio
     assert (proxy.state, proxy.can_be_replaced) == (ABSENT, True)
     dispatcher.next(pushed, 1, 0)  # but an answer to a later push does
     assert not proxy.can_be_replaced
+
+
+def test_a_move_leaves_an_event_whose_delivery_changed_place_meanwhile():
+    world = InProcess()
+    target, worker, _other = world.make("to", ptp=True), Worker(world, "w"), Worker(world, "other")
+    world.push(world.supplier(), b"first", b"second")
+    (received,) = worker.receive(1)
+    steps = count()
+
+    def postpone_after_both_queues_were_read(_seconds):
+        if next(steps) == 1:
+            worker.postpone(received, 60)
+
+    world.service.platform = replace(world.service.platform, sleep=postpone_after_both_queues_were_read)
+    outcome = world.admin("move_events", path="g/c", to="g/to")
+    assert (outcome["queued"], outcome["held"]) == (1, 1)
+    assert (world.channel.ledger.counts[QUEUED], target.ledger.counts[QUEUED], world.problems()) == (1, 1, [])
