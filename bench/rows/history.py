@@ -24,16 +24,14 @@ ORDERS = f"{GROUP}/orders"
 class Consumed:
     """A service whose channel has consumed EVENTS small events."""
 
-    def __init__(self, stage: Stage, *, keeps: bool) -> None:
+    def __init__(self, stage: Stage) -> None:
         self.service = Service(stage)
-        if not keeps:
-            self.service.command("essetcnf", "-s", "-keep", 0)
         for name in ("orders", "other"):
             self.service.make_channel(name, "-ptp")
         self._pass_through(range(EVENTS - RECENT))
         self._recently = datetime.now(UTC).isoformat()
         self._pass_through(range(EVENTS - RECENT, EVENTS))
-        if (kept := _in_history(self.service)) != EVENTS * keeps:
+        if (kept := _in_history(self.service)) != EVENTS:
             raise MeasurementError(f"history has {kept} events")
 
     def _pass_through(self, ids: range) -> None:
@@ -41,21 +39,6 @@ class Consumed:
             for start in range(0, len(ids), BATCH):
                 client.push_many(ORDERS, [{"id": n, "currency": "EUR"} for n in ids[start : start + BATCH]])
                 client.process(ORDERS, lambda _event, _tx: None, "billing", BATCH, until_idle=0)
-
-    def size(self) -> Figures:
-        """The heap is taken after a start: before the first, it shows the batches that filled the store."""
-
-        def crash_and_serve() -> None:
-            self.service.kill()
-            self.service.start()
-            self.service.command("espush", f"{GROUP}/other", stdin="an event")
-
-        restart = timed(crash_and_serve)
-        return {
-            "heap_mb": heap_mb(self.service.pid),
-            "restart_s": restart,
-            "store_mb": self.service.store_mb(),
-        }
 
     def since(self) -> Figures:
         return {"answer_s": timed(partial(self._search, RECENT, "--since", self._recently))}
@@ -86,37 +69,45 @@ class Consumed:
         }
 
 
-def _size(stage: Stage) -> Sides:
-    return {WITH: Consumed(stage, keeps=True).size, WITHOUT: Consumed(stage, keeps=False).size}
-
-
 def _search(stage: Stage) -> Sides:
-    consumed = Consumed(stage, keeps=True)
+    consumed = Consumed(stage)
     idle = partial(consumed.pushes_during, partial(time.sleep, 5))
     return {"--since": consumed.since, "--where": consumed.where, "no search": idle}
-
-
-def _fill_history(service: Service) -> None:
-    service.make_channel("old", "-ptp")
-    service.command("essetcnfchnl", "-s", "-g", GROUP, "-c", "old", "-ltime", 1)
-    load("fill", service=service.uri(), target=f"{GROUP}/old", count=EVENTS, limit=600)
-    wait_until(lambda: _in_history(service) == EVENTS, "the events to expire")
 
 
 def _in_history(service: Service) -> int:
     return sum(row["history"] for row in json.loads(service.command("esmonitor", "--json")))
 
 
+def _services(stage: Stage) -> dict[str, Service]:
+    """History is filled by expiry, which is the quickest way."""
+    full, without = Service(stage), Service(stage)
+    without.command("essetcnf", "-s", "-keep", 0)
+    full.make_channel("old", "-ptp")
+    full.command("essetcnfchnl", "-s", "-g", GROUP, "-c", "old", "-ltime", 1)
+    load("fill", service=full.uri(), target=f"{GROUP}/old", count=EVENTS, limit=600)
+    wait_until(lambda: _in_history(full) == EVENTS, "the events to expire")
+    return {WITH: full, WITHOUT: without}
+
+
+def _size(stage: Stage) -> Sides:
+    def measure(service: Service) -> Figures:
+        """The heap is taken after a start, so that it does not show the batches that filled the store."""
+        service.kill()
+        restart = timed(service.start) + timed(partial(service.command, "espush", ORDERS, stdin="an event"))
+        return {"heap_mb": heap_mb(service.pid), "restart_s": restart, "store_mb": service.store_mb()}
+
+    services = _services(stage)
+    for service in services.values():
+        service.make_channel("orders", "-ptp")
+    return {label: partial(measure, service) for label, service in services.items()}
+
+
 def _rates(stage: Stage, mode: str, flags: tuple[str, ...], options: dict[str, object]) -> Sides:
-    sides: Sides = {}
-    for label, keep in ((WITH, "default"), (WITHOUT, 0)):
-        service = Service(stage)
-        service.command("essetcnf", "-s", "-keep", keep)
-        if keep:
-            _fill_history(service)
-        channel = service.make_channel("events", *flags)
-        sides[label] = partial(load, mode, stage.seconds, channel=channel, **options)
-    return sides
+    return {
+        label: partial(load, mode, stage.seconds, channel=service.make_channel("events", *flags), **options)
+        for label, service in _services(stage).items()
+    }
 
 
 def _rate(name: str, title: str, mode: str, *flags: str, **options: Any) -> Row:
