@@ -14,6 +14,7 @@ from bench.rows import (
     limits,
     ordering,
     postgres,
+    python_data,
     slow_disk,
     soak,
     streams,
@@ -25,6 +26,7 @@ ROWS = [
     for module in (
         streams,
         transfers,
+        python_data,
         databases,
         limits,
         filters,

@@ -1,6 +1,7 @@
 """This project's service, run through its commands as an operator would."""
 
 import os
+import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,6 +48,11 @@ class Service:
 
     def command(self, name: str, *arguments: object, stdin: str = "") -> str:
         return run(COMMANDS / name, *arguments, env=self._environment, input=stdin, timeout=PATIENCE)
+
+    def command_to(self, output: Path, name: str, *arguments: object) -> None:
+        words = [str(word) for word in (COMMANDS / name, *arguments)]
+        with output.open("wb") as file:
+            subprocess.run(words, env=self._environment, stdout=file, timeout=PATIENCE, check=True)
 
     def make_channel(self, name: str, *flags: str) -> str:
         """Returns the new channel's URI."""
