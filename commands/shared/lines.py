@@ -16,7 +16,7 @@ from eventservice_commands.shared import payloads
 READ_BYTES = 1 << 20
 MAX_LINES = 1000
 
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _PARTS = {"domain": str, "type": str, "name": str, "fields": dict, "header": dict, "body": object}
 
 Line = tuple[int, str]
@@ -47,7 +47,7 @@ def read_lines(source: io.BufferedIOBase, encoding: str, max_length: int) -> Ite
         lines = [(number, text.removeprefix("\ufeff")) for number, text in enumerate(texts, count + 1)]
         count += len(texts)
         for number, text in lines:
-            if _NOT_TEXT.search(text) or len(text) > max_length:
+            if "\0" in text or (not text.isascii() and _UNDECODED.search(text)) or len(text) > max_length:
                 raise BadLine(number, too_long if len(text) > max_length else not_text)
         lines = [line for line in lines if line[1].strip()]
         for start in range(0, len(lines), MAX_LINES):
@@ -62,6 +62,8 @@ class _WouldChange(Exception):
 
 def _exact_float(text: str) -> float:
     value = float(text)
+    if repr(value) == text:
+        return value
     with suppress(InvalidOperation):  # an exponent that even Decimal cannot hold
         if Decimal(repr(value)) == Decimal(text):
             return value
@@ -76,6 +78,7 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _decode_json = json.JSONDecoder(parse_float=_exact_float, object_pairs_hook=_unique_members).decode
+_encode_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 def parse_json(number: int, text: str) -> Any:
@@ -113,6 +116,6 @@ def line_of(data: Any, *, as_json: bool, for_terminal: bool) -> str:
             return data
     if isinstance(data, Structured):
         data = vars(data)
-    plain = payloads.as_json(data)
-    line = json.dumps(plain, ensure_ascii=False)
+    plain = payloads.fit_to_json(data)
+    line = _encode_json(plain)
     return line if line.isprintable() else json.dumps(plain)

@@ -87,25 +87,29 @@ def _scalar(value: Value) -> str:
 
 
 def as_json(value: Value) -> Any:
-    return _fit(wire.plain(value))
+    return fit_to_json(wire.plain(value))
 
 
 def _key(key: Any) -> str:
-    text = _fit(key)
+    text = fit_to_json(key)
     return text if isinstance(text, str) else str(key) if isinstance(key, tuple) else _scalar(key)
 
 
-def _fit(data: Any) -> Any:
+def fit_to_json(data: Any) -> Any:
     """What JSON has no form for becomes text, and octets become {"hex": ...}."""
+    of = type(data)
+    if (
+        of is str
+        or (of is int and data.bit_length() <= MAX_DECIMAL_BITS)
+        or (of is float and math.isfinite(data))
+    ):
+        return data
     if isinstance(data, dict):
-        return {_key(key): _fit(item) for key, item in data.items()}
+        return {key if type(key) is str else _key(key): fit_to_json(item) for key, item in data.items()}
     if isinstance(data, list):
-        return [_fit(item) for item in data]
+        return [fit_to_json(item) for item in data]
     if isinstance(data, bytes):
         return {"hex": data.hex()}
     if isinstance(data, date | UUID):
         return data.isoformat() if isinstance(data, date) else str(data)
-    too_long = isinstance(data, int) and data.bit_length() > MAX_DECIMAL_BITS
-    if too_long or isinstance(data, Decimal) or (isinstance(data, float) and not math.isfinite(data)):
-        return _scalar(data)
-    return data
+    return _scalar(data) if of in (int, float, Decimal) else data

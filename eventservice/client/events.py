@@ -7,6 +7,9 @@ from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.stubs import ES
+from eventservice.wire import simple
+from eventservice.wire.descriptors import Choice
+from eventservice.wire.packed import StoredEvent, can_pack
 
 from CosNotification import EventHeader, EventType, FixedEventHeader, Property, StructuredEvent
 
@@ -35,7 +38,7 @@ class Event:
     def __init__(self, body: Any, event_id: int = 0, failures: int = 0, detail: Any = NO_DETAIL) -> None:
         self._body = body
         self._data: Any = None
-        self._editable: wire.Editable | _EditableParts | None = None
+        self._editable: simple.Reader | wire.Editable | _EditableParts | None = None
         self._detail = detail
         self.id = event_id
         self.failures = failures
@@ -67,8 +70,23 @@ class Event:
 
     def _read(self) -> None:
         if self._editable is None:
-            self._editable = (_EditableParts if self.structured else wire.Editable)(self._body._v)
+            body = self._body
+            if type(body) is StoredEvent and (found := simple.read(body.payload)):
+                self._editable = found
+            else:
+                self._editable = (_EditableParts if self.structured else wire.Editable)(body._v)
             self._data = self._editable.data
+
+    def _body_to_send(self, codeset: str) -> Any:
+        body, editable = self._body, self._editable
+        if isinstance(editable, simple.Reader):
+            if simple.pack(self._data) == body.payload:
+                return body
+            editable = wire.Editable(body._v, editable)
+        if editable is None:
+            return body
+        content = editable.with_data(self._data, codeset, "event.data")
+        return body if content is body._v else Choice(body._d, content)
 
     def __repr__(self) -> str:
         return f"Event(id={self.id}, data={self.data!r})"
@@ -77,12 +95,17 @@ class Event:
 def body_of(data: object, codeset: str) -> Any:
     """The ES::Event for anything that can be pushed."""
     if isinstance(data, Event):
-        if data._editable is None:
-            return data._body
-        return ES.Event(data._body._d, data._editable.with_data(data._data, codeset, "event.data"))
+        return data._body_to_send(codeset)
     if isinstance(data, Structured):
-        return ES.Event(ES.STRUCTURED_FORM, _structured_event(data, codeset))
-    return ES.Event(ES.ANY_FORM, wire.from_python(data, codeset))
+        return Choice(ES.STRUCTURED_FORM, _structured_event(data, codeset))
+    return Choice(ES.ANY_FORM, wire.from_python(data, codeset))
+
+
+def session_body_of(data: object, codeset: str) -> Any:
+    """As `body_of`, but already in the stored form if that is quicker."""
+    if can_pack(codeset) and (payload := simple.pack(data)):
+        return StoredEvent(payload)
+    return body_of(data, codeset)
 
 
 class _EditableParts:

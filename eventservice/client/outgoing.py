@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from eventservice.client.events import Event, body_of
+from eventservice.client.events import Event, session_body_of
 
 MAX_ORDER_KEY = 1024
 MAX_DELAY_SECONDS = 366 * 86_400
@@ -45,7 +45,7 @@ def outgoing(
     elif isinstance(data, Event):
         order_key = data.order_key
     delay_ms = milliseconds("delay", delay) if delay else 0
-    return Outgoing(channel, key or "", body_of(data, codeset), order_key or "", delay_ms)
+    return Outgoing(channel, key or "", session_body_of(data, codeset), order_key or "", delay_ms)
 
 
 def milliseconds(name: str, seconds: object) -> int:

@@ -3,7 +3,7 @@
 import secrets
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from eventservice.client.outgoing import Outgoing
 from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
+from eventservice.wire import packed
 from eventservice.wire.operations import opaque_type
 
 MESSAGE_BYTES = 1_800_000  # an application's own ORB may allow no more than 2 MiB
@@ -25,6 +26,7 @@ MAX_WAIT = 0.5  # seconds that one call waits for events: Python sees a signal o
 IDLE_SECONDS = 1  # after this long, a pooled session is checked before it is used
 
 _OUTGOING = opaque_type(ES._d_OutgoingSeq)
+_PACKED_BYTES = 64  # at most, beside its channel, key and payload
 _PLACEMENT_BYTES = 24  # at most, beside its order key
 
 
@@ -44,13 +46,6 @@ class Received(NamedTuple):
     body: Any
     checkpoint: Any
     detail: Any
-
-
-def _received(events: Sequence[Any], details: Sequence[Any]) -> list[Received]:
-    return [
-        Received(event.id, event.failures, event.body, event.checkpoint, detail)
-        for event, detail in zip(events, details or repeat(NO_DETAIL), strict=False)
-    ]
 
 
 class NotCommitted(Exception):
@@ -75,6 +70,7 @@ class Session:
         self.dead = 0  # events whose last failed delivery was here
         self.reply_lost = False  # the last commit happened, but what it held has gone back to the queue
         self.committed_at = 0.0
+        self._is_packed = packed.can_pack(link.codeset)
         self.open()
 
     def open(self) -> None:
@@ -82,6 +78,9 @@ class Session:
         arguments = self.name, self.source, secrets.randbits(64), self.options
         opened = self.retry.call(self.link.service.call, "open_session_with", *arguments)
         self.remote = Remote(self.link, ES.Session, opened.handle, self.link.timeout + MAX_WAIT)
+        if self._is_packed:
+            handle = self.retry.call(self.remote.call, "packed")
+            self.remote = Remote(self.link, ES.Session, handle, self.link.timeout + MAX_WAIT)
         self.store_id: str = opened.store_id
         self.epoch: int = opened.epoch
         self.number: int = opened.last_number + 1  # of the next commit
@@ -91,12 +90,12 @@ class Session:
         return ES.Work(self.number, [], [], [], sent, 0, [], [])
 
     def receive(self, max_events: int, wait: float) -> list[Received]:
-        return _received(*self.remote.call("receive_detailed", max_events, int(wait * 1000)))
+        return self._received(*self.remote.call("receive_detailed", max_events, int(wait * 1000)))
 
     def commit(self, work: Any, max_events: int = 0, wait: float = 0) -> list[Received]:
         """Commit, and receive up to `max_events`. Any exception but NotCommitted leaves it in doubt."""
         reply = self._commit("commit_placed", work, max_events, int(wait * 1000))
-        return _received(*reply[:2]) if reply else []
+        return self._received(*reply[:2]) if reply else []
 
     def send(self, events: Sequence[Outgoing]) -> int:
         """Commit the events, and return how many were stored. Raises as `commit` does."""
@@ -113,7 +112,7 @@ class Session:
     def prepare(self, work: Any, xid: str, max_events: int) -> list[Received]:
         """As `commit`, but the work takes effect only once it is committed by its `xid`."""
         reply = self._commit("prepare_and_receive", work, xid, max_events)
-        return _received(*reply) if reply else []
+        return self._received(*reply) if reply else []
 
     def rollback_prepared(self, xid: str, reason: str) -> None:
         """The delivery counts as failed."""
@@ -136,13 +135,29 @@ class Session:
             with suppress(CORBA.SystemException, Fenced):
                 self.remote.with_timeout(CLOSE_SECONDS).call("close")
 
+    def _received(self, events: Sequence[Any], details: Sequence[Any]) -> list[Received]:
+        return [
+            Received(
+                event.id,
+                event.failures,
+                packed.StoredEvent(packed.unwrap(event.body)) if self._is_packed else event.body,
+                event.checkpoint,
+                detail,
+            )
+            for event, detail in zip(events, details or repeat(NO_DETAIL), strict=False)
+        ]
+
     def _commit(self, operation: str, work: Any, *arguments: object) -> Any:
         """The operation's result, or None if the commit happened but its reply was lost."""
         self.number += 1
         self.reply_lost = False
         self.committed_at = time.monotonic()
         try:
-            *ahead, work.sent = _messages(work.sent)
+            *ahead, work.sent = (
+                _messages(_packed(work.sent), _packed_size)
+                if self._is_packed
+                else _messages(work.sent, _size)
+            )
             for events in ahead:
                 self.remote.call("send_placed", events, _placements(events))
                 work.sent_ahead += len(events)
@@ -167,21 +182,37 @@ class Session:
             raise unanswered from None
 
 
+def _packed(events: Sequence[Outgoing]) -> list[Outgoing]:
+    return [
+        Outgoing(channel, key, packed.wrap(packed.payload_of(body)), order_key, delay_ms)
+        for channel, key, body, order_key, delay_ms in events
+    ]
+
+
 def _placements(events: Sequence[Outgoing]) -> Sequence[Outgoing]:
     return events if any(event.order_key or event.delay_ms for event in events) else ()
 
 
-def _messages(events: Sequence[Outgoing]) -> Iterator[Sequence[Outgoing]]:
-    """Cut the events into runs that each fit a message."""
+def _size(events: Sequence[Outgoing]) -> int:
     try:
-        size = len(cdrMarshal(_OUTGOING, events))
-        size += sum(_PLACEMENT_BYTES + 4 * len(event.order_key) for event in _placements(events))
+        return len(cdrMarshal(_OUTGOING, events))
     except CORBA.DATA_CONVERSION:  # text that this ORB can send, but not measure in its own code set
-        size = len(events) * MESSAGE_BYTES if len(events) > 1 else 0
+        return len(events) * MESSAGE_BYTES if len(events) > 1 else 0
+
+
+def _packed_size(events: Sequence[Outgoing]) -> int:
+    return sum(_PACKED_BYTES + 4 * len(each.channel + each.key) + len(each.body._v._v) for each in events)
+
+
+def _messages(
+    events: Sequence[Outgoing], measure: Callable[[Sequence[Outgoing]], int]
+) -> Iterator[Sequence[Outgoing]]:
+    """Cut the events into runs that each fit a message."""
+    size = measure(events) + sum(_PLACEMENT_BYTES + 4 * len(each.order_key) for each in _placements(events))
     if size > MESSAGE_BYTES and len(events) > 1:
         step = max(len(events) * MESSAGE_BYTES // (2 * size), 1)
         for start in range(0, len(events), step):
-            yield from _messages(events[start : start + step])
+            yield from _messages(events[start : start + step], measure)
     elif size > MAX_MESSAGE_BYTES - MESSAGE_BYTES:
         raise errors.refusal(Cause.EVENT_TOO_LARGE)
     else:

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from eventservice import wire
-from eventservice.corba.events import NO_ANY, any_event, check_headers, structured_event
+from eventservice.corba.events import NO_ANY, check_headers, structured_event
 from eventservice.corba.objects import Reference
 from eventservice.corba.servant import Servant, SingletonServant
 from eventservice.core.backoff import Failure
 from eventservice.core.broker import Broker
-from eventservice.core.event import MAX_ORDER_KEY, Delivery
+from eventservice.core.event import MAX_ORDER_KEY, Delivery, PendingEvent
 from eventservice.core.notification.qos import Scope
 from eventservice.core.records import SERVICE_OBJECT, Branch
 from eventservice.core.routing import order_key_of
@@ -21,21 +21,20 @@ from eventservice.errors import Cause, Fenced, NoSuchChannel, Refused
 from eventservice.filters import InvalidConstraint, compile_constraint
 from eventservice.service.api import Handle, Outgoing
 from eventservice.stubs import ES, ES__POA
+from eventservice.wire import packed
 
 import CosNotifyFilter
 
 T = TypeVar("T")
+
+_PACKED = ".:packed"  # ends the key of a packed handle; a quoted name holds no colon
 
 
 def _branch(branch: Any) -> Branch:
     return Branch(branch.session_name, branch.epoch, branch.number, branch.database)
 
 
-def _received(delivery: Delivery, payload: bytes, checkpoint: bytes) -> Any:
-    if wire.is_structured(payload):
-        body = ES.Event(ES.STRUCTURED_FORM, wire.to_structured(payload))
-    else:
-        body = ES.Event(ES.ANY_FORM, wire.to_any(payload))
+def _received(delivery: Delivery, body: Any, checkpoint: bytes) -> Any:
     return ES.Received(
         delivery.id, delivery.failures, body, wire.to_any(checkpoint) if checkpoint else NO_ANY
     )
@@ -62,6 +61,12 @@ class SessionServant(Servant[Session], ES__POA.Session):
             raise Refused(Cause.NO_SUCH_OBJECT)
         return Handle(token, int(epoch) if epoch.isdecimal() else 0, unquote(name))
 
+    def _is_packed(self) -> bool:
+        return self.key().endswith(_PACKED)
+
+    def packed(self) -> Reference:
+        return self.objects.reference("session", self.key().removesuffix(_PACKED) + _PACKED)
+
     def find(self) -> Session:
         return self.service.find_session(self._handle())
 
@@ -79,7 +84,9 @@ class SessionServant(Servant[Session], ES__POA.Session):
         taken, details = received.deliveries, []
         if any(each.order_key or each.replayed for each in taken):
             details = [ES.Detail(each.order_key, bool(each.replayed)) for each in taken]
-        return list(map(_received, *received)), details
+        _, payloads, checkpoints = received
+        bodies = map(packed.wrap if self._is_packed() else packed.decoded, payloads)
+        return list(map(_received, taken, bodies, checkpoints)), details
 
     def send(self, events: Sequence[Any], places: Sequence[Any] = ()) -> None:
         self.service.session_send(self._handle(), self._decode(self._outgoing, events, places))
@@ -133,12 +140,15 @@ class SessionServant(Servant[Session], ES__POA.Session):
             raise
 
     def _outgoing(self, events: Sequence[Any], places: Sequence[Any]) -> Outgoing:
+        bodies = [each.body for each in events]
+        if bodies and self._is_packed():
+            bodies = packed.unpack_arriving(bodies)
         outgoing = []
-        for each in events:
-            if each.body._d is ES.ANY_FORM:
-                event = any_event(each.body._v)
+        for each, body in zip(events, bodies, strict=True):
+            if body._d is ES.ANY_FORM:
+                event = PendingEvent(packed.payload_of(body))
             else:
-                event = structured_event(each.body._v)
+                event = structured_event(body._v)
                 check_headers([event], partial(self._scope, each.channel))
             if each.key:
                 event.key = key_digest(each.key)

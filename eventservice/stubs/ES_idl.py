@@ -640,6 +640,7 @@ Session._d_send_placed = ((omniORB.typeMapping["IDL:ES/OutgoingSeq:1.0"], omniOR
 Session._d_commit_placed = ((omniORB.typeMapping["IDL:ES/Work:1.0"], omniORB.typeMapping["IDL:ES/Placements:1.0"], omniORB.tcInternal.tv_ulong, omniORB.tcInternal.tv_ulong), (omniORB.typeMapping["IDL:ES/ReceivedSeq:1.0"], omniORB.typeMapping["IDL:ES/Details:1.0"], omniORB.tcInternal.tv_ulong), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_prepare = ((omniORB.typeMapping["IDL:ES/Work:1.0"], omniORB.typeMapping["IDL:ES/Placements:1.0"], (omniORB.tcInternal.tv_string,0)), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_prepare_and_receive = ((omniORB.typeMapping["IDL:ES/Work:1.0"], omniORB.typeMapping["IDL:ES/Placements:1.0"], (omniORB.tcInternal.tv_string,0), omniORB.tcInternal.tv_ulong), (omniORB.typeMapping["IDL:ES/ReceivedSeq:1.0"], omniORB.typeMapping["IDL:ES/Details:1.0"]), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Session._d_packed = ((), (omniORB.typeMapping["IDL:ES/Session:1.0"], ), None)
 Session._d_rollback = ((omniORB.tcInternal.tv_boolean, (omniORB.tcInternal.tv_wstring,0)), (omniORB.tcInternal.tv_boolean, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_postpone = ((omniORB.typeMapping["IDL:ES/EventId:1.0"], omniORB.tcInternal.tv_ulonglong), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_settle = ((omniORB.tcInternal.tv_ulonglong, ), (omniORB.tcInternal.tv_boolean, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
@@ -685,6 +686,9 @@ class _objref_Session (CORBA.Object):
     def prepare_and_receive(self, *args):
         return self._obj.invoke("prepare_and_receive", _0_ES.Session._d_prepare_and_receive, args)
 
+    def packed(self, *args):
+        return self._obj.invoke("packed", _0_ES.Session._d_packed, args)
+
     def rollback(self, *args):
         return self._obj.invoke("rollback", _0_ES.Session._d_rollback, args)
 
@@ -716,7 +720,7 @@ class Session (PortableServer.Servant):
     _NP_RepositoryId = _0_ES.Session._NP_RepositoryId
 
 
-    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_count": _0_ES.Session._d_commit_and_count, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "receive_detailed": _0_ES.Session._d_receive_detailed, "send_placed": _0_ES.Session._d_send_placed, "commit_placed": _0_ES.Session._d_commit_placed, "prepare": _0_ES.Session._d_prepare, "prepare_and_receive": _0_ES.Session._d_prepare_and_receive, "rollback": _0_ES.Session._d_rollback, "postpone": _0_ES.Session._d_postpone, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "close": _0_ES.Session._d_close}
+    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_count": _0_ES.Session._d_commit_and_count, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "receive_detailed": _0_ES.Session._d_receive_detailed, "send_placed": _0_ES.Session._d_send_placed, "commit_placed": _0_ES.Session._d_commit_placed, "prepare": _0_ES.Session._d_prepare, "prepare_and_receive": _0_ES.Session._d_prepare_and_receive, "packed": _0_ES.Session._d_packed, "rollback": _0_ES.Session._d_rollback, "postpone": _0_ES.Session._d_postpone, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "close": _0_ES.Session._d_close}
 
 Session._omni_skeleton = Session
 _0_ES__POA.Session = Session

@@ -15,7 +15,7 @@ from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
 
 from eventservice.values import Opaque, Struct, Union, Value
-from eventservice.wire import java
+from eventservice.wire import java, simple
 from eventservice.wire.contents import (
     DICTIONARY_ID,
     FORMATTED,
@@ -60,11 +60,14 @@ class Editable:
 
     __slots__ = ("_elements", "_original", "_value", "data")
 
-    def __init__(self, original: OpaqueAny) -> None:
+    def __init__(self, original: OpaqueAny, shown: simple.Reader | None = None) -> None:
+        """With `shown`, the data that may have been changed is that reader's."""
         self._original = original
         self._value = value_of(original)
         self._elements: Elements = {}
         self.data = plain(self._value, self._elements)
+        if shown:
+            self.data, self._elements = shown.data, dict(zip(self._elements, shown.lists, strict=True))
 
     def with_data(self, data: object, codeset: str, path: str, *, is_member: bool = False) -> OpaqueAny:
         """The any with `data` in its own type: the same object if nothing has changed.

@@ -27,6 +27,7 @@ STRUCTURED_FORM = b"\x01"
 ANY_TYPE_NAME = "%ANY"
 
 _STRUCTURED_EVENT = opaque_type(CosNotification._d_StructuredEvent)
+_LAYOUTS = {ANY_FORM: ANY, STRUCTURED_FORM: _STRUCTURED_EVENT}
 # Each any of a structured event may be nested to the full depth by itself. Read as part of the event, it
 # lies up to five levels down (event, header, sequence, property, any), which must not count against it.
 _LEVELS_ABOVE_A_HEADER_FIELD = 5
@@ -53,6 +54,20 @@ def pack_structured(event: StructuredEvent) -> bytes:
 
 def is_structured(payload: bytes) -> bool:
     return payload[0] == STRUCTURED_FORM[0]
+
+
+def read(payload: bytes) -> Raw:
+    """The any or the StructuredEvent, whichever was stored."""
+    return _read(_STRUCTURED_EVENT if payload[0] else ANY, payload)
+
+
+def read_arriving(payload: bytes) -> Raw:
+    """As `read`, for bytes from a client. The caller counts parts."""
+    layout = _LAYOUTS.get(payload[:1])
+    if layout is None or len(payload) < 2:
+        raise refusal(Unsupported("a packed event is neither an any nor a structured event"))
+    budget.values_so_far().clear()  # positions in another payload mean nothing in this one
+    return cdrUnmarshal(layout, payload[1:])
 
 
 def to_any(payload: bytes) -> OpaqueAny:

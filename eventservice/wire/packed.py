@@ -1,0 +1,95 @@
+"""Events on a packed session handle, where each travels in its stored form, as an any of octets.
+
+The service then sends an event without decoding it, and a client decodes only the events that it reads.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from _omnipy import cdrMarshal
+from omniORB import CORBA
+
+from eventservice.stubs import ES
+from eventservice.wire import budget, simple
+from eventservice.wire import descriptors as d
+from eventservice.wire.opaque import OpaqueAny, head_of
+from eventservice.wire.payload import is_structured, pack_any, pack_structured, read, read_arriving
+from eventservice.wire.python_data import OCTETS
+from eventservice.wire.refusal import Unsupported, refusal
+
+_octets_head = cache(lambda: head_of(OCTETS))
+
+
+class StoredEvent:
+    """An ES::Event that is decoded from its payload on first use."""
+
+    __slots__ = ("_content", "payload")
+
+    def __init__(self, payload: bytes) -> None:
+        self.payload = payload
+        self._content = None
+
+    @property
+    def _d(self) -> Any:
+        return _form(self.payload)
+
+    @property
+    def _v(self) -> Any:
+        if self._content is None:
+            self._content = read(self.payload)
+        return self._content
+
+
+def _form(payload: bytes) -> Any:
+    return ES.STRUCTURED_FORM if is_structured(payload) else ES.ANY_FORM
+
+
+def decoded(payload: bytes) -> Any:
+    """The ES::Event for a handle that is not packed."""
+    return d.Choice(_form(payload), read(payload))
+
+
+@cache
+def can_pack(codeset: str = "UTF-8") -> bool:
+    """Whether this process's ORB writes text in a payload as a service with this code set does."""
+    sample = "\N{EURO SIGN}\N{CJK UNIFIED IDEOGRAPH-9867}"
+    try:
+        narrow, wide = cdrMarshal(d.STRING, sample), cdrMarshal(d.WSTRING, sample)
+    except CORBA.DATA_CONVERSION:
+        return False
+    is_utf8 = narrow.endswith(f"{sample}\0".encode())
+    return bool(codeset == "UTF-8" and is_utf8 and wide.endswith(sample.encode("utf-16-le")))
+
+
+def payload_of(event: Any) -> bytes:
+    """The stored form of an ES::Event."""
+    if type(event) is StoredEvent:
+        return event.payload
+    return pack_any(event._v) if event._d is ES.ANY_FORM else pack_structured(event._v)
+
+
+def wrap(payload: bytes) -> Any:
+    """The ES::Event that carries a payload."""
+    return d.Choice(ES.ANY_FORM, OpaqueAny(_octets_head(), payload))
+
+
+def unwrap(event: Any) -> bytes:
+    payload = event._v._v if event._d is ES.ANY_FORM else None
+    if type(payload) is not bytes:
+        raise refusal(Unsupported("an event on a packed handle is not an any of octets"))
+    return payload
+
+
+def unpack_arriving(events: Iterable[Any]) -> list[Any]:
+    """What a client has wrapped in one call, with the checks and the limit of a call that is not packed."""
+    with budget.counting_parts():
+        return [_checked(unwrap(event)) for event in events]
+
+
+def _checked(payload: bytes) -> Any:
+    if can_pack() and (found := simple.read(payload)):
+        budget.spend(found.parts)
+        return StoredEvent(payload)
+    content = read_arriving(payload)
+    return d.Choice(_form(payload), content)

@@ -1,0 +1,188 @@
+"""A short cut between the commonest Python data and its stored form, faster than the ORB's marshaller.
+
+Simple data is None, bool, int within 64 bits, float, bytes, text with no NUL, and lists and dicts of these.
+Anything else, and anything malformed, is left to the ORB, so nothing is refused here. Text is in UTF-8.
+python_data.py chooses the types; tests check that the two ways give the same bytes and data.
+"""
+
+import struct
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from eventservice.wire.budget import MAX_PARTS
+from eventservice.wire.payload import ANY_FORM, pack_any
+from eventservice.wire.python_data import from_python
+from eventservice.wire.typecode import Kind
+
+MAX_NESTING = 32  # lists and dicts; well within layout.MAX_DEPTH
+MAX_NAME = 256  # characters in a key that is written here, since keys are cached
+MAX_BYTES = 4 * MAX_PARTS  # a part takes at least four bytes, so this bounds the work of one read
+
+_START = b"\1\0\0\0"  # of a little-endian encapsulation
+_PADDING = (b"", b"\0\0\0", b"\0\0", b"\0")  # to a multiple of four, by the remainder
+_NULL, _BOOLEAN, _LONG, _LONG_LONG, _DOUBLE, _STRING, _ALIAS = (
+    kind.value
+    for kind in (Kind.NULL, Kind.BOOLEAN, Kind.LONG, Kind.LONGLONG, Kind.DOUBLE, Kind.STRING, Kind.ALIAS)
+)
+
+_ulong = struct.Struct("<I").pack
+_boolean = struct.Struct("<I?").pack
+_long = struct.Struct("<Ii").pack
+_string_start = struct.Struct("<III").pack
+# A kind and an eight-byte number, by the position modulo eight: one that starts at 0 needs padding.
+_long_long = {0: struct.Struct("<I4xq").pack, 4: struct.Struct("<Iq").pack}
+_double = {0: struct.Struct("<I4xd").pack, 4: struct.Struct("<Id").pack}
+_long_at = struct.Struct("<i").unpack_from
+_EIGHT_BYTES = {_DOUBLE: struct.Struct("<d").unpack_from, _LONG_LONG: struct.Struct("<q").unpack_from}
+
+
+class _NotSimple(Exception):
+    pass
+
+
+class _TypeCodes(NamedTuple):
+    dictionary: bytes
+    list: bytes
+    octets: bytes
+
+
+@cache
+def _typecodes() -> _TypeCodes:
+    """As the ORB writes them, between the start of the payload and the length of an empty sequence."""
+    empties: tuple[object, ...] = ({}, [], b"")
+    return _TypeCodes(*(pack_any(from_python(empty))[len(ANY_FORM + _START) : -4] for empty in empties))
+
+
+def pack(data: object) -> bytes | None:
+    """The payload, or None if the data is not simple."""
+    out = bytearray(_START)
+    try:
+        _write(out, (data,), False, _typecodes(), 0)
+    except (_NotSimple, UnicodeEncodeError, struct.error):
+        return None
+    return ANY_FORM + out
+
+
+@lru_cache(maxsize=1024)
+def _name(name: str) -> bytes:
+    """A dict's key, with the padding after it."""
+    if "\0" in name:
+        raise _NotSimple
+    text = name.encode() + b"\0"
+    return _ulong(len(text)) + text + _PADDING[len(text) & 3]
+
+
+def _write(out: bytearray, items: Iterable[Any], named: bool, typecodes: _TypeCodes, depth: int) -> None:
+    """Writes anys or, if `named`, a dict's items. It is one loop, as a call costs as much as an any."""
+    if depth > MAX_NESTING:
+        raise _NotSimple
+    for item in items:
+        out += _PADDING[len(out) & 3]
+        if named:
+            name, item = item
+            if type(name) is not str or len(name) > MAX_NAME:
+                raise _NotSimple
+            out += _name(name)
+        of = type(item)
+        if of is str and "\0" not in item:
+            text = item.encode() + b"\0"
+            out += _string_start(_STRING, 0, len(text)) + text
+        elif of is int:
+            is_long = -(1 << 31) <= item < 1 << 31
+            out += _long(_LONG, item) if is_long else _long_long[len(out) & 7](_LONG_LONG, item)
+        elif of is float:
+            out += _double[len(out) & 7](_DOUBLE, item)
+        elif of is dict:
+            out += typecodes.dictionary + _ulong(len(item))
+            _write(out, item.items(), True, typecodes, depth + 1)
+        elif of is list or of is tuple:
+            out += typecodes.list + _ulong(len(item))
+            _write(out, item, False, typecodes, depth + 1)
+        elif of is bool:
+            out += _boolean(_BOOLEAN, item)
+        elif item is None:
+            out += _ulong(_NULL)
+        elif of is bytes:
+            out += typecodes.octets + _ulong(len(item))
+            out += item
+        else:
+            raise _NotSimple
+
+
+class Reader:
+    """What `read` found in a payload."""
+
+    __slots__ = ("_bytes", "_typecodes", "_words", "data", "lists", "parts")
+
+    def __init__(self, encapsulation: bytes) -> None:
+        self._bytes = encapsulation
+        self._words = memoryview(encapsulation + _PADDING[len(encapsulation) & 3]).cast("I")
+        self._typecodes = _typecodes()
+        self.parts = 0  # as budget.py counts them
+        self.lists: list[tuple[object, ...]] = []  # what each list held, in the order in which they end
+        [self.data], end = self._read(len(_START), 1, False, 0)
+        if end != len(encapsulation):
+            raise _NotSimple
+
+    def _read(self, at: int, count: int, named: bool, depth: int) -> tuple[Any, int]:
+        """A list of `count` anys or, if `named`, a dict; and the position after it."""
+        if depth > MAX_NESTING:
+            raise _NotSimple
+        self.parts += count * 2 if named else count
+        data, words, typecodes = self._bytes, self._words, self._typecodes
+        found: Any = {} if named else []
+        value: object
+        for _ in range(count):
+            at = (at + 3) & ~3
+            if named:
+                end = at + 3 + words[at >> 2]
+                if data.find(0, at + 4) != end:
+                    raise _NotSimple
+                name = data[at + 4 : end].decode()
+                at = (end + 4) & ~3
+            kind = words[at >> 2]
+            if kind == _STRING:
+                end = at + 11 + words[(at >> 2) + 2]
+                if words[(at >> 2) + 1] or data.find(0, at + 12) != end:  # a bound, or a NUL out of place
+                    raise _NotSimple
+                value, at = data[at + 12 : end].decode(), end + 1
+            elif kind == _LONG:
+                value, at = _long_at(data, at + 4)[0], at + 8
+            elif kind in _EIGHT_BYTES:
+                at = (at + 19) & ~7
+                value = _EIGHT_BYTES[kind](data, at - 8)[0]
+            elif kind == _ALIAS and data.startswith(typecodes.dictionary, at):
+                at += len(typecodes.dictionary)
+                value, at = self._read(at + 4, words[at >> 2], True, depth + 1)
+            elif kind == _BOOLEAN:
+                value, at = (False, True)[data[at + 4]], at + 5
+            elif kind == _NULL:
+                value, at = None, at + 4
+            elif data.startswith(typecodes.list, at):
+                at += len(typecodes.list)
+                items, at = self._read(at + 4, words[at >> 2], False, depth + 1)
+                self.lists.append(tuple(value := items))
+            elif data.startswith(typecodes.octets, at):
+                start = at + len(typecodes.octets) + 4
+                at = start + words[(start >> 2) - 1]
+                value = data[start:at]
+            else:
+                raise _NotSimple
+            if named:
+                found[name] = value
+            else:
+                found.append(value)
+        if len(found) < count:  # a name was repeated
+            raise _NotSimple
+        return found, at
+
+
+def read(payload: bytes) -> Reader | None:
+    """None unless the payload is simple data, whole and well formed."""
+    if len(payload) > MAX_BYTES or not payload.startswith(ANY_FORM + _START[:1]):
+        return None
+    try:
+        return Reader(payload[1:])
+    except (_NotSimple, IndexError, UnicodeDecodeError, struct.error):
+        return None
