@@ -102,7 +102,7 @@ FAULTS = {
     "large checkpoint": (lambda tx: tx.checkpoint(bytes(70_000)), "checkpoint"),
     "another server is away": (lambda _: throw(CORBA.TRANSIENT()), "TRANSIENT"),
     "another server has failed": (lambda _: throw(CORBA.COMM_FAILURE()), "COMM_FAILURE"),
-    "no database": (lambda tx: tx.database, "database=URL"),
+    "no database": (lambda tx: tx.database, "pass database="),
 }
 
 
