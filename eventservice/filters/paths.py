@@ -49,9 +49,9 @@ class Navigator:
 
     def follow(self, value: Result, steps: Steps) -> Result:
         for step, argument in steps:
-            value = self.take(value, step, argument)
             if value is UNDEFINED:
                 break
+            value = self.take(value, step, argument)
         return value
 
     def take(self, value: Result, step: Step, argument: str | int | None) -> Result:
@@ -169,8 +169,7 @@ class FilterInput:
         if self._envelope is not UNDEFINED and name in self._header:
             return self._header[name]
         for place in (*self._properties, self._envelope, self._content):
-            value = take(place, Step.MEMBER, name)
-            if value is not UNDEFINED:
+            if place is not UNDEFINED and (value := take(place, Step.MEMBER, name)) is not UNDEFINED:
                 return value
         # Last, so that an any's own member called type_name wins over the placeholder "%ANY".
         return self._header.get(name, UNDEFINED)
