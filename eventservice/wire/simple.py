@@ -16,10 +16,11 @@ from eventservice.wire.python_data import from_python
 from eventservice.wire.typecode import Kind
 
 MAX_NESTING = 32  # lists and dicts; well within layout.MAX_DEPTH
-MAX_NAME = 256  # characters in a key that is written here, since keys are cached
+MAX_NAME = 256  # the length of a dict's key, since keys are cached
 MAX_BYTES = 4 * MAX_PARTS  # a part takes at least four bytes, so this bounds the work of one read
 
 _START = b"\1\0\0\0"  # of a little-endian encapsulation
+_PREFIX = ANY_FORM + _START[:1]
 _PADDING = (b"", b"\0\0\0", b"\0\0", b"\0")  # to a multiple of four, by the remainder
 _NULL, _BOOLEAN, _LONG, _LONG_LONG, _DOUBLE, _STRING, _ALIAS = (
     kind.value
@@ -65,7 +66,7 @@ def pack(data: object) -> bytes | None:
 
 
 @lru_cache(maxsize=1024)
-def _name(name: str) -> bytes:
+def _packed_name(name: str) -> bytes:
     """A dict's key, with the padding after it."""
     if "\0" in name:
         raise _NotSimple
@@ -83,7 +84,7 @@ def _write(out: bytearray, items: Iterable[Any], named: bool, typecodes: _TypeCo
             name, item = item
             if type(name) is not str or len(name) > MAX_NAME:
                 raise _NotSimple
-            out += _name(name)
+            out += _packed_name(name)
         of = type(item)
         if of is str and "\0" not in item:
             text = item.encode() + b"\0"
@@ -110,6 +111,16 @@ def _write(out: bytearray, items: Iterable[Any], named: bool, typecodes: _TypeCo
             raise _NotSimple
 
 
+def _text(terminated: bytes) -> str:
+    text = terminated[:-1].decode()
+    if terminated[-1] or "\0" in text:
+        raise _NotSimple
+    return text
+
+
+_cached_text = lru_cache(maxsize=1024)(_text)
+
+
 class Reader:
     """What `read` found in a payload."""
 
@@ -130,43 +141,39 @@ class Reader:
         if depth > MAX_NESTING:
             raise _NotSimple
         self.parts += count * 2 if named else count
-        data, words, typecodes = self._bytes, self._words, self._typecodes
+        data, words, (dictionary, sequence, octets) = self._bytes, self._words, self._typecodes
         found: Any = {} if named else []
         value: object
         for _ in range(count):
             at = (at + 3) & ~3
             if named:
-                end = at + 3 + words[at >> 2]
-                if data.find(0, at + 4) != end:
+                if (length := words[at >> 2]) > MAX_NAME:
                     raise _NotSimple
-                name = data[at + 4 : end].decode()
-                at = (end + 4) & ~3
+                name = _cached_text(data[at + 4 : at + 4 + length])
+                at = (at + 7 + length) & ~3
             kind = words[at >> 2]
             if kind == _STRING:
-                end = at + 11 + words[(at >> 2) + 2]
-                if words[(at >> 2) + 1] or data.find(0, at + 12) != end:  # a bound, or a NUL out of place
+                if words[(at >> 2) + 1]:  # a bounded string
                     raise _NotSimple
-                value, at = data[at + 12 : end].decode(), end + 1
+                end = at + 12 + words[(at >> 2) + 2]
+                value, at = _text(data[at + 12 : end]), end
             elif kind == _LONG:
                 value, at = _long_at(data, at + 4)[0], at + 8
             elif kind in _EIGHT_BYTES:
                 at = (at + 19) & ~7
                 value = _EIGHT_BYTES[kind](data, at - 8)[0]
-            elif kind == _ALIAS and data.startswith(typecodes.dictionary, at):
-                at += len(typecodes.dictionary)
-                value, at = self._read(at + 4, words[at >> 2], True, depth + 1)
+            elif kind == _ALIAS and data[at : (end := at + len(dictionary))] == dictionary:
+                value, at = self._read(end + 4, words[end >> 2], True, depth + 1)
             elif kind == _BOOLEAN:
                 value, at = (False, True)[data[at + 4]], at + 5
             elif kind == _NULL:
                 value, at = None, at + 4
-            elif data.startswith(typecodes.list, at):
-                at += len(typecodes.list)
-                items, at = self._read(at + 4, words[at >> 2], False, depth + 1)
+            elif data[at : (end := at + len(sequence))] == sequence:
+                items, at = self._read(end + 4, words[end >> 2], False, depth + 1)
                 self.lists.append(tuple(value := items))
-            elif data.startswith(typecodes.octets, at):
-                start = at + len(typecodes.octets) + 4
-                at = start + words[(start >> 2) - 1]
-                value = data[start:at]
+            elif data[at : (end := at + len(octets))] == octets:
+                at = end + 4 + words[end >> 2]
+                value = data[end + 4 : at]
             else:
                 raise _NotSimple
             if named:
@@ -180,7 +187,7 @@ class Reader:
 
 def read(payload: bytes) -> Reader | None:
     """None unless the payload is simple data, whole and well formed."""
-    if len(payload) > MAX_BYTES or not payload.startswith(ANY_FORM + _START[:1]):
+    if len(payload) > MAX_BYTES or not payload.startswith(_PREFIX):
         return None
     try:
         return Reader(payload[1:])

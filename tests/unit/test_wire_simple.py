@@ -51,7 +51,18 @@ def test_both_ways_give_the_same_bytes_data_and_parts(data):
 
 @pytest.mark.parametrize(
     "data",
-    ["a\0", "\ud800", {"a\0": 1}, {1: 2}, 2**63, -(2**63) - 1, [Decimal(1)], OrderedDict(a=1), nested(33)],
+    [
+        "a\0",
+        "\ud800",
+        {"a\0": 1},
+        {1: 2},
+        {"k" * 257: 1},
+        2**63,
+        -(2**63) - 1,
+        [Decimal(1)],
+        OrderedDict(a=1),
+        nested(33),
+    ],
     ids=lambda data: ascii(data)[:20],
 )
 def test_other_data_is_left_to_the_orb(data):
