@@ -94,6 +94,6 @@ ROWS = [
     _row("process", "Orders through `process`, 100 per commit", _HUNDRED, order, 6000),
     _row("espush", "Orders through `espush --json`", _Run.espush, order, 20_000),
     _row("espull", "Orders through `espull` to a file", _Run.espull, order, 20_000),
-    _row("transfer-1", "256 bytes through `process`, 1 per commit", _ONE, octets, 4000),
+    _row("transfer-1", "256 bytes through `process`, 1 per commit", _ONE, octets, 2000),
     _row("transfer-100", "256 bytes through `process`, 100 per commit", _HUNDRED, octets, 20_000),
 ]

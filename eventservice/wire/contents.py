@@ -111,7 +111,7 @@ class _Readers:
         if found.kind is Kind.ENUM:
             return _enumerator_reader(found)
         if found.kind is Kind.FIXED:
-            return lambda raw, _: _fixed(raw[0], found.scale)
+            return lambda raw, _: read_fixed(raw[0], found.scale)
         return lambda _raw, _: Opaque(found.kind.name.lower())
 
     def _collection(self, element: Type) -> Reader:
@@ -224,7 +224,7 @@ def _formatted(raw: str, parse: Callable[[str], object]) -> Value:
     return text
 
 
-def _fixed(raw: bytes, scale: int) -> Value:
+def read_fixed(raw: bytes, scale: int) -> Value:
     digits, sign = raw.hex()[:-1], raw.hex()[-1]
     if not digits.isdigit():
         return Opaque("a malformed fixed-point number")

@@ -1,5 +1,6 @@
 """Plain Python data to opaque anys and back."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -88,6 +89,12 @@ class _Heads:
 
 
 _heads = cache(_Heads)
+
+
+@cache
+def formatted_parsers() -> dict[object, Callable[[str], object]]:
+    """The parser of each type in FORMATTED, by the parameters of its TypeCode."""
+    return {head._v: FORMATTED[head.type.repository_id][1] for _, head in _heads().formatted}
 
 
 def from_python(data: object, codeset: str = "UTF-8") -> OpaqueAny:

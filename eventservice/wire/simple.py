@@ -1,24 +1,28 @@
 """A short cut between the commonest Python data and its stored form, faster than the ORB's marshaller.
 
-Simple data is None, bool, int within 64 bits, float, bytes, text with no NUL, and lists and dicts of these.
+Simple data is None, bool, int within 64 bits, float, bytes, text with no NUL, Decimal, datetime, date, UUID,
+and lists and dicts of these.
 Anything else, and anything malformed, is left to the ORB, so nothing is refused here. Text is in UTF-8.
 python_data.py chooses the types; tests check that the two ways give the same bytes and data.
 """
 
 import struct
 from collections.abc import Iterable
+from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from eventservice.wire.budget import MAX_PARTS
+from eventservice.wire.contents import FORMATTED, read_fixed
 from eventservice.wire.payload import ANY_FORM, pack_any
-from eventservice.wire.python_data import from_python
-from eventservice.wire.typecode import Kind
+from eventservice.wire.python_data import formatted_parsers, from_python
+from eventservice.wire.typecode import MAX_FIXED_DIGITS, Kind
 
 MAX_NESTING = 32  # lists and dicts; well within layout.MAX_DEPTH
 MAX_NAME = 256  # the length of a dict's key, since keys are cached
 MAX_BYTES = 4 * MAX_PARTS  # a part takes at least four bytes, so this bounds the work of one read
 
+_FORMATTED_TYPES = frozenset(of for of, _ in FORMATTED.values())
 _START = b"\1\0\0\0"  # of a little-endian encapsulation
 _PREFIX = ANY_FORM + _START[:1]
 _PADDING = (b"", b"\0\0\0", b"\0\0", b"\0")  # to a multiple of four, by the remainder
@@ -48,11 +52,16 @@ class _TypeCodes(NamedTuple):
     octets: bytes
 
 
+def _by_the_orb(data: object) -> bytes:
+    """The any alone. If it holds no eight-byte number, it may be placed at any multiple of four."""
+    return pack_any(from_python(data))[len(ANY_FORM + _START) :]
+
+
 @cache
 def _typecodes() -> _TypeCodes:
-    """As the ORB writes them, between the start of the payload and the length of an empty sequence."""
+    """As the ORB writes them, before the length of an empty sequence."""
     empties: tuple[object, ...] = ({}, [], b"")
-    return _TypeCodes(*(pack_any(from_python(empty))[len(ANY_FORM + _START) : -4] for empty in empties))
+    return _TypeCodes(*(_by_the_orb(empty)[:-4] for empty in empties))
 
 
 def pack(data: object) -> bytes | None:
@@ -107,6 +116,8 @@ def _write(out: bytearray, items: Iterable[Any], named: bool, typecodes: _TypeCo
         elif of is bytes:
             out += typecodes.octets + _ulong(len(item))
             out += item
+        elif of in _FORMATTED_TYPES:
+            out += _by_the_orb(item)
         else:
             raise _NotSimple
 
@@ -175,7 +186,7 @@ class Reader:
                 at = end + 4 + words[end >> 2]
                 value = data[end + 4 : at]
             else:
-                raise _NotSimple
+                value, at = self._formatted_or_fixed(kind, at)
             if named:
                 found[name] = value
             else:
@@ -184,6 +195,19 @@ class Reader:
             raise _NotSimple
         return found, at
 
+    def _formatted_or_fixed(self, kind: int, at: int) -> tuple[object, int]:
+        data, parameter, start = self._bytes, self._words[(at >> 2) + 1], at + 8
+        if kind == _ALIAS and (parse := formatted_parsers().get(data[start : (start := start + parameter)])):
+            end = start + 4 + self._words[start >> 2]
+            return parse(_text(data[start + 4 : end])), end
+        scale, digits = divmod(parameter, 1 << 16)
+        if kind == Kind.FIXED and max(scale, 1) <= digits <= MAX_FIXED_DIGITS:
+            end = start + digits // 2 + 1
+            self.parts += 2  # its TypeCode's parameters, and its digits
+            if isinstance(number := read_fixed(data[start:end], scale), Decimal):
+                return number, end
+        raise _NotSimple
+
 
 def read(payload: bytes) -> Reader | None:
     """None unless the payload is simple data, whole and well formed."""
@@ -191,5 +215,5 @@ def read(payload: bytes) -> Reader | None:
         return None
     try:
         return Reader(payload[1:])
-    except (_NotSimple, IndexError, UnicodeDecodeError, struct.error):
+    except (_NotSimple, IndexError, ValueError, ArithmeticError, struct.error):
         return None

@@ -61,7 +61,7 @@ def test_the_limit_on_parts_covers_all_the_events_of_a_call(send, drain):
     assert drain() == []
 
 
-@pytest.mark.parametrize("data", [ORDER, [Decimal("1.5")], Structured("d", "t", fields={"a": 1})])
+@pytest.mark.parametrize("data", [ORDER, [Decimal("1.5")], {1: 2}, Structured("d", "t", fields={"a": 1})])
 def test_an_event_goes_on_whether_or_not_it_was_read(client, drain, data):
     def forward(event, tx):
         tx.push("g/out", event)

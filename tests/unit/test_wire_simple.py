@@ -1,6 +1,7 @@
 """The short cut for simple data must agree with the ORB, which is the reference."""
 
 from collections import OrderedDict
+from datetime import date
 from decimal import Decimal
 
 import pytest
@@ -15,8 +16,10 @@ from tests.harness import orb
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=9)
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats() | st.binary() | TEXT
+SCALARS |= st.decimals() | st.datetimes().map(lambda time: time.replace(fold=0)) | st.dates() | st.uuids()
 DATA = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=12)
 ORDER = {"id": 2**40, "who": "顧客", "paid": True, "no": None, "lines": [{"a": 1, "b": 9.5}, []], "z": b"abc"}
+DATED = [Decimal("-9.50"), date(2027, 1, 2), Decimal(7)]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -59,7 +62,7 @@ def test_both_ways_give_the_same_bytes_data_and_parts(data):
         {"k" * 257: 1},
         2**63,
         -(2**63) - 1,
-        [Decimal(1)],
+        [CORBA.Any(CORBA.TC_short, 1)],
         OrderedDict(a=1),
         nested(33),
     ],
@@ -76,7 +79,9 @@ def test_the_deepest_simple_data_is_within_the_limit_on_depth():
     assert by_the_orb(payload)[0] == simple.read(payload).data == nested(simple.MAX_NESTING)
 
 
-@pytest.mark.parametrize("data", [ORDER, "text", b"abcde", True, 7, {"a": 1, "b": 2}], ids=lambda d: type(d))
+@pytest.mark.parametrize(
+    "data", [ORDER, DATED, "text", b"abcde", True, 7, {"a": 1, "b": 2}], ids=lambda d: type(d)
+)
 def test_it_reads_no_damaged_payload_that_the_orb_would_refuse_or_read_otherwise(data):
     whole = simple.pack(data)
     damaged = [whole[:end] for end in range(len(whole))] + [whole + bytes(extra) for extra in (1, 2, 3, 4)]
