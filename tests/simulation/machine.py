@@ -85,7 +85,7 @@ class Process:
         self.broken = False  # a write's outcome is unknown, so the store refuses everything
         self.writing = None  # the thread whose rows can be read, and are not yet applied to memory
         self.lock_holder = None
-        self.on_write = lambda: None  # as one begins
+        self.on_write = lambda rows: None  # as one begins
         self.platform = Platform(
             now=lambda: scheduler.now,
             wall=lambda: EPOCH + scheduler.now,
@@ -121,7 +121,7 @@ class Process:
 
     def write(self, rows, *, grows):
         disk, random = self.disk, self.scheduler.random
-        self.on_write()
+        self.on_write(rows)
         began = self.scheduler.now
         self.wait(seconds=random.random() * disk.sync_seconds)
         self._check_usable()

@@ -259,14 +259,16 @@ class World:
 
         self.scheduler.spawn(watch, "monitor")
 
-    def _hurry_timers(self):
+    def _hurry_timers(self, rows):
         """Setting the wall clock makes timers run early. The worst moment for that is during a write."""
-        if (
-            "early timers" in self.features
-            and not (self.paused or self.draining)
-            and self.random.random() < 0.3
-        ):
-            for channel in self.service.broker.channels.values():
+        if "early timers" not in self.features or self.paused or self.draining:
+            return
+        hurried = self.random.random() < 0.3
+        for channel in self.service.broker.channels.values():
+            # Few writes store a key, so each of those is tried.
+            if hurried or any(
+                row == b"" and key.startswith(channel.keys.remembered) for key, row in rows.items()
+            ):
                 channel.tidy_timer.start_in(0)
                 channel.schedule.timer.start_in(0)
 
