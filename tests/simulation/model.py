@@ -555,14 +555,12 @@ class Model:
             intent.events = [event for event in intent.events if self._specs[event.path].persistent]
             intent.changes = [change for change in intent.changes if stored(*change)]
         # Two may name one copy, if one has lost it to a timeout. So those with proof of their own go first.
-        for proofs in ((ADDED, COMMITTED), (GONE, SCHEDULED)):
+        for own in (True, False):
             for intent in self._intents:
                 found = [change for change in self._unclaimed if intent.covers(change)]
                 whole = {(change.subject, change.what) for change in found} >= set(intent.changes)
-                if any(
-                    c.what in proofs and not c.excuse and (whole or c.what in (ADDED, COMMITTED))
-                    for c in found
-                ):
+                proofs = [change.what for change in found if not change.excuse]
+                if set(proofs) - {GONE, SCHEDULED, DEAD} if own else proofs and whole:
                     self._count("took effect unanswered")
                     self._claim(intent)
         for intent in self._intents:
