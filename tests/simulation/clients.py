@@ -6,6 +6,7 @@ from functools import partial
 from greenlet import getcurrent
 
 from eventservice.core.backoff import Failure
+from eventservice.core.event import Delivery
 from eventservice.core.notification.filter import Constraint
 from eventservice.core.records import Branch
 from eventservice.core.routing import TICKS_PER_SECOND
@@ -701,13 +702,17 @@ class Worker(Client):
         released = [self.held.pop(n) for n in (event_id, *followers)]
 
         def postpone(service):
-            commit = service.find_session(self.handle).postpone(event_id, seconds)
+            session = service.find_session(self.handle)
+            keys = [each.key for each in session.transaction.held if each.id == event_id]
+            commit = session.postpone(event_id, seconds)
             copy.due = due = self.scheduler.now + seconds
             for each in released:
                 self.model.copies[each].holder = ""
             service.commit(commit)
             if order_key:
                 copy.not_before = max(copy.not_before, due)
+                (row,) = self.world.disk.get_many(keys)
+                assert not row or Delivery.decode(keys[0], row).not_before, f"a restart would hurry {name}"
                 self.world.count("postponed in order")
 
         intent = Intent([], [] if order_key else [(name, SCHEDULED)])
