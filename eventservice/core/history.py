@@ -39,6 +39,7 @@ UNWANTED = 16  # its supplier's own filters dropped it
 MOVED_TO = "moved to "  # starts the actor of an event that an operator moved to another channel
 ROW_OVERHEAD = 50  # bytes, as charged against -keepsize
 TRIM_ROWS, TRIM_BYTES = 256, 4 << 20  # at one time
+SWEEP_BYTES = 512 << 10  # read at one time, to find expired rows
 TRIM_TO = 0.98  # of the limit, so that one trim makes room for many commits
 
 
@@ -185,16 +186,19 @@ class History:
     def _expire(self) -> None:
         """Sweep the rows of events that were pushed more than -keep ago. Some of those ended later."""
         wall = self._runtime.wall()
-        rows = self.store.scan(self._cursor, end_of(self.keys.history), TRIM_ROWS)
+        # Rows are from 100 bytes to 128 KB, and the heap would keep the size of a large page.
+        sample = self.store.scan(self._cursor, end_of(self.keys.history), 4)
+        limit = min(max(SWEEP_BYTES // max((len(row) + 1 for _, row in sample), default=1), 4), TRIM_ROWS)
+        rows = self.store.scan(self._cursor, end_of(self.keys.history), limit)
         times = [[each + self.keep for each in _times(row)] for _, row in rows]
         if expired := [key for (key, _), (expiry, _) in zip(rows, times, strict=True) if expiry <= wall]:
             self._runtime.defer(self.trimming(expired))
         self._next_expiry = min([self._next_expiry, *(expiry for expiry, _ in times if expiry > wall)])
-        if len(rows) == TRIM_ROWS and times[-1][1] <= wall:
+        if len(rows) == limit and times[-1][1] <= wall:
             self._cursor = rows[-1][0] + b"\0"
             self.timer.start_in(0)
             return
-        due = min(self._next_expiry, times[-1][1] if len(rows) == TRIM_ROWS else NEVER)
+        due = min(self._next_expiry, times[-1][1] if len(rows) == limit else NEVER)
         self._cursor, self._next_expiry = self.keys.history, NEVER
         if self.size:  # a failed write leaves expired rows
             self.timer.start_at_wall(max(wall if expired else due, wall + max(self.keep / 100, 0.5)))
