@@ -12,6 +12,7 @@ An owner who comes back to a parked or replaced subscription gets what it lacks 
 """
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from eventservice.core.proxy import ABSENT, CONNECTED, NEW, Proxy
@@ -62,18 +63,22 @@ class Lineages:
 
     def steps(self) -> Iterator[Step]:
         for kin in self._by_kind.values():
-            if not any(each.state is ABSENT and each.can_be_replaced for each in kin):
-                continue
-            members = sorted(kin, key=lambda each: each.record.subscribed_at)
+            # Most may be parked, with nothing due until -contime has passed. So that test comes first.
+            due = {
+                each
+                for each in kin
+                if (not each.record.resume_from or each.absent_for_long)
+                and each.state is ABSENT
+                and each.can_be_replaced
+            }
+            members = sorted(kin, key=attrgetter("record.subscribed_at")) if due else []
             for index, proxy in enumerate(members):
-                if proxy.state is ABSENT and proxy.can_be_replaced and (step := _step(proxy, members, index)):
+                if proxy in due and (step := _step(proxy, members, index)):
                     yield step
 
 
 def _step(proxy: Proxy, members: list[Proxy], index: int) -> Step | None:
     record = proxy.record
-    if record.resume_from and not proxy.absent_for_long:
-        return None
     last_call = record.last_call or proxy.last_call
     later = [each for each in members[index + 1 :] if each.record.subscribed_at > last_call]
     if not later:
