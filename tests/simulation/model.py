@@ -329,7 +329,7 @@ class Model:
 
     def _came_again(self, name, state, step):
         """From history or from another channel, as a new event. Returns it, and the rule that explains it."""
-        view, now, replayed = self._view, self._clock.now, self._view.stamps[name][1]
+        view, began, replayed = self._view, self._disk.write_began, self._view.stamps[name][1]
         path, subscriber = view.archives[name.channel].path, self._before.subscribers.get(name[:2])
         event = replace(self.events[name.event], path=path, key="", prepared=False)
         if replayed:
@@ -344,7 +344,7 @@ class Model:
             left = [n for n, (place, _) in view.copies.items() if n.event == name.event and place != DEAD]
             assert {n.channel for n in left} == {name.channel}, f"a moved event is in two channels: {left}"
         self._count("replayed" if replayed else "moved in")
-        return replace(event, born_at=now if replayed == COPY else event.born_at), "transferred"
+        return replace(event, born_at=began if replayed == COPY else event.born_at), "transferred"
 
     def _added(self, name, state, step):
         self._trace("sees", name, ADDED)
@@ -636,7 +636,8 @@ class Model:
                 and not self._may_wait(other, each)
                 and not (each.event.order_key and self._may_be_blocked(other, each, names, colour))
             ]
-            assert len(overtaken) <= len(self.peekers.get(queue, ())), f"{name} overtook {overtaken}"
+            kept = {self.copies[other].event.order_key or other for other in overtaken}  # one blocks its key
+            assert len(kept) <= len(self.peekers.get(queue, ())), f"{name} overtook {overtaken}"
             copy.out, copy.holder = True, consumer
             copy.handed += 1
         return names
