@@ -310,10 +310,10 @@ def redo(home: Home, query: Query, as_json: bool) -> None:
     path, counts = query["path"], _change(home, "redo_events", query, "Redoing")
     _report(query, counts, as_json, "queue", "Queued", f"{counted(counts['redone'], 'dead letter')} again")
     _left(query, counts["no_room"], f"{path} is full; raise -edmax, or let it drain")
-    cure = "move or remove them"
+    cure = "move them to another channel, or remove them"
     if not (query.keys() - {"ids"}) & set(CONDITIONS):
         words = [*map(str, query.get("ids", ["--all"]))]
-        cure = f"drop them: {home.command('esevent', 'remove', path, '--dead', *words)}"
+        cure = f"{cure}, as with: {home.command('esevent', 'remove', path, '--dead', *words)}"
     _left(query, counts["orphaned"], f"their consumer has gone; {cure}")
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import shlex
+import signal
 import struct
 import subprocess
 import termios
@@ -60,7 +61,12 @@ def terminal(service, line, columns=120):
     name, *arguments = shlex.split(line)
     env = {key: value for key, value in service.env.items() if key not in ("COLUMNS", "LINES")}
     process = subprocess.Popen(
-        [BIN / name, *arguments], stdin=theirs, stdout=theirs, stderr=theirs, env=env | {"TERM": "xterm"}
+        [BIN / name, *arguments],
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        env=env | {"TERM": "xterm"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     )
     os.set_blocking(ours, False)
     drawn = bytearray()

@@ -10,7 +10,7 @@ from eventservice.core.notification import filter as filters
 from eventservice.core.records import Branch
 from eventservice.core.schema import rows_under
 from eventservice.core.session import Work
-from eventservice.errors import Cause, Refused
+from eventservice.errors import Cause, Fenced, Refused
 from tests.in_process import InProcess
 
 DAY = 86_400
@@ -103,9 +103,8 @@ def test_at_the_limit_a_session_that_holds_nothing_makes_way_and_stays_fenced(wo
     new, _ = world.service.open_session("pod-1", "", None)
     assert new.epoch > old.epoch
     assert set(world.broker.sessions.by_name) == {"subscriber", "in doubt", "pod-1"}
-    with pytest.raises(Refused) as caught:
+    with pytest.raises(Fenced):
         send(world, old, 1)
-    assert caught.value.cause is Cause.NO_SUCH_OBJECT
     send(world, subscriber, 1)
 
 
