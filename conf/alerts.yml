@@ -94,7 +94,7 @@ groups:
           summary: "{{ $labels.group }}/{{ $labels.channel }} is at {{ $value | humanizePercentage }} of -edmax. Run esmonitor."
 
       - alert: EventChannelFull
-        expr: eventservice_channel_queued_events >= eventservice_channel_max_events
+        expr: eventservice_channel_counted_events >= eventservice_channel_max_events
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -22,6 +22,7 @@ CHANNEL_COUNTERS = {
 }
 CHANNEL_GAUGES = {
     "queued_events": ("queued", "Events not yet consumed, those held by transactions too."),
+    "counted_events": ("counted", "Those that count against -edmax: absent subscribers' do not."),
     "max_events": ("edmax", "The channel's -edmax."),
     "dead_letters": ("dead_letters", "Dead letters that await an operator."),
     "stored_bytes": ("bytes", "Bytes of stored events, dead letters and keys."),

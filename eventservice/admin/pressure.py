@@ -32,7 +32,7 @@ def _pressure_on(broker: Broker, channel: Channel, *, largest: bool) -> Pressure
     where = ["-g", channel.record.group, "-c", channel.record.name]
     if queued >= edmax * NEARLY_FULL:
         ours = edmax == channel.limits.edmax  # otherwise a client chose it, and only a client can raise it
-        full = queued + channel.reserved >= edmax
+        full = channel.counted + channel.reserved >= edmax
         problem = f"{queued} of {'-edmax' if ours else 'MaxQueueLength'} {edmax} events are queued"
         more = min(max(edmax, queued) * 2, MAX_QUEUED) if ours else 0
         more_room = ["essetcnfchnl", "-s", *where, "-edmax", str(more)] if more > edmax else []

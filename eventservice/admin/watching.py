@@ -71,6 +71,7 @@ class Watching(Part):
             "absent_backlog": max((proxy.own_backlog for proxy in absent), default=0),
             "dead_letters": channel.dead_letters.length,
             "max_clients": channel.limits.max_clients,
+            "counted": channel.counted,
             "edmax": channel.limits.edmax,
             "bytes": channel.ledger.size,
             "oldest_age": None if oldest is None else max(self._broker.runtime.wall() - oldest, 0),

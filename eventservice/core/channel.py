@@ -281,8 +281,8 @@ class Channel:
     def _lack_of_room(self, size: int, credit: Credit | None) -> Cause | None:
         quota = self.quota
         excess = self.ledger.counts[QUEUED] + self.reserved - self.max_queued
-        if excess > 0 and self.max_queued == self.limits.edmax:
-            excess = -self._room_under_edmax()
+        if excess > 0:
+            excess = self.counted + self.reserved - self.max_queued
         if excess > 0 and not (
             credit and credit.source is self and excess <= self.freed_by([*credit.acked, *credit.rejected])[0]
         ):
@@ -295,12 +295,11 @@ class Channel:
             return Cause.OVER_QUOTA
         return None
 
-    def _room_under_edmax(self) -> int:
-        """What only absent subscribers wait for takes none."""
-        present = self.present_backlog()
-        return (
-            self.limits.edmax - self.reserved - (self.ledger.counts[QUEUED] if present is None else present)
-        )
+    @property
+    def counted(self) -> int:
+        """The queued events that count against its limit. Under -edmax, absent subscribers' do not."""
+        present = self.present_backlog() if self.max_queued == self.limits.edmax else None
+        return self.ledger.counts[QUEUED] if present is None else present
 
     def freed_by(self, deliveries: Sequence[Delivery]) -> tuple[int, int]:
         """The queued events and the bytes that acking these would be sure to free."""
@@ -441,7 +440,7 @@ class Channel:
 
     @property
     def room_for_redo(self) -> int:
-        return max(self._room_under_edmax(), 0)
+        return max(self.limits.edmax - self.reserved - self.counted, 0)
 
     def redo(self, letters: Sequence[tuple[Delivery, Queue]]) -> Commit:
         """The commit that gives each dead letter to a subscription."""

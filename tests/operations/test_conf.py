@@ -8,6 +8,7 @@ import sys
 from tests.harness import ROOT, require
 
 ALERTS = ROOT / "conf/alerts.yml"
+COUNTED = "eventservice_channel_counted_events"
 QUEUED = "eventservice_channel_queued_events"
 ERRORS = 'eventservice_log_lines_total{action="internal_error"}'
 STEADY = {
@@ -23,6 +24,7 @@ STEADY = {
     "eventservice_waiting_copy": "0x40",
     ERRORS: "3x40",
     QUEUED: "79x40",
+    COUNTED: "79x40",
     "eventservice_channel_max_events": "100x40",
     "eventservice_channel_oldest_event_age_seconds": "899x40",
     "eventservice_channel_dead_letters": "0x40",
@@ -52,7 +54,8 @@ CASES = [
     ({ERRORS: "_x35 1x5"}, ["EventServiceInternalError"]),
     ({QUEUED: "80x40"}, ["EventChannelFilling"]),
     ({QUEUED: "0x37 90x2"}, []),
-    ({QUEUED: "100x40"}, ["EventChannelFilling", "EventChannelFull"]),
+    ({QUEUED: "100x40"}, ["EventChannelFilling"]),
+    ({QUEUED: "100x40", COUNTED: "100x40"}, ["EventChannelFilling", "EventChannelFull"]),
     ({"eventservice_channel_oldest_event_age_seconds": "0+60x40"}, ["EventChannelStalled"]),
     ({"eventservice_channel_dead_letters": "0x39 1"}, ["EventChannelDeadLetters"]),
     ({"eventservice_channel_discarded_events_total": "0+1x40"}, ["EventChannelDropping"]),

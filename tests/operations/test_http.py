@@ -64,6 +64,7 @@ def test_metrics_give_each_channels_figures(service):
         "channel_accepted_events_total": 3,
         "channel_consumed_events_total": 1,
         "channel_queued_events": 2,
+        "channel_counted_events": 2,
         "channel_max_events": 50,
         "channel_consumers": 1,
         "channel_suppliers": 1,

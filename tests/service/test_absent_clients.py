@@ -57,6 +57,17 @@ def test_the_log_and_esmonitor_name_who_holds_the_backlog(service):
     assert cure in " ".join((shown.stdout + shown.stderr).split())
 
 
+def test_a_channel_that_accepts_pushes_is_not_called_full(service):
+    channel = service.make(edmax=5)
+    channel.consumer()
+    supplier = channel.supplier()
+    supplier.push(*range(5))
+    assert channel.ledger()["pressure"]["full"]
+    service.set(contime=1)
+    wait_until(lambda: not channel.ledger()["pressure"]["full"])
+    supplier.push(5)
+
+
 def test_a_silent_supplier_gives_up_its_place_but_not_its_reference(service):
     service.admin("make_channels", group="g", names=["c"], ptp=True, max_clients=1)
     channel = service.make(ptp=True)
