@@ -55,7 +55,7 @@ ROWS = [
     Row(
         "slow-disk",
         "Volatile, 500 events/s",
-        "slow-disk",
+        "slow_disk",
         ("median_ms", "p99_ms"),
         _prepare,
         tuple(Goal("median_ms", 1, at_most=True, side=side) for side in (CROWD, CHECKED)),
