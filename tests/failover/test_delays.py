@@ -58,7 +58,7 @@ def test_a_start_time_follows_the_wall_clock(stopped):
     worker = Session(stopped, "w", "g/c")
     for hours in 1, 3:
         worker.push("g/c", event(hours, header=start_time(hours * HOUR)))
-    worker.push("g/c", event("also delayed", header=start_time(HOUR)), delay=HOUR)
+    worker.push("g/c", event("also delayed", header=start_time(HOUR // 2)), delay=HOUR)
     worker.push("g/c", event("not before its StartTime", header=start_time(3 * HOUR)), delay=0.001)
     assert worker.take() == []
     clock.set(2 * HOUR)

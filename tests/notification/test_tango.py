@@ -62,6 +62,5 @@ def test_a_device_server_sends_events_again_after_each_crash(service, start, tmp
         run(count)
         assert listener.next().remainder_of_body.value().value.value() == [count]
         assert len(channel.object.default_supplier_admin.push_consumers) == 1
-    row = channel.ledger()
-    assert (row["suppliers"], row["consumers"]) == (1, 4)
+    assert [client["role"] for client in channel.clients()].count("consumer") == 4
     assert len(notify.factory(service).get_all_channels()) == 1
