@@ -254,7 +254,7 @@ class Dispatcher:
         self.proxy.answered(self._taken_at)
 
     def second_chance(self) -> bool:
-        """True once after each answer: a connection that the client closed as idle fails the next call."""
+        """True once after each answer or wait: a connection that the client closed as idle fails a call."""
         first, self._tried_again = not self._tried_again, True
         return first
 
@@ -264,7 +264,6 @@ class Dispatcher:
         if self.current:
             if proxy.link_state or not self._setbacks:
                 log.warning("pushed_back", channel=proxy.channel.path, client=proxy.label, reason=reason)
-            self._tried_again = False
             self._service.run(proxy.answered, self._taken_at)
             self._back_off()
 
@@ -280,7 +279,7 @@ class Dispatcher:
         self._service.run_exclusive(lambda: end(self.proxy, reason) if self.current else None)
 
     def _back_off(self) -> None:
-        self._setbacks += 1
+        self._setbacks, self._tried_again = self._setbacks + 1, False
         self.rest(self.proxy.channel.limits.retry_wait(self._setbacks))
 
     def rest(self, seconds: float) -> None:
