@@ -22,6 +22,7 @@ STOPPING_SECONDS = 0.1  # the longest rest while the service stops, when volatil
 STREAMING_SECONDS = 0.001
 ROOMY = 1000  # events; a shorter channel could overflow while a run builds
 MAX_UNWRITTEN = 256  # acks share other callers' writes; this bounds the repeats after a crash
+MAX_RECONNECTS = 3  # after each answer or wait
 HALTS = (Cause.CHANNEL_STOPPED, Cause.SERVICE_STOPPING)
 
 
@@ -37,7 +38,7 @@ class Dispatcher:
         self._streaming = False
         self._setbacks = 0
         self._taken_at = NEVER  # when it took the events that it is pushing
-        self._tried_again = False
+        self._reconnects = 0
         self._resume: Call | None = None
         self.waits = False  # something will resume it
 
@@ -250,13 +251,13 @@ class Dispatcher:
         self._service.run(self._answered)
 
     def _answered(self) -> None:
-        self._setbacks, self._tried_again = 0, False
+        self._setbacks, self._reconnects = 0, 0
         self.proxy.answered(self._taken_at)
 
     def second_chance(self) -> bool:
-        """True once after each answer or wait: a connection that the client closed as idle fails a call."""
-        first, self._tried_again = not self._tried_again, True
-        return first
+        """Whether to call again at once. Each connection that the client closed as idle fails one call."""
+        self._reconnects += 1
+        return self._reconnects <= MAX_RECONNECTS
 
     def pushed_back(self, reason: str) -> None:
         """The client is there, but it or the service cannot go on. Waits before the next try."""
@@ -279,7 +280,7 @@ class Dispatcher:
         self._service.run_exclusive(lambda: end(self.proxy, reason) if self.current else None)
 
     def _back_off(self) -> None:
-        self._setbacks, self._tried_again = self._setbacks + 1, False
+        self._setbacks, self._reconnects = self._setbacks + 1, 0
         self.rest(self.proxy.channel.limits.retry_wait(self._setbacks))
 
     def rest(self, seconds: float) -> None:

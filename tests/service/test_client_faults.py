@@ -50,7 +50,8 @@ def test_a_consumer_that_closes_idle_connections_stays_connected(service, progra
             time.sleep(3)
             wait_until(lambda connected=connected: len([*descriptors.iterdir()]) < connected)
     assert consumer.numbers == [0, 1, 2]
-    wait_until(lambda: states(channel) == ["connected"])
+    assert "unreachable" not in service.log
+    assert states(channel) == ["connected"]
 
 
 def test_200_000_events_pass_while_a_durable_consumer_is_away(service, programs):
