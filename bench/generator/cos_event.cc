@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "modes.h"
+#include "payloads.h"
 
 using namespace CosEventChannelAdmin;
 
@@ -21,12 +22,12 @@ class Consumer : public POA_CosEventComm::PushConsumer {
 };
 
 Figures supply_anys(const Options& options, Channel channel, Tally& tally) {
-  const size_t size = options.number("size", USUAL_SIZE);
+  const auto make = any_maker(options);
   std::vector<ProxyPushConsumer_ptr> proxies;
   std::vector<Push> suppliers;
   while (suppliers.size() < options.number("suppliers", 1)) {
     auto proxy = proxies.emplace_back(connect_supplier(channel));
-    suppliers.push_back([=](Stamp stamp) { proxy->push(make_event(stamp, size)); });
+    suppliers.push_back([=](Stamp stamp) { proxy->push(make(stamp)); });
   }
   Figures figures = supply(options, tally, suppliers);
   for (auto proxy : proxies) proxy->disconnect_push_consumer();

@@ -1,4 +1,4 @@
-// An event is a sequence of octets that starts with a stamp, so a consumer can tell which one it has.
+// Each event starts with a stamp, so a consumer can tell which one it has.
 #pragma once
 
 #include <omniORB4/CORBA.h>
@@ -6,6 +6,8 @@
 #include <chrono>
 #include <cstring>
 #include <stdexcept>
+
+#include "Trade.hh"
 
 using Clock = std::chrono::steady_clock;
 
@@ -35,8 +37,12 @@ inline CORBA::Any make_event(const Stamp& stamp, size_t size = USUAL_SIZE) {
 
 inline Stamp stamp_of(const CORBA::Any& event) {
   const CORBA::OctetSeq* octets;
-  if (!(event >>= octets) || octets->length() < sizeof(Stamp)) throw std::runtime_error("a damaged event");
-  Stamp stamp{0, 0, {}};
-  std::memcpy(&stamp, octets->get_buffer(), sizeof stamp);
-  return stamp;
+  if ((event >>= octets) && octets->length() >= sizeof(Stamp)) {
+    Stamp stamp{0, 0, {}};
+    std::memcpy(&stamp, octets->get_buffer(), sizeof stamp);
+    return stamp;
+  }
+  const Bench::Trade* trade;
+  if (!(event >>= trade)) throw std::runtime_error("a damaged event");
+  return {trade->supplier, trade->number, Clock::time_point(Clock::duration(trade->sent))};
 }

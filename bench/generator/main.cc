@@ -8,17 +8,18 @@ CORBA::ORB_ptr orb;
 namespace {
 
 const std::map<std::string, Figures (*)(const Options&)> MODES = {
-    {"push", push_stream},   {"pull", pull_stream},       {"calls", bare_calls},
-    {"batch", batch_stream}, {"filter", filtered_stream}, {"cycle", cycle_stream},
-    {"turn", turn_backlog},  {"block", block_consumers},  {"fill", fill_backlog},
-    {"transfer", transfer},  {"place", place_backlog},    {"stick", stick_head},
-    {"due", due_events},     {"rounds", ordered_rounds},
+    {"push", push_stream},   {"pull", pull_stream},         {"calls", bare_calls},
+    {"batch", batch_stream}, {"single", structured_stream}, {"cycle", cycle_stream},
+    {"turn", turn_backlog},  {"block", block_consumers},    {"fill", fill_backlog},
+    {"transfer", transfer},  {"place", place_backlog},      {"stick", stick_head},
+    {"due", due_events},     {"rounds", ordered_rounds},    {"hold", hold_events},
 };
 
 void start_orb() {
   const char* settings[][2] = {
       {"endPoint", "giop:tcp:127.0.0.1:"},
       {"maxGIOPConnectionPerServer", "2000"},  // the default, 5, would make our threads queue
+      {"giopMaxMsgSize", "16777216"},          // 100,000 rejections exceed the default
       {nullptr, nullptr},
   };
   int no_arguments = 0;

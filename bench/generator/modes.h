@@ -12,7 +12,7 @@ Figures bare_calls(const Options&);
 
 // notification.cc: CosNotification only.
 Figures batch_stream(const Options&);
-Figures filtered_stream(const Options&);
+Figures structured_stream(const Options&);
 
 // local_transactions.cc: ES::ChannelUtil.
 Figures cycle_stream(const Options&);
@@ -22,6 +22,7 @@ Figures block_consumers(const Options&);
 // sessions.cc: ES::Session.
 Figures fill_backlog(const Options&);
 Figures transfer(const Options&);
+Figures hold_events(const Options&);
 
 // ordering.cc: ES::Session, with order keys and delays.
 Figures place_backlog(const Options&);

@@ -2,6 +2,7 @@
 #include <COS/CosNotifyChannelAdmin.hh>
 
 #include "modes.h"
+#include "payloads.h"
 #include "supply.h"
 
 using namespace CosNotifyChannelAdmin;
@@ -43,22 +44,11 @@ class SiteConsumer : public POA_CosNotifyComm::StructuredPushConsumer {
   size_t site_, sites_;
 };
 
-StructuredEvent make_structured(const Stamp& stamp, size_t sites = 1) {
-  StructuredEvent event;
-  event.header.fixed_header.event_type.domain_name = "bench";
-  event.header.fixed_header.event_type.type_name = "load";
-  event.filterable_data.length(1);
-  event.filterable_data[0].name = "site";
-  event.filterable_data[0].value <<= CORBA::Long(stamp.number % sites);
-  event.remainder_of_body = make_event(stamp);
-  return event;
-}
-
-CosNotifyFilter::Filter_ptr make_site_filter(EventChannel_ptr channel, size_t site) {
+CosNotifyFilter::Filter_ptr make_filter(EventChannel_ptr channel, const std::string& constraint) {
   auto filter = channel->default_filter_factory()->create_filter("EXTENDED_TCL");
   CosNotifyFilter::ConstraintExpSeq constraints;
   constraints.length(1);
-  constraints[0].constraint_expr = ("$site == " + std::to_string(site)).c_str();
+  constraints[0].constraint_expr = constraint.c_str();
   delete filter->add_constraints(constraints);
   return filter;
 }
@@ -92,10 +82,11 @@ Figures batch_stream(const Options& options) {
 
   auto inlet = obtain_for_supplier<SequenceProxyPushConsumer>(channel, SEQUENCE_EVENT);
   inlet->connect_sequence_push_supplier(CosNotifyComm::SequencePushSupplier::_nil());
+  const auto make = structured_maker(options);
   Push push = [=](Stamp stamp) {
     EventBatch events(batch);
     events.length(batch);
-    for (size_t i = 0; i < batch; ++i, ++stamp.number) events[i] = make_structured(stamp);
+    for (size_t i = 0; i < batch; ++i, ++stamp.number) events[i] = make(stamp);
     inlet->push_structured_events(events);
   };
 
@@ -106,31 +97,33 @@ Figures batch_stream(const Options& options) {
   return figures;
 }
 
-// Each subscriber has its own filter, and each event matches exactly one of them.
-Figures filtered_stream(const Options& options) {
+// Each subscriber's filter is `constraint` followed by its site, so each event matches exactly one.
+// An empty `constraint` means no filter.
+Figures structured_stream(const Options& options) {
   auto channel = find<EventChannel>(options.text("channel"));
-  const size_t sites = options.number("subscribers");
+  const size_t sites = options.number("subscribers", 1);
+  const std::string constraint = options.text("constraint");
   static Tally tally(1, 1);
 
-  std::vector<std::pair<StructuredProxyPushSupplier_ptr, CosNotifyFilter::Filter_ptr>> subscribers;
+  std::vector<StructuredProxyPushSupplier_ptr> outlets;
+  std::vector<CosNotifyFilter::Filter_ptr> filters;
   for (size_t site = 0; site < sites; ++site) {
-    auto [outlet, filter] = subscribers.emplace_back(
-        obtain_for_consumer<StructuredProxyPushSupplier>(channel, STRUCTURED_EVENT),
-        make_site_filter(channel, site));
-    outlet->add_filter(filter);
+    auto outlet = obtain_for_consumer<StructuredProxyPushSupplier>(channel, STRUCTURED_EVENT);
+    outlets.push_back(outlet);
+    if (!constraint.empty())
+      outlet->add_filter(filters.emplace_back(make_filter(channel, constraint + std::to_string(site))));
     outlet->connect_structured_push_consumer((new SiteConsumer(tally, site, sites))->_this());
   }
 
   auto inlet = obtain_for_supplier<StructuredProxyPushConsumer>(channel, STRUCTURED_EVENT);
   inlet->connect_structured_push_supplier(CosNotifyComm::StructuredPushSupplier::_nil());
-  Push push = [=](Stamp stamp) { inlet->push_structured_event(make_structured(stamp, sites)); };
+  const auto make = structured_maker(options);
+  Push push = [=](Stamp stamp) { inlet->push_structured_event(make(stamp)); };
 
   Figures figures = supply(options, tally, {push});
   inlet->disconnect_structured_push_consumer();
-  for (auto [outlet, filter] : subscribers) {
-    outlet->disconnect_structured_push_supplier();
-    filter->destroy();
-  }
+  for (auto outlet : outlets) outlet->disconnect_structured_push_supplier();
+  for (auto filter : filters) filter->destroy();
   figures.merge(tally.losses());
   return figures;
 }

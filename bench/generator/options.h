@@ -24,6 +24,9 @@ class Options {
   double number(const std::string& name, double otherwise) const {
     return values_.count(name) ? number(name) : otherwise;
   }
+  bool is(const std::string& name, const std::string& value) const {
+    return values_.count(name) && values_.at(name) == value;
+  }
 
  private:
   std::map<std::string, std::string> values_;

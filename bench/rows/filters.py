@@ -10,7 +10,7 @@ from bench.systems.service import Service
 
 def _filtered(stage: Stage) -> Sides:
     channel = Service(stage).make_channel("events")
-    stream = partial(load, "filter", stage.seconds, channel=channel)
+    stream = partial(load, "single", stage.seconds, channel=channel, constraint="$site == ")
     return {
         "1 subscriber": partial(stream, subscribers=1),
         "1,000 subscribers": partial(stream, subscribers=1000),

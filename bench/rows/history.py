@@ -1,14 +1,12 @@
 """What 1,000,000 events in history cost, and how fast they are searched."""
 
 import json
-import statistics
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from bench.bystander import Bystander
 from bench.load import load
 from bench.row import Figures, Goal, Row, Sides
 from bench.stage import MeasurementError, Stage, timed, wait_until
@@ -26,8 +24,8 @@ class Consumed:
 
     def __init__(self, stage: Stage) -> None:
         self.service = Service(stage)
-        for name in ("orders", "other"):
-            self.service.make_channel(name, "-ptp")
+        self.service.make_channel("orders", "-ptp")
+        self.bystander = Bystander(self.service, 100)
         self._pass_through(range(EVENTS - RECENT))
         self._recently = datetime.now(UTC).isoformat()
         self._pass_through(range(EVENTS - RECENT, EVENTS))
@@ -44,7 +42,7 @@ class Consumed:
         return {"answer_s": timed(partial(self._search, RECENT, "--since", self._recently))}
 
     def where(self) -> Figures:
-        figures = self.pushes_during(partial(self._search, 1, "--where", "$.id == 4711"))
+        figures = self.bystander.during(partial(self._search, 1, "--where", "$.id == 4711"))
         return figures | {"rate": EVENTS / figures["answer_s"]}
 
     def _search(self, expected: int, *selection: str) -> None:
@@ -52,26 +50,10 @@ class Consumed:
         if len(rows) != expected:
             raise MeasurementError(f"{selection} found {len(rows)} events, not {expected}")
 
-    def pushes_during(self, work: Callable[[], None]) -> Figures:
-        delays = []
-        with connect(self.service.address) as client, ThreadPoolExecutor(1) as pool:
-            push = partial(client.push, f"{GROUP}/other", bytes(256))
-            push()
-            working = pool.submit(timed, work)
-            while not working.done():
-                delays.append(1000 * timed(push))
-                time.sleep(0.01)
-        return {
-            "answer_s": working.result(),
-            "median_ms": statistics.median(delays),
-            "p99_ms": statistics.quantiles(delays, n=100, method="inclusive")[-1],
-            "max_ms": max(delays),
-        }
-
 
 def _search(stage: Stage) -> Sides:
     consumed = Consumed(stage)
-    idle = partial(consumed.pushes_during, partial(time.sleep, 5))
+    idle = partial(consumed.bystander.during, partial(time.sleep, 5))
     return {"--since": consumed.since, "--where": consumed.where, "no search": idle}
 
 
