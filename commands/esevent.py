@@ -64,6 +64,12 @@ def _not_blank(_: click.Context, parameter: click.Parameter, text: str | None) -
 
 dead_option = click.option("--dead", is_flag=True, help="The dead letters, and not the queued events.")
 history_option = click.option("--history", is_flag=True, help="The events that have ended.")
+consumer_option = click.option(
+    "--consumer", type=click.IntRange(1), metavar="ID", help="For this MultiCast subscriber alone."
+)
+name_option = click.option(
+    "--name", metavar="NAME", callback=_not_blank, help="For the subscriber with this name alone."
+)
 
 
 def _to_option(**attributes: Any) -> Decorator:
@@ -304,13 +310,22 @@ def _held(home: Home) -> str:
 
 @command(example="esevent redo shop/orders --all", parent=main)
 @click.option("--dead", is_flag=True, expose_value=False, help="Implied.")
+@consumer_option
+@name_option
 @_selection(changes=True)
 def redo(home: Home, query: Query, as_json: bool) -> None:
-    """Queue dead letters again, at the tail, for the consumers that failed on them."""
+    """Queue dead letters again, at the tail, for the consumers that failed on them.
+
+    With --consumer or --name, that subscriber gets its own and those whose consumer has gone.
+    """
+    if query.keys() >= {"consumer", "name"}:
+        raise UsageError("give --consumer or --name, not both")
     path, counts = query["path"], _change(home, "redo_events", query, "Redoing")
     _report(query, counts, as_json, "queue", "Queued", f"{counted(counts['redone'], 'dead letter')} again")
+    if counts["skipped"]:
+        note(f"Skipped {counts['skipped']} that belong to other subscribers.")
     _left(query, counts["no_room"], f"{path} is full; raise -edmax, or let it drain")
-    cure = "move them to another channel, or remove them"
+    cure = "give them to another with --consumer ID or --name NAME, move them, or remove them"
     if not (query.keys() - {"ids"}) & set(CONDITIONS):
         words = [*map(str, query.get("ids", ["--all"]))]
         cure = f"{cure}, as with: {home.command('esevent', 'remove', path, '--dead', *words)}"
@@ -362,8 +377,8 @@ def _transfer(home: Home, query: Query, as_json: bool, verb: str, done: str, lab
     "esevent replay shop/news --since 1d --name billing",
     parent=main,
 )
-@click.option("--consumer", type=click.IntRange(1), metavar="ID", help="For this MultiCast subscriber alone.")
-@click.option("--name", metavar="NAME", callback=_not_blank, help="For the subscriber with this name alone.")
+@consumer_option
+@name_option
 @_to_option(help="For the consumers of this channel.")
 @_selection(changes=True)
 def replay(home: Home, query: Query, as_json: bool) -> None:

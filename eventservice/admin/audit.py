@@ -15,7 +15,7 @@ from eventservice.core.event import SMALL_PAYLOAD, Delivery
 from eventservice.core.ledger import DEAD, QUEUED, STATES, RefCount
 from eventservice.core.quota import ROW_BYTES
 from eventservice.core.records import ProxyRecord
-from eventservice.core.schema import BULK, DEAD_LETTERS, RECORDS, REFCOUNT_ROW, is_sound, u64
+from eventservice.core.schema import BULK, DEAD_LETTERS, RECORDS, is_sound, u64
 
 _BULK_PREFIX = len(BULK) + 4
 
@@ -71,7 +71,7 @@ class _ChannelAudit:
                 case b"q":
                     self._delivery(int.from_bytes(rest[:4]), key, row)
                 case b"c":
-                    self._shared_event(int.from_bytes(rest), RefCount(*REFCOUNT_ROW.unpack(row)))
+                    self._shared_event(int.from_bytes(rest), RefCount.decode(row))
                 case b"e":
                     self._tally("payloads", -1, key, len(row))
                     self._bad_payloads += not self._readable(row)

@@ -96,14 +96,34 @@ class Part:
         return channels
 
     def _client(self, clients: Clients, client_id: int) -> Proxy:
-        found = next((each for each in clients.proxies.values() if each.record.id == client_id), None)
-        if found is None:
-            record = clients.channel.record
-            listing = self._home.command("esmonitorchnl", "-g", record.group, "-c", record.name)
-            raise CommandError(
-                f"{clients.channel.path} has no client {client_id}; see which it has: {listing}"
+        if found := clients.with_id(client_id):
+            return found
+        raise self._client_error(clients.channel, f"has no client {client_id}; see which it has")
+
+    def _subscriber(self, channel: Channel, number: int | None, name: str | None) -> Proxy | None:
+        """The owner of the MultiCast subscription with this id or name, if either is given."""
+        if channel.record.ptp and (number, name) != (None, None):
+            raise UsageError(f"the consumers of {channel.path} share one queue; leave out the consumer")
+        clients = self._broker.clients_of(channel)
+        if name is not None:
+            named = (p for p in clients.proxies.values() if name in (p.record.session, p.record.subscription))
+            numbers = {proxy.record.member_of or proxy.record.id for proxy in named if proxy.consumer}
+            if len(numbers) != 1:
+                how_many = "several subscribers" if numbers else "no subscriber"
+                raise self._client_error(channel, f"has {how_many} called {name}; see their ids")
+            number = numbers.pop()
+        if number is None:
+            return None
+        proxy = self._client(clients, self._client(clients, number).record.member_of or number)
+        if not proxy.consumer or proxy.record.resume_from:
+            raise self._client_error(
+                channel, f"has {proxy.label}, which does not collect events; see who does"
             )
-        return found
+        return proxy
+
+    def _client_error(self, channel: Channel, problem: str) -> CommandError:
+        listing = self._home.command("esmonitorchnl", "-g", channel.record.group, "-c", channel.record.name)
+        return CommandError(f"{channel.path} {problem}: {listing}")
 
     def _no_such(self, kind: str, name: str) -> CommandError:
         listing = self._home.command("essetcnfchnl", "-l")

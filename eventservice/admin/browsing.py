@@ -102,20 +102,38 @@ class Browsing(Part):
         return counts
 
     @streamed
-    def redo_events(self, *, path: str, dry_run: bool = False, **conditions: Any) -> Steps[Json]:
-        """A dead letter is left if its subscription has ended or the channel is full."""
-        counts = {"redone": 0, "orphaned": 0, "no_room": 0}
+    def redo_events(
+        self,
+        *,
+        path: str,
+        consumer: int | None = None,
+        name: str | None = None,
+        dry_run: bool = False,
+        **conditions: Any,
+    ) -> Steps[Json]:
+        """A dead letter is left if its subscription has ended or the channel is full.
+
+        The subscriber with this id or name gets those of ended subscriptions too, and no other gets any.
+        """
+        counts = {"redone": 0, "orphaned": 0, "no_room": 0, "skipped": 0}
         channel = self._channel(path)
+        subscriber = self._subscriber(channel, consumer, name)
         selection = Selection(self._service, self._home, channel, **conditions)
-        for queue, page in selection.pages(dead=True):
-            free = [letter for letter in page if letter.key not in queue.in_flight]
+        for dead_letters, page in selection.pages(dead=True):
             heirs = self._broker.clients_of(channel).heirs()
-            wanted = [(letter, heirs[letter.origin]) for letter in free if letter.origin in heirs]
+            chosen = heirs.get(subscriber.record.id) if subscriber else None
+            wanted = []
+            for letter in (each for each in page if each.key not in dead_letters.in_flight):
+                if not (queue := heirs.get(letter.origin, chosen)):
+                    counts["orphaned"] += 1
+                elif subscriber and queue.id != subscriber.record.id:
+                    counts["skipped"] += 1
+                else:
+                    wanted.append((letter, queue))
             letters = wanted[: max(channel.room_for_redo - counts["redone"] * dry_run, 0)]
             if letters and not dry_run:
                 self._service.commit(channel.redo(letters))
             counts["redone"] += len(letters)
-            counts["orphaned"] += len(free) - len(wanted)
             counts["no_room"] += len(wanted) - len(letters)
             yield selection.progress()
         return counts
@@ -137,7 +155,7 @@ def _waiting(selection: Selection, dead: bool, contents: bool) -> Steps[None]:
 def _describe(channel: Channel, queue: Queue, delivery: Delivery, contents: bool) -> Json:
     if delivery.key in queue.in_flight:
         state = "held"
-    elif queue.id & SCHEDULED and not delivery.pushed_at:  # it has been in no other queue
+    elif queue.id & SCHEDULED and (delivery.due_rank or not delivery.pushed_at):
         state = "delayed"
     elif delivery.key in queue.delayed or queue.id & SCHEDULED:
         state = "retry"

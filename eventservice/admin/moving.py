@@ -18,7 +18,7 @@ from eventservice.core.proxy import Proxy
 from eventservice.core.queue import Queue
 from eventservice.core.quota import NEARLY_FULL
 from eventservice.core.routing import MAX_PRIORITY
-from eventservice.core.schedule import HELD_BACK
+from eventservice.core.schedule import HELD_BACK, unless_due
 from eventservice.core.schema import SCHEDULED
 from eventservice.errors import Cause, CommandError, Refused, UsageError
 from eventservice.service.api import Service
@@ -65,7 +65,11 @@ class Moving(Part):
         source = self._channel(path)
         target = source if to is None else self._target(to)
         selection = Selection(self._service, self._home, source, **conditions)
-        subscriber = None if to is not None else self._subscriber(source, consumer, name)
+        subscriber = self._subscriber(source, consumer, name)
+        if not (subscriber or to or source.record.ptp):
+            raise UsageError(
+                f"{path} is MultiCast, so say who gets them: --consumer ID, --name NAME or --to G/C"
+            )
         transfer = Transfer(self._service, selection, target, dry_run, only=subscriber)
         transfer.counts |= {"skipped": 0, "waiting": 0}
 
@@ -92,31 +96,6 @@ class Moving(Part):
             start = self._home.command("esstart")
             raise CommandError(f"{path} is volatile, so it needs a running service; first {start}")
         return target
-
-    def _subscriber(self, channel: Channel, number: int | None, name: str | None) -> Proxy | None:
-        """The owner of a MultiCast subscription. Point-To-Point has none."""
-        if channel.record.ptp:
-            if number is not None or name is not None:
-                raise UsageError(f"the consumers of {channel.path} share one queue; leave out the consumer")
-            return None
-        clients, record = self._broker.clients_of(channel), channel.record
-        listing = self._home.command("esmonitorchnl", "-g", record.group, "-c", record.name)
-        if name is not None:
-            named = (p for p in clients.proxies.values() if name in (p.record.session, p.record.subscription))
-            numbers = {proxy.record.member_of or proxy.record.id for proxy in named if proxy.consumer}
-            if len(numbers) != 1:
-                how_many = "several subscribers" if numbers else "no subscriber"
-                raise CommandError(f"{channel.path} has {how_many} called {name}; see their ids: {listing}")
-            number = numbers.pop()
-        if number is None:
-            raise UsageError(
-                f"{channel.path} is MultiCast, so say who gets them: --consumer ID, --name NAME or --to G/C"
-            )
-        proxy = self._client(clients, number)
-        proxy = self._client(clients, proxy.record.member_of) if proxy.record.member_of else proxy
-        if not proxy.consumer or proxy.record.resume_from:
-            raise CommandError(f"{proxy.label} does not collect events; see who does: {listing}")
-        return proxy
 
 
 def _may_still_get(subscriber: Proxy, found: Found) -> bool:
@@ -199,6 +178,7 @@ class Transfer:
     def _pending(self, found: Found, payload: bytes) -> PendingEvent:
         stored, event = found.event, PendingEvent(payload)
         event.order_key, event.only = stored.order_key, self._only
+        event.due_rank = unless_due(self._source.runtime.timers, stored.due_rank)
         if not isinstance(stored, Delivery):
             event.replayed = COPY if self._target is self._source else REPLAYED
             return event

@@ -248,8 +248,7 @@ class _ChannelRepair:
             self._losses.append("its ledger is lost, so it cannot be told whether events are missing")
         for event_id, count in self._shared.items():
             ledger.counts[QUEUED if count.queued else DEAD] += 1
-            row = schema.REFCOUNT_ROW.pack(count.queued, count.dead, count.outcome)
-            self._put(self.keys.refcounts + u64(event_id), row)
+            self._put(self.keys.refcounts + u64(event_id), count.encode())
         ledger.counts[DEAD + 1 :] = old.counts[DEAD + 1 :]
         ledger.counts[DISCARDED] += max(old.accepted - sum(ledger.counts), 0)
         fields = max(ledger.next_id, old.next_id), sum(ledger.counts), ledger.size, *ledger.counts

@@ -21,7 +21,6 @@ from eventservice.core.schema import (
     DEAD_LETTERS,
     LEDGER_ROW,
     POSITION,
-    REFCOUNT_ROW,
     SCHEDULED,
     Rows,
     is_sound,
@@ -75,7 +74,7 @@ class ChannelDelta:
             self._history.write_totals()  # a store of format 1 does not yet say where history starts
         rows[channel.keys.ledger] = LEDGER_ROW.pack(self._next_id, self._accepted, self._size, *self._counts)
         for event_id, refcount in self._refcounts.items():
-            row = REFCOUNT_ROW.pack(refcount.queued, refcount.dead, refcount.outcome)
+            row = refcount.encode()
             rows[channel.keys.refcounts + u64(event_id)] = row if refcount.queued or refcount.dead else None
         for queue in self._added | self._gone:
             length = queue.length + len(self._added.get(queue, ())) - len(self._gone.get(queue, ()))
@@ -143,6 +142,8 @@ class ChannelDelta:
                 event.order_key,
                 event.replayed,
             )
+            if event.due_rank:
+                delivery.rank, delivery.not_before = rank, event.due_rank
             if event.rejection:
                 delivery.reason = event.rejection
                 self._append(channel.dead_letters, delivery, PLAIN_RANK)
@@ -167,6 +168,8 @@ class ChannelDelta:
         if self._channel.persistent:
             ended = Delivery(b"", self._next_id, len(event.payload), self._wall, False, 0, event.payload)
             ended.order_key, ended.replayed = event.order_key, event.replayed
+            if event.due_rank:
+                ended.rank, ended.not_before = PLAIN_RANK, event.due_rank
             self._next_id += 1
             if self._recording and ended.size > SMALL_PAYLOAD:
                 self._rows[self._channel.keys.payloads + u64(ended.id)] = event.payload
@@ -175,16 +178,18 @@ class ChannelDelta:
     def _move(self, move: Move, reason: str = "") -> None:
         source, deliveries, target, due_rank = move
         dying = target.id == DEAD_LETTERS
+        if source.id & ~SCHEDULED != target.id & ~SCHEDULED:
+            deliveries = self._without_repeats(move)
         self._withdraw(source, deliveries, DEAD if dying else QUEUED, "")
         for old in deliveries:
             new = copy(old)
-            new.pushed_at, new.accepted_at, new.not_before = old.pushed_at or old.accepted_at, self._wall, 0
-            new.rank, rank = 0, PLAIN_RANK
+            new.pushed_at, new.accepted_at = old.pushed_at or old.accepted_at, self._wall
+            new.not_before, rank = old.due_rank, PLAIN_RANK
             if due_rank:
                 new.rank, rank = old.rank or old.position_rank, due_rank
-            elif source.id & SCHEDULED and not dying:
-                rank = old.rank
             elif not dying:
+                new.rank, new.not_before, rank = 0, 0, old.rank if source.id & SCHEDULED else rank
+            if source.id == DEAD_LETTERS or not (dying or due_rank or source.id & SCHEDULED):
                 new.failures, new.reason, new.retry_alone = 0, "", False
             new.origin, new.reason = old.origin if dying else target.id & ~SCHEDULED, reason or new.reason
             if new.checkpoint_size and new.origin != old.origin:
@@ -192,6 +197,20 @@ class ChannelDelta:
                 self._rows[keys.checkpoint(new.origin, new.id)] = self._channel.checkpoints([old])[0]
                 self._rows[keys.checkpoint(old.origin, old.id)] = None
             self._append(target, new, rank)
+
+    def _without_repeats(self, move: Move) -> list[Delivery]:
+        """Several subscribers may leave one event to the same heir. Remove all its copies but the first."""
+        self._read_refcounts(move.deliveries)
+        kept = []
+        for each in move.deliveries:
+            refcount = each.refcount or self._refcounts.get(each.id) or RefCount(1)
+            owner = each.origin if move.target.id == DEAD_LETTERS else move.target.id & ~SCHEDULED
+            if owner != each.origin and owner in refcount.given_to:
+                self._withdraw(move.source, [each], REMOVED, f"consumer {owner} has had it", lapsed=True)
+            else:
+                refcount.given_to |= {owner}
+                kept.append(each)
+        return kept
 
     def _bequeath(self, queue: Queue, deliveries: Sequence[Delivery], succession: Succession) -> None:
         """Deal with the backlog of a subscriber that has gone, so that no event is lost unseen."""

@@ -14,7 +14,7 @@ from eventservice.core.event import COPY, Delivery, PendingEvent
 from eventservice.core.history import Entry, decode
 from eventservice.core.ledger import CONSUMED, QUEUED
 from eventservice.core.proxy import CLOSED, Proxy
-from eventservice.core.schedule import HELD_BACK
+from eventservice.core.schedule import HELD_BACK, unless_due
 from eventservice.core.schema import SCHEDULED, is_sound, u64
 from eventservice.core.timers import Timer
 
@@ -69,7 +69,7 @@ class CatchUp:
         rows = channel.history.rows_between(start, stop)
         damaged = not all(map(is_sound, rows))
         events, size = [], 0
-        for event_id, (source, due_rank) in sorted(self._find(rows, start, stop).items()):
+        for event_id, source in sorted(self._find(rows, start, stop).items()):
             if size > BYTES_PER_STEP:
                 stop = event_id
                 break
@@ -78,7 +78,10 @@ class CatchUp:
                 damaged = True
                 continue
             event = PendingEvent(payload)
-            event.order_key, event.due_rank = source.order_key, due_rank
+            event.order_key, event.due_rank = (
+                source.order_key,
+                unless_due(channel.runtime.timers, source.due_rank),
+            )
             event.replayed, event.only = COPY, self._queue.id
             events.append(event)
             size += len(payload)
@@ -92,21 +95,20 @@ class CatchUp:
         channel.reserve(events)
         self._write(Commit({channel.id: events} if events else {}), state | {"cursor": stop})
 
-    def _find(self, rows: list[bytes], start: int, stop: int) -> dict[int, tuple[Entry | Delivery, int]]:
-        """By event id: its delivery or else its entry in these rows, and the rank when it is due."""
+    def _find(self, rows: list[bytes], start: int, stop: int) -> dict[int, Entry | Delivery]:
+        """By event id: its delivery, or else its entry in these rows."""
         channel, state = self._channel, self._proxy.record.catch_up
-        found: dict[int, tuple[Entry | Delivery, int]] = {}
+        found: dict[int, Entry | Delivery] = {}
         consumed = set()
         for entry in (each for row in rows for each in decode(row) if start <= each.id < stop):
             if entry.fate == CONSUMED and entry.origin == state["former_id"]:
                 consumed.add(entry.id)
             elif entry.is_original and entry.pushed_at >= state["since"]:
-                found[entry.id] = entry, 0
+                found[entry.id] = entry
         for queue in channel.all_queues():
             for each in queue.between(start, stop) if queue.id & ~SCHEDULED != self._queue.id else ():
                 if each.replayed != COPY and (each.pushed_at or each.accepted_at) >= state["since"]:
-                    delayed = queue.id & SCHEDULED and each.position_rank != HELD_BACK
-                    found[each.id] = each, each.position_rank if delayed else 0
+                    found[each.id] = each
         return {event_id: source for event_id, source in found.items() if event_id not in consumed}
 
     def _release(self) -> None:

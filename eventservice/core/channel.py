@@ -32,7 +32,6 @@ from eventservice.core.schema import (
     DEAD_LETTERS,
     DELIVERY_ROW,
     POSITION,
-    REFCOUNT_ROW,
     SCHEDULED,
     SHARED,
     ChannelKeys,
@@ -349,7 +348,7 @@ class Channel:
         found = {}
         for event_id, row in zip(event_ids, rows, strict=True):
             if is_sound(row):
-                found[event_id] = RefCount(*REFCOUNT_ROW.unpack(row))
+                found[event_id] = RefCount.decode(row)
             else:  # other subscribers may still need the payload, so it is never freed
                 self.report_damage("the count of an event's subscribers", event=event_id)
                 found[event_id] = RefCount(UNKNOWN_COUNT, UNKNOWN_COUNT)
@@ -448,7 +447,7 @@ class Channel:
         self.dead_letters.take(letter for letter, _ in letters)
         self.reserved += len(letters)
         return Commit.of_moves(
-            self.id, *(Move(self.dead_letters, [letter], queue) for letter, queue in letters)
+            self.id, *(self.schedule.move_into(queue, self.dead_letters, letter) for letter, queue in letters)
         )
 
     def clear_abandoned(self, limit: int = PER_TURN) -> int:

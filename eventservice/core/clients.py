@@ -259,7 +259,7 @@ class Clients:
         self.proxies[record.key] = directory.proxies[record.key] = proxy
         self._group[proxy] = None
         if record.connected_at:
-            owner = self._with_id(record.member_of) if record.member_of else None
+            owner = self.with_id(record.member_of) if record.member_of else None
             proxy.connected(owner.consumer if owner else None)
             self._lineages.add(proxy)
         if record.subscription:
@@ -272,8 +272,8 @@ class Clients:
             self._runtime.notices.append(("puller_added",))
         return proxy
 
-    def _with_id(self, number: int) -> Proxy:
-        return next(proxy for proxy in self.proxies.values() if proxy.record.id == number)
+    def with_id(self, number: int) -> Proxy | None:
+        return next((proxy for proxy in self.proxies.values() if proxy.record.id == number), None)
 
     def members_of(self, subscription: Proxy) -> list[Proxy]:
         return [proxy for proxy in self.proxies.values() if proxy.record.member_of == subscription.record.id]

@@ -62,7 +62,7 @@ class Delivery:
         self.accepted_at = accepted_at  # by this queue
         self.pushed_at = 0.0  # if that was earlier
         self.order_key = ""
-        self.not_before = 0  # of a postponed event that keeps its place: a rank as in schedule.py
+        self.not_before = 0  # of a delayed event, or a postponed one that keeps its place; see schedule.py
         self.replayed = 0
         self.shared = shared  # other queues have the event too
         self.origin = origin  # its queue's id; for a dead letter or a scheduled event, that of its subscriber
@@ -90,6 +90,11 @@ class Delivery:
     @property
     def position_rank(self) -> int:
         return int.from_bytes(self.key[-16:-8])
+
+    @property
+    def due_rank(self) -> int:
+        """The time that its supplier delayed it to, until it is released. A postponement does not count."""
+        return self.not_before if self.rank else 0
 
     def encode(self) -> bytes:
         reason = self.reason.encode(errors="replace")

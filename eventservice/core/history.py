@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from eventservice.core.commit import Commit, Runtime
-from eventservice.core.event import COPY, SMALL_PAYLOAD, Delivery
+from eventservice.core.event import COPY, PLAIN_RANK, SMALL_PAYLOAD, Delivery
 from eventservice.core.ledger import DEAD, REMOVED
 from eventservice.core.quota import Quota
 from eventservice.core.schema import (
@@ -36,6 +36,7 @@ from eventservice.errors import Damaged
 INLINE = 4  # its payload follows it
 FINAL = 8  # no other subscriber still had the event
 UNWANTED = 16  # its supplier's own filters dropped it
+DELAYED = 32  # it ends with the rank at which it is due
 MOVED_TO = "moved to "  # starts the actor of an event that an operator moved to another channel
 ROW_OVERHEAD = 50  # bytes, as charged against -keepsize
 TRIM_ROWS, TRIM_BYTES = 256, 4 << 20  # at one time
@@ -56,6 +57,7 @@ class Entry(NamedTuple):
     ended_at: float
     origin: int  # its subscription's id
     actor: str
+    due_rank: int
 
     @property
     def replayed(self) -> int:
@@ -86,10 +88,11 @@ def decode(row: bytes) -> list[Entry]:
         event_id, pushed_at, size, flags, key_size = HISTORY_ENTRY.unpack_from(row, at)
         at += HISTORY_ENTRY.size + key_size
         order_key, payload = row[at - key_size : at].decode(), row[at : at + size] if flags & INLINE else None
+        at += (size if flags & INLINE else 0) + (8 if flags & DELAYED else 0)
+        due = int.from_bytes(row[at - 8 : at]) if flags & DELAYED else 0
         entries.append(
-            Entry(event_id, pushed_at, size, flags, order_key, payload, fate, ended_at, origin, actor)
+            Entry(event_id, pushed_at, size, flags, order_key, payload, fate, ended_at, origin, actor, due)
         )
-        at += size if flags & INLINE else 0
     return entries
 
 
@@ -249,10 +252,12 @@ class HistoryDelta:
                 inline = delivery.size <= SMALL_PAYLOAD and not (delivery.shared or delivery.damaged)
                 key = delivery.order_key.encode(errors="replace") if delivery.order_key else b""
                 pushed_at = delivery.pushed_at or delivery.accepted_at
-                flags |= delivery.replayed | (inline and INLINE)
+                flags |= delivery.replayed | (inline and INLINE) | (delivery.rank and DELAYED)
                 parts += HISTORY_ENTRY.pack(delivery.id, pushed_at, delivery.size, flags, len(key)), key
                 if inline:
                     parts.append(delivery.payload or b"")
+                if delivery.rank:
+                    parts.append(u64(delivery.not_before))
                 if flags & FINAL:
                     finals += 1
                     owned += 0 if inline else delivery.size
@@ -341,7 +346,8 @@ def _as_delivery(entry: Entry, queued_again: bool) -> tuple[Delivery, int]:
     delivery = Delivery(
         b"", entry.id, entry.size, entry.pushed_at, entry.payload is None, entry.origin, entry.payload
     )
-    delivery.order_key = entry.order_key
+    delivery.order_key, delivery.not_before = entry.order_key, entry.due_rank
+    delivery.rank = entry.flags & DELAYED and PLAIN_RANK
     return delivery, entry.flags & ~(FINAL if queued_again else 0)
 
 

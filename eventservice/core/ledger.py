@@ -1,8 +1,10 @@
 """Counting events. Each accepted event is in exactly one state, so the ledger always balances."""
 
+import struct
 from dataclasses import dataclass, field
+from typing import Self
 
-from eventservice.core.schema import LEDGER_ROW
+from eventservice.core.schema import LEDGER_ROW, REFCOUNT_ROW, u32
 
 STATES = ("queued", "dead", "consumed", "expired", "discarded", "removed")
 QUEUED, DEAD, CONSUMED, EXPIRED, DISCARDED, REMOVED = range(len(STATES))
@@ -34,6 +36,20 @@ class RefCount:
     queued: int
     dead: int = 0
     outcome: int = CONSUMED
+    given_to: frozenset[int] = (
+        frozenset()
+    )  # the subscriptions that have inherited it, or had a dead letter of it
+
+    def encode(self) -> bytes:
+        row = REFCOUNT_ROW.pack(self.queued, self.dead, self.outcome)
+        return row + b"".join(map(u32, self.given_to)) if self.given_to else row
+
+    @classmethod
+    def decode(cls, row: bytes) -> Self:
+        self = cls(*REFCOUNT_ROW.unpack_from(row))
+        if tail := row[REFCOUNT_ROW.size :]:
+            self.given_to = frozenset(each for (each,) in struct.iter_unpack(">I", tail))
+        return self
 
     def move(self, source: int, target: int, lapsed: bool = False) -> tuple[int, int]:
         """Move one delivery between states. Returns the event's state before and after.

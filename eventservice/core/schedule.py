@@ -40,6 +40,11 @@ def seconds_until(timers: Timers, rank: int) -> float:
     return math.inf if rank == HELD_BACK else rank / 1000 - timers.steady()
 
 
+def unless_due(timers: Timers, rank: int) -> int:
+    """The rank, or 0 if its time has come."""
+    return rank if rank and seconds_until(timers, rank) > 0 else 0
+
+
 class Schedule:
     def __init__(
         self,
@@ -64,6 +69,13 @@ class Schedule:
         if subscription not in self.queues:
             self.queues[subscription] = self._new_queue(subscription | SCHEDULED)
         return self.queues[subscription]
+
+    def move_into(self, subscription: Queue, source: Queue, delivery: Delivery) -> Move:
+        """A delivery that is not yet due goes to the subscription's scheduled events."""
+        due_rank = unless_due(self._runtime.timers, delivery.due_rank)
+        return Move(
+            source, [delivery], self.queue_for(subscription.id) if due_rank else subscription, due_rank
+        )
 
     def wake_for(self, delivery: Delivery) -> None:
         self.timer.by_wall_clock = True

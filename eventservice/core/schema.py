@@ -56,7 +56,7 @@ POSITION = struct.Struct(">QQ")  # rank and sequence: the end of a delivery's ke
 BY_AGE, BY_EXPIRY, BY_DISCARD, BY_ORDER_KEY = b"a", b"e", b"d", b"o"  # the indexes
 
 LEDGER_ROW = struct.Struct(">9Q")  # next id, accepted, bytes, and the count of each state
-REFCOUNT_ROW = struct.Struct(">IIB")  # queued, dead, outcome
+REFCOUNT_ROW = struct.Struct(">IIB")  # queued, dead, outcome; then the id of each subscription in `given_to`
 # event id, size, accepted at, expires at, discard rank, origin, failures, checkpoint size, flags, shared,
 # length of the reason
 DELIVERY_ROW = struct.Struct(">QIddQIIIB?H")
@@ -68,7 +68,7 @@ BUCKET_BITS = 7  # of an event's id, which are left out of its history bucket's 
 HISTORY_TOTALS = struct.Struct(">4Q")  # bytes, events, next sequence, complete from
 # ended at, first pushed at, highest id, origin, fate, final entries, their payload rows' bytes, actor length
 HISTORY_ROW = struct.Struct(">ddQIBHQH")
-# id, pushed at, size, flags, length of the order key; then that key, and a small payload
+# id, pushed at, size, flags, length of the order key; then that key, a small payload, and a due rank
 HISTORY_ENTRY = struct.Struct(">QdIBH")
 
 

@@ -199,6 +199,9 @@ def test_a_wrong_selection_is_refused(stopped):
         ("copy g/c --to g/volatile --all", 1, "needs a running service"),
         ("replay g/c --all --name a --to g/c", 2, "give one of"),
         ("replay g/c --all --name a", 2, "share one queue"),
+        ("redo g/c --all --consumer 2", 2, "share one queue"),
+        ("redo g/c --all --consumer 2 --name a", 2, "not both"),
+        ("redo g/volatile --all --name a", 1, "no subscriber called a"),
     ]:
         assert words in failure(stopped, f"esevent {line}", status)
 

@@ -9,7 +9,7 @@ import pytest
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, EXPIRED, QUEUED, REMOVED
 from eventservice.core.proxy import ABSENT, CLOSED, UNREACHABLE
-from eventservice.core.records import PERSISTENT
+from eventservice.core.records import PERSISTENT, Succession
 from eventservice.core.schema import rows_under
 from eventservice.core.session import SourceOptions
 from eventservice.errors import Cause, Damaged, Disconnected, Refused
@@ -26,6 +26,16 @@ def entries(world):
 
 def configure(world, **settings):
     world.change(world.broker.configure, service=replace(world.broker.record, settings=settings))
+
+
+def subscription_id(world, name):
+    return world.broker.sessions.by_name[name].reader.record.id
+
+
+def send_delayed(world, payload, seconds):
+    event = PendingEvent(payload)
+    event.due_rank = world.service.rank_after(seconds)
+    world.service.push(world.supplier().record.key, [event])
 
 
 def test_each_ending_is_kept_with_its_fate_and_consumer_until_its_time_is_up():
@@ -251,13 +261,11 @@ def test_an_operator_hands_a_backlog_over():
     world = Stock()
     old = world.start()
     world.send(3)
-    delayed = PendingEvent(b"later")
-    delayed.due_rank = world.service.rank_after(50)
-    Worker(world, "", "").commit(sent=[("g/c", delayed)])
+    send_delayed(world, b"later", 50)
     new = world.start("127.0.0.3")
     world.send(2)
     assert world.admin("reclaim", path="g/c", client_id=old.record.id, to=new.record.id) == 6
-    assert sorted(world.drain(new)) == sorted(world.sent)
+    assert world.drain(new) == world.sent[3:] + world.sent[:3]
     world.advance(51)
     assert world.drain(new) == [b"later"] and world.problems() == []
 
@@ -472,9 +480,7 @@ def test_where_history_starts_in_a_store_of_format_1_does_not_move():
 def test_an_owner_that_comes_back_gets_a_delayed_event_from_behind_newer_ones(at_once):
     world = Stock()
     owner = world.start()
-    delayed = PendingEvent(b"delayed")
-    delayed.due_rank = world.service.rank_after(5)
-    Worker(world, "", "").commit(sent=[("g/c", delayed)])
+    send_delayed(world, b"delayed", 5)
     world.send(2)
     world.drain(owner)
     world.kill(owner)
@@ -489,12 +495,11 @@ def test_an_owner_that_comes_back_gets_a_delayed_event_from_behind_newer_ones(at
 
 def test_a_session_that_is_handed_one_event_twice_holds_one_copy_at_a_time():
     world = Stock()
-    gone = [world.start(), world.start()]
+    gone, heir = Worker(world, "gone"), Worker(world, "heir")
     world.send(2)
-    heir = Worker(world, "heir")
-    heir_id = world.broker.sessions.by_name["heir"].reader.record.id
-    for proxy in gone:
-        world.admin("reclaim", path="g/c", client_id=proxy.record.id, to=heir_id)
+    gone.commit(rejected={each.id: "bad" for each in gone.receive(2)})
+    world.admin("reclaim", path="g/c", client_id=subscription_id(world, "gone"))
+    world.admin("redo_events", path="g/c", name="heir")
     assert (heir.drain(), world.problems()) == (world.sent * 2, [])
 
 
@@ -558,3 +563,110 @@ def test_a_move_leaves_an_event_whose_delivery_changed_place_meanwhile():
     outcome = world.admin("move_events", path="g/c", to="g/to")
     assert (outcome["queued"], outcome["held"]) == (1, 1)
     assert (world.channel.ledger.counts[QUEUED], target.ledger.counts[QUEUED], world.problems()) == (1, 1, [])
+
+
+def assert_due_at(world, due, take):
+    world.advance(due - 1 - world.time)
+    assert take() == []
+    world.advance(2)
+    assert (take(), world.problems()) == ([b"delayed"], [])
+
+
+@pytest.mark.parametrize("ending", ["unwanted", "removed", "dead"])
+@pytest.mark.parametrize("way", ["since", "replay"])
+def test_an_event_from_history_is_not_early(ending, way):
+    world = Stock(chkcon="no")
+    gone = [] if ending == "unwanted" else [world.start()]
+    send_delayed(world, b"delayed", 100)
+    world.send(1)
+    world.change(world.clients.disconnect, gone, "", succession=Succession() if ending == "dead" else None)
+    world.advance(1)
+    world.restart()
+    if ending == "dead" and way == "replay":  # a dead letter enters history when it is moved away
+        world.make("other", ptp=True)
+        world.admin("move_events", path="g/c", to="g/other", dead=True)
+    late = Worker(world, "late", options=SourceOptions(since=1 if way == "since" else 0))
+    if way == "replay":
+        world.admin("replay_events", path="g/c", name="late", ids=[1, 2])
+    world.advance(1)
+    assert late.drain() == world.sent
+    assert_due_at(world, 100, late.drain)
+
+
+def test_an_owner_that_comes_back_gets_no_event_early():
+    world = Stock()
+    owner = world.start()
+    world.kill(owner)
+    send_delayed(world, b"delayed", 1000)
+    world.start()
+    world.advance(700)
+    assert (owner.state, all_that_comes(world, owner)) == (CLOSED, [])
+    assert_due_at(world, 1000, lambda: world.drain(owner))
+
+
+@pytest.mark.parametrize("verb", ["redo", "move", "copy"])
+def test_a_dead_letter_is_not_early(verb):
+    world = Stock()
+    world.make("other", ptp=True)
+    gone = world.start()
+    send_delayed(world, b"delayed", 100)
+    world.change(world.clients.disconnect, [gone], "", succession=Succession())
+    world.advance(1)
+    world.restart()
+    worker = Worker(world, "w", "g/c" if verb == "redo" else "g/other")
+    where = {"name": "w"} if verb == "redo" else {"to": "g/other", "dead": True}
+    world.admin(f"{verb}_events", path="g/c", **where)
+    (row,) = world.admin("events", path=where.get("to", "g/c"))
+    assert (row["state"], row["reason"]) == ("delayed", "")
+    assert_due_at(world, 100, worker.drain)
+
+
+def test_one_subscribers_postponement_does_not_reorder_a_key_in_history():
+    world = InProcess(settings={"orderby": "all"})
+    first = Worker(world, "first")
+    world.push(world.supplier(), b"1", b"2")
+    first.postpone(*first.receive(1), 100)
+    world.admin("reclaim", path="g/c", client_id=subscription_id(world, "first"))
+    late = Worker(world, "late", options=SourceOptions(since=1))
+    world.advance(1)
+    assert late.drain() == [b"1", b"2"]
+
+
+@pytest.mark.parametrize("how", ["one redo", "a redo after each", "hand-overs"])
+def test_each_successor_gets_an_event_once_however_many_of_its_predecessors_missed_it(how):
+    world, hosts = Stock(), ["127.0.0.2", "127.0.0.3"]
+    pairs = [[world.start(host) for host in hosts] for _ in range(2)]
+    world.send(2)
+    for pair in pairs:
+        world.advance(100)
+        for proxy in pair:
+            world.kill(proxy)
+    heirs = [world.start(host) for host in hosts]
+    got = [[], []]
+    for pair in pairs:
+        if how == "hand-overs":
+            for proxy, heir in zip(pair, heirs, strict=True):
+                world.admin("reclaim", path="g/c", client_id=proxy.record.id, to=heir.record.id)
+        while pair[1].state is not CLOSED or world.channel.abandoned:
+            world.advance(10)
+            for each, heir in zip(got, heirs, strict=True):
+                each += world.drain(heir)
+        if how == "a redo after each" or pair is pairs[1]:
+            world.admin("redo_events", path="g/c")
+    assert [each + world.drain(heir) for each, heir in zip(got, heirs, strict=True)] == [world.sent] * 2
+    assert (world.channel.ledger.counts[CONSUMED], world.letters(), world.problems()) == (2, [], [])
+
+
+def test_a_redo_for_one_subscriber_gives_it_its_own_letters_and_the_orphans():
+    world = Stock()
+    gone, chosen, other = (Worker(world, name) for name in ("gone", "chosen", "other"))
+    world.send(3)
+    for worker, failing in ((gone, (1, 2)), (chosen, (2,)), (other, (3,))):
+        received = worker.receive(3)
+        worker.commit([d for d in received if d.id not in failing], rejected=dict.fromkeys(failing, "bad"))
+    world.admin("reclaim", path="g/c", client_id=subscription_id(world, "gone"))
+    counts = world.admin("redo_events", path="g/c", consumer=subscription_id(world, "chosen"))
+    assert counts == {"redone": 3, "orphaned": 0, "no_room": 0, "skipped": 1}
+    chosen.commit(rejected={each.id: "bad again" for each in chosen.receive(3)})
+    world.admin("redo_events", path="g/c")
+    assert (chosen.drain(), other.drain(), world.problems()) == (world.sent[:2], world.sent[2:], [])

@@ -303,7 +303,7 @@ class Model:
                     if (new.channel, new.event) == (old.channel, old.event):
                         assert new.queue > old.queue, f"{old} was given to an earlier subscription"
                         self.copies[new] = self.copies.pop(old)
-                        self._changed(new, QUEUED, step, False)
+                        self._changed(new, view.copies[new][0], step, False)
                         self.past.had[new[:2]].add(new.event)
                         self._count("inherited")
                         names |= {old, new}
@@ -335,6 +335,7 @@ class Model:
         if replayed:
             event.expires_at, event.priority = NEVER, 0
         if state[0] != SCHEDULED:
+            assert self._clock.now >= event.due, f"{name} has come again before it is due"
             event.due = 0
         if replayed == COPY and subscriber and subscriber.catching_up:
             self.past.caught_up(name, subscriber.key)
@@ -424,9 +425,9 @@ class Model:
             self._overdraw(copy.event, len(what))
             return
         self._overdraw(copy.event, indexes=what == SCHEDULED or bool(what == QUEUED and copy.event.order_key))
+        copy.redone |= copy.place == DEAD  # which ends the event's own lifetime and priority
         if what == QUEUED:
             copy.arrived, copy.out, copy.held_back = step, False, False
-            copy.redone |= copy.place == DEAD  # which ends the event's own lifetime and priority
             own = NEVER if copy.redone else copy.event.expires_at
             copy.expired_at = min(own, self._clock.now + self._specs[copy.event.path].ltime)
         if what == QUEUED and copy.place == DEAD:
@@ -498,6 +499,8 @@ class Model:
                 "redone": not live and self.permits["redo", path],
                 "came due": copy.place == SCHEDULED and now >= copy.due - ROUNDING,
             }
+        elif what == SCHEDULED:
+            rules = {"redone before it is due": not live and self.permits["redo", path] and copy.event.due}
         else:
             rules = {}
         return next((rule for rule, holds in rules.items() if holds and (not allowed or rule in allowed)), "")
