@@ -1,4 +1,4 @@
-# Builds the benchmark's C++ and Java programs. The harness runs it from the project's root, and sets OUT.
+# Builds the benchmark's C, C++ and Java programs. The harness runs it from the project's root, and sets OUT.
 OMG_IDL ?= /usr/share/idl/omniORB
 # Not the omniidl of a virtual environment: the stubs must match the installed C++ library.
 OMNIIDL ?= /usr/bin/omniidl
@@ -21,6 +21,9 @@ $(OUT)/ESSK.cc: idl/ES.idl
 
 $(OUT)/TradeSK.cc $(OUT)/TradeDynSK.cc &: bench/generator/Trade.idl
 	$(OMNIIDL) -bcxx -Wba -C$(OUT) $<
+
+$(OUT)/disk.so: bench/disk.c
+	$(CC) -O2 -Wall -shared -fPIC -o $@ $< -ldl
 
 $(OUT)/%.class: bench/jms/%.java
 	javac -cp '$(CLASSPATH)' -d $(OUT) $<

@@ -7,12 +7,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from bench.results import Result
-from bench.row import US, Row
+from bench.row import FROM_PYTHON, US, Row
 from bench.systems.activemq import ACTIVEMQ
 from bench.systems.omnievents import DEFAULTS, TUNED
 from bench.tables import HEADINGS, Measured, number
 
-_COLOURS = {US: "#0b63c5", TUNED: "#6b7280", DEFAULTS: "#c4c9d1", ACTIVEMQ: "#d9862c"}
+_COLOURS = {US: "#0b63c5", FROM_PYTHON: "#7fb2ec", TUNED: "#6b7280", DEFAULTS: "#c4c9d1", ACTIVEMQ: "#d9862c"}
 _OTHER_COLOUR = "#3a9d7c"
 
 # A fixed salt gives the same file for the same figures.

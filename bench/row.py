@@ -10,6 +10,7 @@ Figures = dict[str, float]
 Sides = dict[str, Callable[[], Figures]]
 
 US = "eventservice"
+FROM_PYTHON = f"{US}, from Python"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from bench.results import Result
-from bench.row import US, Goal, Row
+from bench.row import FROM_PYTHON, US, Goal, Row
 
 Measured = Sequence[tuple[Row, Result]]
 
@@ -99,7 +99,7 @@ def _median(result: Result, side: str, figure: str, with_range: bool) -> str:
 
 
 def _ratio(result: Result, side: str, figure: str) -> str:
-    if side == US or US not in result.runs:
+    if side in (US, FROM_PYTHON) or US not in result.runs:
         return ""
     return f"{number(result.median(US, figure) / result.median(side, figure))}×"
 

@@ -14,6 +14,7 @@ from bench.rows import (
     large_jobs,
     limits,
     ordering,
+    payloads,
     postgres,
     python_data,
     slow_disk,
@@ -27,6 +28,7 @@ ROWS = [
     for module in (
         streams,
         transfers,
+        payloads,
         python_data,
         databases,
         limits,

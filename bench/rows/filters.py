@@ -3,18 +3,18 @@
 from functools import partial
 
 from bench.load import load
-from bench.row import Row, Sides
+from bench.row import Goal, Row, Sides
 from bench.stage import Stage
 from bench.systems.service import Service
+
+ONE, MANY = "1 subscriber", "1,000 subscribers"
 
 
 def _filtered(stage: Stage) -> Sides:
     channel = Service(stage).make_channel("events")
     stream = partial(load, "single", stage.seconds, channel=channel, constraint="$site == ")
-    return {
-        "1 subscriber": partial(stream, subscribers=1),
-        "1,000 subscribers": partial(stream, subscribers=1000),
-    }
+    return {ONE: partial(stream, subscribers=1), MANY: partial(stream, subscribers=1000)}
 
 
-ROWS = [Row("filters", "Persistent, a filter each", "filters", ("rate", "event_us"), _filtered)]
+_GOALS = (Goal("event_us", 1.3, ONE, at_most=True, side=MANY),)
+ROWS = [Row("filters", "Persistent, a filter each", "filters", ("rate", "event_us"), _filtered, _GOALS)]

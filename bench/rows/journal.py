@@ -1,5 +1,6 @@
 """What the journal costs and saves: syncs, the delay while LMDB catches up, and a start that replays it."""
 
+from bench.disk import Disk
 from bench.load import load
 from bench.row import US, Figures, Goal, Row, Sides
 from bench.rows.backlog import LARGE, Backlog
@@ -7,7 +8,6 @@ from bench.stage import Stage
 from bench.systems.service import GROUP, Service
 from eventservice.client import connect
 from eventservice.store import journal, status
-from tests.store.disk import Disk
 
 COMMITS = 5000
 
@@ -18,18 +18,16 @@ def _position(service: Service) -> tuple[int, int]:
 
 
 def _syncs(stage: Stage) -> Sides:
-    service = Service(stage)
+    disk = Disk(stage)
+    service = Service(stage, disk.variables)
     service.make_channel("events", "-ptp")
-    service.stop()
-    disk = Disk(service.store, stage.folder())
-    service.start(disk.env)
 
     def measure() -> Figures:
         with connect(service.address) as client:
-            before = disk.syncs()
+            before = disk.syncs
             for _ in range(COMMITS):
                 client.push(f"{GROUP}/events", bytes(256))
-            return {"syncs": (disk.syncs() - before) / COMMITS}
+            return {"syncs": (disk.syncs - before) / COMMITS}
 
     return {US: measure}
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 from bench.row import US, Figures, Row, Sides
@@ -24,7 +25,11 @@ def octets(number: int) -> bytes:
     return number.to_bytes(256)
 
 
-class _Run:
+def long_text(number: int) -> str:
+    return f"{number:x>64000}"
+
+
+class Run:
     """One way to move `count` events. Each run leaves both queues empty, and checks what came out."""
 
     def __init__(self, stage: Stage, make: Callable[[int], object], count: int) -> None:
@@ -35,10 +40,24 @@ class _Run:
         self._events = list(map(make, range(count)))
         self._file = stage.folder() / "events.jsonl"
 
+    def push(self) -> Figures:
+        def work() -> None:
+            for event in self._events:
+                self._client.push(SOURCE, event)
+
+        return self._timed(work) | self._losses(self._drain(SOURCE))
+
+    def pull(self) -> Figures:
+        self._fill()
+        found: list[object] = []
+        with closing(self._client.consumer(SOURCE)) as consumer:
+            work = partial(consumer.consume, lambda event: found.append(event.data), len(self._events))
+            return self._timed(work) | self._losses(found)
+
     def push_many(self) -> Figures:
         return self._timed(self._fill) | self._losses(self._drain(SOURCE))
 
-    def process(self, batch: int) -> Figures:
+    def process(self, batch: int = BATCH) -> Figures:
         def forward(event: Event, tx: Transaction) -> None:
             tx.push(TARGET, event.data)
 
@@ -53,7 +72,8 @@ class _Run:
 
     def espull(self) -> Figures:
         self._fill()
-        work = partial(self._service.command_to, self._file, "espull", SOURCE, "-n", len(self._events))
+        command = "espull", SOURCE, "--json", "-n", len(self._events)
+        work = partial(self._service.command_to, self._file, *command)
         return self._timed(work) | self._losses(list(map(json.loads, self._file.read_text().splitlines())))
 
     def _fill(self) -> None:
@@ -79,21 +99,22 @@ class _Run:
 
 
 def _row(
-    name: str, title: str, way: Callable[[_Run], Figures], make: Callable[[int], object], per_second: int
+    name: str, title: str, way: Callable[[Run], Figures], make: Callable[[int], object], per_second: int
 ) -> Row:
     def prepare(stage: Stage) -> Sides:
-        return {US: partial(way, _Run(stage, make, int(per_second * stage.seconds)))}
+        return {US: partial(way, Run(stage, make, int(per_second * stage.seconds)))}
 
     return Row(f"python-{name}", title, "python", ("rate", "service_us"), prepare, runs=3, seconds=1)
 
 
-_ONE, _HUNDRED = partial(_Run.process, batch=1), partial(_Run.process, batch=BATCH)
-
 ROWS = [
-    _row("push-many", "Orders through `push_many`, 100 per commit", _Run.push_many, order, 10_000),
-    _row("process", "Orders through `process`, 100 per commit", _HUNDRED, order, 6000),
-    _row("espush", "Orders through `espush --json`", _Run.espush, order, 20_000),
-    _row("espull", "Orders through `espull` to a file", _Run.espull, order, 20_000),
-    _row("transfer-1", "256 bytes through `process`, 1 per commit", _ONE, octets, 2000),
-    _row("transfer-100", "256 bytes through `process`, 100 per commit", _HUNDRED, octets, 20_000),
+    _row("push", "Orders through `push`, one at a time", Run.push, order, 1500),
+    _row("pull", "Orders through `consumer.consume`, one at a time", Run.pull, order, 800),
+    _row("push-many", "Orders through `push_many`, 100 per commit", Run.push_many, order, 10_000),
+    _row("process", "Orders through `process`, 100 per commit", Run.process, order, 6000),
+    _row("espush", "Orders through `espush --json`", Run.espush, order, 20_000),
+    _row("espull", "Orders through `espull` to a file", Run.espull, order, 20_000),
+    _row("push-many-64k", "64 KB texts through `push_many`, 100 per commit", Run.push_many, long_text, 1000),
+    _row("espush-64k", "64 KB texts through `espush --json`", Run.espush, long_text, 1000),
+    _row("espull-64k", "64 KB texts through `espull` to a file", Run.espull, long_text, 1000),
 ]

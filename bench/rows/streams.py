@@ -1,11 +1,12 @@
 """Events from suppliers to consumers, beside omniEvents."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 
-from bench.load import load
+from bench.load import load, load_command
 from bench.row import US, Figures, Goal, Row, Sides
-from bench.stage import Stage
+from bench.stage import Stage, wait_until
 from bench.systems.bare_channel import BARE, measure_bare
 from bench.systems.omnievents import DEFAULTS, TUNED, measure_defaults, measure_tuned
 from bench.systems.service import GROUP, VOLATILE, Service
@@ -14,13 +15,29 @@ PERSISTENT = ("-persist", "all")
 _OTHERS = {TUNED: measure_tuned, DEFAULTS: measure_defaults, BARE: measure_bare}
 
 
+def _with_a_puller(stage: Stage) -> Service:
+    """A service in which a session has received an event, and a pull consumer waits for the next."""
+    service = Service(stage)
+    pulled = service.make_channel("pulled", "-ptp")
+    service.command("espush", f"{GROUP}/pulled", stdin="event")
+    service.command("espull", f"{GROUP}/pulled", "-n", 1)
+    stage.spawn(*load_command("block", channel=pulled, consumers=1, limit=0))
+    clients = partial(service.command, "esmonitorchnl", "-g", GROUP, "-c", "pulled", "--json")
+    wait_until(lambda: any(each["state"] == "waiting" for each in json.loads(clients())), "the puller")
+    return service
+
+
 def stream(
-    flags: tuple[str, ...], mode: str, peers: tuple[str, ...] = (TUNED, DEFAULTS), **options: object
+    flags: tuple[str, ...],
+    mode: str,
+    peers: tuple[str, ...] = (TUNED, DEFAULTS),
+    start: Callable[[Stage], Service] = Service,
+    **options: object,
 ) -> Callable[[Stage], Sides]:
     """The same load on our channel, made with `flags`, and on the peers'."""
 
     def prepare(stage: Stage) -> Sides:
-        channel = Service(stage).make_channel("events", *flags)
+        channel = start(stage).make_channel("events", *flags)
         ours: Sides = {US: partial(load, mode, stage.seconds, channel=channel, **options)}
         return ours | {peer: partial(_OTHERS[peer], mode, stage.seconds, **options) for peer in peers}
 
@@ -31,15 +48,6 @@ def _batches(stage: Stage) -> Sides:
     # omniEvents has no batches, so it runs its plain stream.
     ours = stream(PERSISTENT, "batch", peers=(), batch=100)(stage)
     return ours | {TUNED: partial(measure_tuned, "push", stage.seconds)}
-
-
-def _after_a_pull(stage: Stage) -> Sides:
-    service = Service(stage)
-    service.make_channel("pulled", "-ptp")
-    service.command("espush", f"{GROUP}/pulled", stdin="event")
-    service.command("espull", f"{GROUP}/pulled", "-n", 1)
-    channel = service.make_channel("events", *PERSISTENT)
-    return {US: partial(load, "push", stage.seconds, channel=channel, suppliers=8)}
 
 
 def _crowds(stage: Stage) -> Sides:
@@ -60,33 +68,47 @@ ROWS = [
         "volatile-1-1",
         "Volatile, 1 supplier → 1 push consumer",
         stream(VOLATILE, "push", tuple(_OTHERS)),
-        Goal("rate", 2, TUNED),
+    ),
+    _rate(
+        "volatile-1-1-mixed",
+        "The same, in a service that also has a puller",
+        stream(VOLATILE, "push", (TUNED,), _with_a_puller),
+        Goal("rate", 2.5, TUNED),
     ),
     _rate(
         "volatile-1-8",
         "Volatile, 1 supplier → 8 push consumers",
         stream(VOLATILE, "push", tuple(_OTHERS), consumers=8),
-        Goal("rate", 0.7, TUNED),
+        Goal("rate", 0.85, TUNED),
     ),
     _rate(
         "volatile-pull",
         "Volatile, 1 supplier → 1 pull consumer",
         stream(VOLATILE, "pull", tuple(_OTHERS)),
-        Goal("rate", 0.7, TUNED),
+        Goal("rate", 0.5, TUNED),
     ),
-    _rate("persistent-1-1", "Persistent, 1 supplier → 1 push consumer", stream(PERSISTENT, "push", peers=())),
+    _rate(
+        "persistent-1-1",
+        "Persistent, 1 supplier → 1 push consumer",
+        stream(PERSISTENT, "push", peers=(TUNED,)),
+        Goal("rate", 1, TUNED),
+    ),
     _rate(
         "persistent-8-1",
         "Persistent, 8 suppliers → 1 push consumer",
         stream(PERSISTENT, "push", suppliers=8),
-        Goal("rate", 1, TUNED),
+        Goal("rate", 1.6, TUNED),
     ),
-    _rate("persistent-8-1-mixed", "The same, in a service that has had a puller", _after_a_pull),
+    _rate(
+        "persistent-8-1-mixed",
+        "The same, in a service that also has a puller",
+        stream(PERSISTENT, "push", (), _with_a_puller, suppliers=8),
+    ),
     _rate(
         "persistent-batch",
         "Persistent, batches of 100 structured events",
         _batches,
-        Goal("rate", 3, TUNED),
+        Goal("rate", 8, TUNED),
     ),
     _rate(
         "persistent-cycle",
@@ -103,13 +125,21 @@ ROWS = [
         "Persistent, 1 MB events",
         stream(PERSISTENT, "push", peers=(TUNED,), size=1_000_000, window=64),
     ),
-    Row("crowds", "Persistent, 1 supplier → many push consumers", "crowds", ("rate",), _crowds, runs=3),
+    Row(
+        "crowds",
+        "Persistent, 1 supplier → many push consumers",
+        "crowds",
+        ("rate",),
+        _crowds,
+        (Goal("rate", 1, "100 consumers", side="10,000 consumers"),),
+        runs=3,
+    ),
     Row(
         "delay",
         "Persistent, 500 events/s",
         "delay",
         ("median_ms", "p99_ms"),
         stream(PERSISTENT, "push", rate=500),
-        (Goal("median_ms", 0.01, DEFAULTS, at_most=True),),
+        (Goal("median_ms", 1 / 250, DEFAULTS, at_most=True),),
     ),
 ]

@@ -1,7 +1,9 @@
 """Debian's ActiveMQ, the JMS broker, with the client in jms/."""
 
 import json
+import os
 import select
+from collections.abc import Mapping
 from subprocess import PIPE
 
 from bench.row import Figures
@@ -14,14 +16,18 @@ _JAVA = ("java", "-Xms1g", "-Xmx1g", "-XX:+UseParallelGC", "-cp", f"{BUILD}:{_LI
 
 
 class ActiveMQ:
-    """A broker and a client, each in its own JVM."""
+    """A broker and a client, each in its own JVM. `variables` are for the broker."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, variables: Mapping[str, str]) -> None:
         for program in ("Broker", "Transfer"):
             build(f"{program}.class", f"CLASSPATH={_LIBRARIES}")
         port = free_port()
-        stage.serve(port, *_JAVA, "Broker", port, stage.folder(), stdin=PIPE)
+        stage.serve(port, *_JAVA, "Broker", port, stage.folder(), stdin=PIPE, env={**os.environ, **variables})
         self._client = stage.spawn(*_JAVA, "Transfer", port, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+
+    def warm_up(self, count: int, batch: int) -> None:
+        for _ in range(4):
+            self.transfer(count // 4, batch, PATIENCE)
 
     def transfer(self, count: int, batch: int, seconds: float) -> Figures:
         client = self._client

@@ -33,9 +33,9 @@ class Service:
     def pid(self) -> int:
         return self._process.pid
 
-    def start(self, variables: Mapping[str, str] | None = None) -> None:
+    def start(self) -> None:
         self._process = self._stage.serve(
-            self._port, COMMANDS / "esstart", "--foreground", env={**self._environment, **(variables or {})}
+            self._port, COMMANDS / "esstart", "--foreground", env=self._environment
         )
 
     def kill(self) -> None:

@@ -2,8 +2,7 @@
  *
  * DISK_FOLDER  the folder
  * DISK_TRACE   a file that gets a record of each call that succeeds
- * DISK_FAULT   a file; while it holds "w", "s" or "b", writes, syncs or both fail with EIO. With "h", syncs hang,
- *              and with "l" they take 5 ms longer
+ * DISK_FAULT   a file; while it holds "w", "s" or "b", writes, syncs or both fail with EIO. With "h", syncs hang
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -61,7 +60,6 @@ static char fault(void) {
 
 static int fails(const char *name, char call) {
   while (name && call == 's' && fault() == 'h') usleep(10000);
-  if (name && call == 's' && fault() == 'l') usleep(5000);
   if (!name || (fault() != call && fault() != 'b')) return 0;
   errno = EIO;
   return 1;

@@ -67,7 +67,7 @@ class Disk:
 
     @contextmanager
     def failing(self, what):
-        """ "writes", "syncs" or "both" fail with EIO; syncs can also be "hanging" or "late"."""
+        """ "writes", "syncs" or "both" fail with EIO; syncs can also be "hanging"."""
         self._fault.write_text(what)
         try:
             yield
