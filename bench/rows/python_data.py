@@ -12,7 +12,7 @@ from bench.systems.service import GROUP, Service
 from bench.usage import cpu_seconds
 from eventservice.client import Event, Transaction, connect
 
-SOURCE, TARGET = f"{GROUP}/source", f"{GROUP}/target"
+SOURCE, TARGET, NEWS = f"{GROUP}/source", f"{GROUP}/target", f"{GROUP}/news"
 BATCH = 100
 
 
@@ -30,12 +30,13 @@ def long_text(number: int) -> str:
 
 
 class Run:
-    """One way to move `count` events. Each run leaves both queues empty, and checks what came out."""
+    """One way to move `count` events. Each run leaves the queues empty, and checks what came out."""
 
     def __init__(self, stage: Stage, make: Callable[[int], object], count: int) -> None:
         self._service = Service(stage)
         for name in ("source", "target"):
             self._service.make_channel(name, "-ptp")
+        self._service.make_channel("news")
         self._client = stage.enter_context(connect(self._service.address))
         self._events = list(map(make, range(count)))
         self._file = stage.folder() / "events.jsonl"
@@ -48,11 +49,12 @@ class Run:
         return self._timed(work) | self._losses(self._drain(SOURCE))
 
     def pull(self) -> Figures:
-        self._fill()
+        """From MultiCast, because a persistent Point-To-Point channel needs a transaction."""
         found: list[object] = []
-        with closing(self._client.consumer(SOURCE)) as consumer:
-            work = partial(consumer.consume, lambda event: found.append(event.data), len(self._events))
-            return self._timed(work) | self._losses(found)
+        with closing(self._client.consumer(NEWS)) as consumer:
+            self._fill(NEWS)
+            figures = self._timed(lambda: found.extend(consumer.pull().data for _ in self._events))
+        return figures | self._losses(found)
 
     def push_many(self) -> Figures:
         return self._timed(self._fill) | self._losses(self._drain(SOURCE))
@@ -76,9 +78,9 @@ class Run:
         work = partial(self._service.command_to, self._file, *command)
         return self._timed(work) | self._losses(list(map(json.loads, self._file.read_text().splitlines())))
 
-    def _fill(self) -> None:
+    def _fill(self, channel: str = SOURCE) -> None:
         for start in range(0, len(self._events), BATCH):
-            self._client.push_many(SOURCE, self._events[start : start + BATCH])
+            self._client.push_many(channel, self._events[start : start + BATCH])
 
     def _drain(self, channel: str) -> list[object]:
         found: list[object] = []
@@ -109,7 +111,7 @@ def _row(
 
 ROWS = [
     _row("push", "Orders through `push`, one at a time", Run.push, order, 1500),
-    _row("pull", "Orders through `consumer.consume`, one at a time", Run.pull, order, 800),
+    _row("pull", "Orders through `consumer.pull`, one at a time", Run.pull, order, 1500),
     _row("push-many", "Orders through `push_many`, 100 per commit", Run.push_many, order, 10_000),
     _row("process", "Orders through `process`, 100 per commit", Run.process, order, 6000),
     _row("espush", "Orders through `espush --json`", Run.espush, order, 20_000),
