@@ -22,14 +22,14 @@ from eventservice.errors import CommandError, Refused
 from eventservice.service.api import Service
 from eventservice.service.callers import Callers, Networks
 
-MOST_CONNECTIONS = 64
+MAX_CONNECTIONS = 64
 TEXT = "text/plain; charset=utf-8"
 
 
 class WebServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = MOST_CONNECTIONS
+    request_queue_size = MAX_CONNECTIONS
 
     def __init__(self, address: str, system: str) -> None:
         """Bind the port. Nothing is answered before `stand_by` or `lead`."""
@@ -42,7 +42,7 @@ class WebServer(socketserver.ThreadingTCPServer):
                 f"cannot serve -http on {address}: {error.strerror}; "
                 "stop what uses the port, or choose another with essetcnf -s -http HOST:PORT"
             ) from error
-        self._places = threading.Semaphore(MOST_CONNECTIONS)
+        self._places = threading.Semaphore(MAX_CONNECTIONS)
         self._callers = Callers()
         self._thread = threading.Thread(target=self.serve_forever, args=(3600,), name="http", daemon=True)
         self.vitals = Vitals(system)
@@ -88,6 +88,7 @@ class WebServer(socketserver.ThreadingTCPServer):
 class _Handler(BaseHTTPRequestHandler):
     server: WebServer
     timeout = 10
+    wbufsize = 1 << 16  # one write, or a process that ends between two leaves headers with no body
 
     def do_GET(self) -> None:
         match self.path.partition("?")[0]:

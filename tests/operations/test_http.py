@@ -12,6 +12,7 @@ from omniORB import CORBA
 from prometheus_client.parser import text_string_to_metric_families
 
 from eventservice.admin.health import PROBE_KEY
+from eventservice.admin.web import WebServer
 from eventservice.store import open_store
 from tests.harness import ROOT, free_port, require, wait_until
 from tests.store.disk import Disk
@@ -132,3 +133,12 @@ def test_a_hung_store_is_unhealthy_and_metrics_still_say_so(disk, service):
         assert ask(service, "/healthz") == (503, "the store has not committed within 3 s\n")
         assert metrics(service)["healthy"] == 0
     wait_until(lambda: ask(service, "/healthz")[0] == 200)
+
+
+def test_a_reply_leaves_in_one_write_so_that_a_restart_cannot_cut_it_short():
+    client, served = socket.socketpair(type=socket.SOCK_SEQPACKET)  # each read returns one write
+    with client, served, WebServer(f"127.0.0.1:{free_port()}", "") as server:
+        server.vitals.problem = lambda: "no node leads"
+        client.send(b"GET /healthz HTTP/1.0\r\n\r\n")
+        server.finish_request(served, ("127.0.0.1", 1))
+        assert client.recv(4096).endswith(b"\r\n\r\nno node leads\n")
