@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from eventservice import log
@@ -65,7 +65,9 @@ class Clients:
         self._noted: dict[Proxy, None] = {}  # gathered, so that many share one write
         self._review_timer = Timer(channel.runtime.timers, self._review, writes_records=True)
         self._admin_timer = Timer(channel.runtime.timers, self._forget_admins, writes_records=True)
-        self._lineages = Lineages()
+        self._present: dict[Proxy, None] = {}  # the connected consumers
+        self._absent_holder: Proxy | None = None  # the last absent subscriber found to have a backlog
+        self._lineages = Lineages(self._present)
         channel.present_backlog = self._present_backlog
         for role in ROLES:
             self.load_admin(AdminRecord(id=DEFAULT_ADMIN, role=role))
@@ -75,11 +77,13 @@ class Clients:
 
     def _present_backlog(self) -> int | None:
         """The longest backlog of a subscriber that is there, or None if no absent or replaced one has any."""
-        subscribers = [proxy for proxy in self.proxies.values() if proxy.own_backlog]
-        present = [proxy.own_backlog for proxy in subscribers if proxy.state is not ABSENT]
-        return (
-            max(present, default=0) if len(present) < len(subscribers) or self.channel.successions else None
-        )
+        if not self.channel.successions:
+            known = [self._absent_holder] if self._absent_holder else []  # so a push need not search
+            holders = (p for p in chain(known, self.proxies.values()) if p.state is ABSENT and p.own_backlog)
+            self._absent_holder = next(holders, None)
+            if not self._absent_holder:
+                return None
+        return max((proxy.own_backlog for proxy in self._present), default=0)
 
     def heirs(self) -> dict[int, Queue]:
         """By a dead letter's origin, the queue that it goes back to."""
@@ -255,7 +259,7 @@ class Clients:
 
     def load_proxy(self, record: ProxyRecord) -> Proxy:
         directory, admin = self._directory, self.admins[record.role, record.admin]
-        proxy = Proxy(admin, record, directory.filters, directory.transactions, self._note)
+        proxy = Proxy(admin, record, directory.filters, directory.transactions, self._present, self._note)
         self.proxies[record.key] = directory.proxies[record.key] = proxy
         self._group[proxy] = None
         if record.connected_at:
@@ -389,7 +393,7 @@ class Clients:
         for proxy in noted:
             if proxy.needs_welcome:
                 self._welcome_back(proxy)
-        for step in list(islice(self._lineages.steps(), STEPS_PER_TURN)):
+        for step in list(islice(self._lineages.steps(noted), STEPS_PER_TURN)):
             self._supersede(step)
 
     def _supersede(self, step: Step) -> None:

@@ -72,9 +72,13 @@ class Proxy(Endpoint):
         record: ProxyRecord,
         filters: Mapping[str, Filter],
         transactions: OpenTransactions,
+        present: dict["Proxy", None],
         needs_review: Callable[["Proxy"], None],
     ) -> None:
-        """`needs_review` is called when its coming, going or silence may call for a change of records."""
+        """A consumer keeps itself in `present` while it is connected.
+
+        `needs_review` is called when its coming, going or silence may call for a change of records.
+        """
         super().__init__(admin.channel, filters)
         self.admin = admin
         self.record = record
@@ -99,6 +103,7 @@ class Proxy(Endpoint):
         self.stalled = False  # the process has no thread to call its client on
         self._link_state = ""
         self._isolated = 0  # the last transaction in which `try_pull` kept an event alone
+        self._present = present
         self._needs_review = needs_review
         self._timer = Timer(runtime.timers, self._review)
         admin.members[record.key] = self
@@ -149,6 +154,10 @@ class Proxy(Endpoint):
     def enter(self, state: State) -> None:
         assert state in TRANSITIONS[self.state], (self.state, state)
         self.state = state
+        if state is CONNECTED and self.record.role == "consumer":
+            self._present[self] = None
+        else:
+            self._present.pop(self, None)
 
     def connected(self, shared: Consumer | None = None) -> None:
         """Its record says that it is connected. A member of a subscription passes its owner."""

@@ -1,5 +1,6 @@
 """What history keeps, how it gives way, and subscribers that start in it or come back to it."""
 
+import sys
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -636,6 +637,9 @@ def test_one_subscribers_postponement_does_not_reorder_a_key_in_history():
 def test_each_successor_gets_an_event_once_however_many_of_its_predecessors_missed_it(how):
     world, hosts = Stock(), ["127.0.0.2", "127.0.0.3"]
     pairs = [[world.start(host) for host in hosts] for _ in range(2)]
+    world.advance(1)
+    for proxy in pairs[0]:  # so that the second pair are its neighbours, and not its successors
+        world.drain(proxy)
     world.send(2)
     for pair in pairs:
         world.advance(100)
@@ -670,3 +674,36 @@ def test_a_redo_for_one_subscriber_gives_it_its_own_letters_and_the_orphans():
     chosen.commit(rejected={each.id: "bad again" for each in chosen.receive(3)})
     world.admin("redo_events", path="g/c")
     assert (chosen.drain(), other.drain(), world.problems()) == (world.sent[:2], world.sent[2:], [])
+
+
+def lines_run(action):
+    """A measure of cost that no other process disturbs."""
+    lines, before = count(), sys.gettrace()
+
+    def trace(*_):
+        next(lines)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(before)
+    return next(lines)
+
+
+def test_parked_subscribers_add_nothing_to_the_cost_of_a_push_or_a_connect():
+    def costs(absent):
+        world = Stock(edmax=5)
+        for _ in range(absent):
+            world.kill(world.start())
+        connect = lines_run(lambda: (world.kill(world.start()), world.advance(1)))
+        present = world.start()
+        world.advance(1)
+        for _ in range(3):
+            world.send(3)
+            world.drain(present)
+        assert world.channel.ledger.counts[QUEUED] > 5
+        return lines_run(world.send), connect
+
+    assert all(many < 1.1 * few for many, few in zip(costs(200), costs(10), strict=True))
