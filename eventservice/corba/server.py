@@ -21,7 +21,7 @@ from eventservice.corba.orb import listen, watch_calls_closely
 from eventservice.corba.origin import OriginGuard
 from eventservice.corba.proxies import serve_proxies
 from eventservice.corba.sessions import ServiceServant, SessionServant
-from eventservice.corba.threads import CallbackPool, SharedThreads, start_thread
+from eventservice.corba.threads import MAX_COURTESY_THREADS, Pool, start_thread
 from eventservice.corba.updates import Updates
 from eventservice.core.channel import Channel
 from eventservice.core.notification.filter import Filter, Types
@@ -44,12 +44,12 @@ class CorbaServer:
     def __init__(self, orb: Any, service: Service) -> None:
         self._service = service
         self._dispatchers: dict[Proxy, CorbaDispatcher] = {}
-        self._pool = CallbackPool()
         self._naming: Naming | None = None
         self._ready = threading.Event()
         listen(orb, service, self._ready)
         objects = self.objects = Objects(orb, service)
-        self._shared = SharedThreads(self._step, objects.may_call)
+        self._pushes = Pool("pushes", objects.may_call)
+        self._callbacks = Pool("callbacks", objects.may_call, MAX_COURTESY_THREADS)
         self._updates = Updates(objects)
         serve_proxies(objects)
         serve_admins(objects)
@@ -117,14 +117,24 @@ class CorbaServer:
     def _dispatch(self, proxy: Proxy) -> None:
         """One thread for all of a proxy's connections, so that a new one cannot overtake the old."""
         proxy.stalled = False
-        while proxy.state is not CLOSED:
-            self._dispatchers[proxy].run()
+        self._dispatchers[proxy].run()
+        while dispatcher := self._renew(proxy):
+            dispatcher.run()
+
+    def _renew(self, proxy: Proxy) -> CorbaDispatcher | None:
+        """Its dispatcher has ended. Returns the next, if that is because its client has connected again."""
+        if proxy.state is CLOSED:
+            del self._dispatchers[proxy]
+        else:
             self._dispatchers[proxy] = dispatcher_for(self.objects, proxy)
-        del self._dispatchers[proxy]
+        return self._dispatchers.get(proxy)
 
     def _share(self, dispatcher: CorbaDispatcher) -> None:
-        dispatcher.attach(resume := partial(self._shared.submit, dispatcher.proxy))
-        resume()
+        dispatcher.attach(partial(self._resume, dispatcher.proxy))
+        self._resume(dispatcher.proxy)
+
+    def _resume(self, proxy: Proxy) -> None:
+        self._pushes.submit(proxy, partial(self._step, proxy))
 
     def _step(self, proxy: Proxy) -> None:
         """As `_dispatch`, on a shared thread and without waiting."""
@@ -134,23 +144,18 @@ class CorbaServer:
         if dispatcher.current:
             dispatcher.step()
             if not dispatcher.waits:
-                self._shared.submit(proxy)
-            return
-        dispatcher.detach()
-        if proxy.state is CLOSED:
-            del self._dispatchers[proxy]
+                self._resume(proxy)
         else:
-            dispatcher = self._dispatchers[proxy] = dispatcher_for(self.objects, proxy)
-            self._share(dispatcher)
+            dispatcher.detach()
+            if dispatcher := self._renew(proxy):
+                self._share(dispatcher)
 
     def proxy_closed(self, channel: Channel, record: ProxyRecord) -> None:
         if record.callback:
-            self._pool.submit(
-                (record.key, "disconnect"), partial(callbacks.disconnect, self.objects, channel, record)
-            )
+            self._callbacks.submit(record.key, partial(callbacks.disconnect, self.objects, channel, record))
 
     def probe(self, proxy: Proxy, asked_at: float) -> None:
-        self._pool.submit((proxy, "probe"), partial(callbacks.probe, self.objects, proxy, asked_at))
+        self._callbacks.submit(proxy, partial(callbacks.probe, self.objects, proxy, asked_at))
 
     def puller_added(self) -> None:
         watch_calls_closely()

@@ -5,13 +5,15 @@ The limit may come from systemd, a container, a ulimit or memory, so it is found
 
 import ctypes
 import os
+import sys
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from eventservice import log
 from eventservice.errors import Cause, Refused
@@ -20,13 +22,12 @@ from eventservice.errors import Cause, Refused
 CALLBACK_HEADROOM, CONNECTION_HEADROOM = 16, 3
 TRIAL_THREADS = 32  # while their number grows, so that one trial covers many
 TRIAL_SECONDS = 1  # how long a trial's result is believed
-MAX_POOL_THREADS = 200
-SHARED_THREADS = 16  # not counting those that are held up
+MAX_COURTESY_THREADS = 200  # in a pool for calls that carry no event
+POOL_THREADS = 16  # not counting those that are held up
 HELD_UP_SECONDS = 0.1
-SHARED_IDLE_SECONDS = 2
+IDLE_SECONDS = 2
 
 Job = Callable[[], None]
-T = TypeVar("T", bound=Hashable)
 
 _libc = ctypes.PyDLL(None)  # keeps the GIL, which a busy service would be slow to give back
 
@@ -120,65 +121,32 @@ def start_delayed_threads() -> None:
             start.on_delay()
 
 
-class CallbackPool:
-    """Short calls to clients that nobody waits for. Unlike a ThreadPoolExecutor's, idle threads end."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._waiting: deque[tuple[Hashable, Job]] = deque()
-        self._unfinished: set[Hashable] = set()
-        self._threads = 0
-
-    def submit(self, name: Hashable, job: Job) -> None:
-        """Does nothing while a job of this name is unfinished."""
-        with self._lock:
-            if name in self._unfinished:
-                return
-            self._unfinished.add(name)
-            self._waiting.append((name, job))
-            if self._threads < MAX_POOL_THREADS:
-                self._threads += 1
-                start_thread("callbacks", self._work)
-
-    def _work(self) -> None:
-        name: Hashable = None
-        while True:
-            with self._lock:
-                self._unfinished.discard(name)
-                if not self._waiting:
-                    self._threads -= 1
-                    return
-                name, job = self._waiting.popleft()
-            try:
-                job()
-            except Exception:
-                log.error("internal_error", trace=traceback.format_exc())
-
-
-class SharedThreads(Generic[T]):
-    """Works for many clients on a few threads: thousands would spend their time competing for the GIL.
+class Pool:
+    """Calls many clients on a few threads: thousands would spend their time competing for the GIL.
 
     A thread that a client holds up is replaced by two, so that even a crowd of frozen clients is soon passed.
+    Idle threads end.
     """
 
-    def __init__(self, work: Callable[[T], None], may_work: threading.Event) -> None:
-        self._work = work
+    def __init__(self, name: str, may_work: threading.Event, max_threads: int = sys.maxsize) -> None:
+        self._name = name
         self._may_work = may_work  # while it is clear every thread is held up, and more would not help
+        self._max_threads = max_threads
         self._lock = threading.Lock()
-        self._ready: SimpleQueue[T] = SimpleQueue()
-        self._submitted: set[T] = set()  # since their work last began
-        self._running: dict[T, float] = {}  # since when
+        self._ready: SimpleQueue[Hashable] = SimpleQueue()
+        self._submitted: dict[Hashable, Job] = {}  # not yet begun
+        self._running: dict[Hashable, float] = {}  # since when
         self._threads = 0
-        self._allowed = SHARED_THREADS
+        self._allowed = POOL_THREADS
         self._has_work = threading.Event()
-        start_thread("shared", self._supervise)
+        start_thread(f"{name} pool", self._supervise)
 
-    def submit(self, client: T) -> None:
-        """Have its work begin once more, after any that is under way. Never blocks."""
+    def submit(self, key: Hashable, job: Job) -> None:
+        """Never blocks. Jobs with one key run one at a time, and a newer one replaces one that waits."""
         with self._lock:
-            if client not in self._submitted and client not in self._running:
-                self._ready.put(client)
-            self._submitted.add(client)
+            if key not in self._submitted and key not in self._running:
+                self._ready.put(key)
+            self._submitted[key] = job
         if not self._has_work.is_set():
             self._has_work.set()
 
@@ -187,15 +155,16 @@ class SharedThreads(Generic[T]):
             self._has_work.clear()
             with self._lock:
                 long_ago = time.monotonic() - HELD_UP_SECONDS
-                self._allowed = SHARED_THREADS + 2 * sum(began < long_ago for began in self._running.values())
+                held_up = sum(began < long_ago for began in self._running.values())
+                self._allowed = min(POOL_THREADS + 2 * held_up, self._max_threads)
                 wanted = min(self._allowed, len(self._running) + self._ready.qsize()) - self._threads
                 if not self._ready.empty():
                     self._has_work.set()
             for _ in range(wanted):
                 self._count_thread(1)
-                if not _Start("pushes", self._serve, lambda: None).attempt():
+                if not _Start(self._name, self._serve, lambda: None).attempt():
                     self._count_thread(-1)
-                    report_shortage("threads", "push consumers wait for a thread")
+                    report_shortage("threads", f"{self._name} wait for a thread")
                     break
             time.sleep(HELD_UP_SECONDS / 10)
 
@@ -204,21 +173,21 @@ class SharedThreads(Generic[T]):
             self._threads += change
 
     def _serve(self) -> None:
-        try:
+        with suppress(Empty):
             while self._threads <= self._allowed:
-                client = self._ready.get(timeout=SHARED_IDLE_SECONDS)
-                with self._lock:
-                    self._submitted.remove(client)
-                    self._running[client] = time.monotonic()
-                try:
-                    self._work(client)
-                except Exception:
-                    log.error("internal_error", trace=traceback.format_exc())
-                with self._lock:
-                    del self._running[client]
-                    if client in self._submitted:
-                        self._ready.put(client)
-        except Empty:
-            pass
+                self._run(self._ready.get(timeout=IDLE_SECONDS))
         self._count_thread(-1)
         self._has_work.set()  # in case some came as it ended
+
+    def _run(self, key: Hashable) -> None:
+        with self._lock:
+            job = self._submitted.pop(key)
+            self._running[key] = time.monotonic()
+        try:
+            job()
+        except Exception:
+            log.error("internal_error", trace=traceback.format_exc())
+        with self._lock:
+            del self._running[key]
+            if key in self._submitted:
+                self._ready.put(key)

@@ -14,7 +14,7 @@ from eventservice import log, wire
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.callbacks import COURTESY_SECONDS, describe
 from eventservice.corba.objects import Objects
-from eventservice.corba.threads import CallbackPool
+from eventservice.corba.threads import MAX_COURTESY_THREADS, Pool
 from eventservice.core.channel import Channel
 from eventservice.core.clients import Clients
 from eventservice.core.notification.filter import Filter, Types
@@ -52,7 +52,7 @@ class Updates:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._guard = threading.Condition()
-        self._pool = CallbackPool()
+        self._pool = Pool("updates", objects.may_call, MAX_COURTESY_THREADS)
         self._changed: set[Channel] = set()
         self._unsent: dict[Recipient, Types] = {}  # the newest types, while a thread is telling it
         self._known: WeakKeyDictionary[Channel, dict[Role, Types]] = WeakKeyDictionary(
