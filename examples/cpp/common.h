@@ -1,4 +1,4 @@
-// What the examples share: starting the ORB, finding the service, and riding out a restart.
+// What the examples share: starting the ORB, finding the service, connecting, and riding out a restart.
 #pragma once
 
 #include <chrono>
@@ -57,6 +57,26 @@ int run(int argc, char** argv, int arguments, const char* usage, Body body) {
   }
   orb->destroy();
   return status;
+}
+
+// The object that begins, commits and rolls back the channel's local transactions.
+inline ES::ChannelUtil_ptr util_of(ES::EventChannel_ptr channel) {
+  CORBA::Object_var object = channel->create_util(ES::CHANNEL_UTIL);
+  return ES::ChannelUtil::_narrow(object);
+}
+
+inline CosEventChannelAdmin::ProxyPullSupplier_ptr connect_consumer(ES::EventChannel_ptr channel) {
+  CosEventChannelAdmin::ConsumerAdmin_var admin = channel->for_consumers();
+  CosEventChannelAdmin::ProxyPullSupplier_var proxy = admin->obtain_pull_supplier();
+  proxy->connect_pull_consumer(CosEventComm::PullConsumer::_nil());
+  return proxy._retn();
+}
+
+inline CosEventChannelAdmin::ProxyPushConsumer_ptr connect_supplier(ES::EventChannel_ptr channel) {
+  CosEventChannelAdmin::SupplierAdmin_var admin = channel->for_suppliers();
+  CosEventChannelAdmin::ProxyPushConsumer_var proxy = admin->obtain_push_consumer();
+  proxy->connect_push_supplier(CosEventComm::PushSupplier::_nil());
+  return proxy._retn();
 }
 
 // No transaction is open here, so waiting uses up none of its time.

@@ -19,11 +19,8 @@ static void print(const CORBA::Any& event) {
 int main(int argc, char** argv) {
   return run(argc, argv, 2, "HOST:PORT GROUP/CHANNEL", [&](ES::Service_ptr service) {
     ES::ChannelInfo_var info = service->describe(wide(argv[2]).c_str());
-    CORBA::Object_var object = info->channel->create_util(ES::CHANNEL_UTIL);
-    ES::ChannelUtil_var util = ES::ChannelUtil::_narrow(object);
-    CosEventChannelAdmin::ConsumerAdmin_var admin = info->channel->for_consumers();
-    CosEventChannelAdmin::ProxyPullSupplier_var proxy = admin->obtain_pull_supplier();
-    proxy->connect_pull_consumer(CosEventComm::PullConsumer::_nil());
+    ES::ChannelUtil_var util = util_of(info->channel);
+    CosEventChannelAdmin::ProxyPullSupplier_var proxy = connect_consumer(info->channel);
     for (CORBA::Boolean has_event = true; has_event;) {
       util->local_begin(proxy);
       CORBA::Any_var event = proxy->try_pull(has_event);

@@ -15,9 +15,7 @@ int main(int argc, char** argv) {
     event <<= order;
 
     ES::ChannelInfo_var info = service->describe(wide(argv[2]).c_str());
-    CosEventChannelAdmin::SupplierAdmin_var admin = info->channel->for_suppliers();
-    CosEventChannelAdmin::ProxyPushConsumer_var proxy = admin->obtain_push_consumer();
-    proxy->connect_push_supplier(CosEventComm::PushSupplier::_nil());
+    CosEventChannelAdmin::ProxyPushConsumer_var proxy = connect_supplier(info->channel);
     proxy->push(event);
     proxy->disconnect_push_consumer();
   });

@@ -50,9 +50,7 @@ class Database {
 static CosEventChannelAdmin::ProxyPullSupplier_ptr saved_proxy(Database& database, ES::EventChannel_ptr channel) {
   CORBA::ORB_var orb = the_orb();
   if (database.run("select proxy from recorder").empty()) {
-    CosEventChannelAdmin::ConsumerAdmin_var admin = channel->for_consumers();
-    CosEventChannelAdmin::ProxyPullSupplier_var proxy = admin->obtain_pull_supplier();
-    proxy->connect_pull_consumer(CosEventComm::PullConsumer::_nil());
+    CosEventChannelAdmin::ProxyPullSupplier_var proxy = connect_consumer(channel);
     database.run("insert into recorder values (?, 'recorder-' || hex(randomblob(8)) || '-', '')",
                  CORBA::String_var(orb->object_to_string(proxy)));
   }
@@ -66,8 +64,7 @@ int main(int argc, char** argv) {
     database.run("create table if not exists events (text)");
     database.run("create table if not exists recorder (proxy, xid_prefix, committed_xid)");
     ES::ChannelInfo_var info = service->describe(wide(argv[2]).c_str());
-    CORBA::Object_var object = info->channel->create_util(ES::CHANNEL_UTIL);
-    ES::ChannelUtil_var util = ES::ChannelUtil::_narrow(object);
+    ES::ChannelUtil_var util = util_of(info->channel);
     CosEventChannelAdmin::ProxyPullSupplier_var proxy = saved_proxy(database, info->channel);
     const std::string prefix = database.run("select xid_prefix from recorder");
 

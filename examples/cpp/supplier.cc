@@ -12,11 +12,8 @@ static std::vector<std::string> read_lines(size_t max_lines) {
 int main(int argc, char** argv) {
   return run(argc, argv, 2, "HOST:PORT GROUP/CHANNEL < LINES", [&](ES::Service_ptr service) {
     ES::ChannelInfo_var info = service->describe(wide(argv[2]).c_str());
-    CORBA::Object_var object = info->channel->create_util(ES::CHANNEL_UTIL);
-    ES::ChannelUtil_var util = ES::ChannelUtil::_narrow(object);
-    CosEventChannelAdmin::SupplierAdmin_var admin = info->channel->for_suppliers();
-    CosEventChannelAdmin::ProxyPushConsumer_var proxy = admin->obtain_push_consumer();
-    proxy->connect_push_supplier(CosEventComm::PushSupplier::_nil());
+    ES::ChannelUtil_var util = util_of(info->channel);
+    CosEventChannelAdmin::ProxyPushConsumer_var proxy = connect_supplier(info->channel);
 
     size_t committed = 0;
     for (auto lines = read_lines(10); !lines.empty(); lines = read_lines(10)) {
