@@ -230,3 +230,17 @@ def test_an_absent_subscriber_is_shown_and_its_backlog_handed_over(service, prog
     assert "Would reclaim" in sh(service, f"{hand_over} --dry-run")
     assert "handed its backlog of 3 events" in sh(service, hand_over)
     assert [each.data for each in consume(service, "g/c", "heir")] == [1, 2, 3]
+
+
+def test_dead_letters_whose_subscriber_has_gone_are_redone_for_another(service):
+    channel = service.make(redeliver=1)
+    consume(service, "g/c", "gone")
+    push(service, "g/c", 1, 2)
+    with connect(service.address) as client:
+        client.process("g/c", lambda *_: 1 / 0, "gone", until_idle=0)
+    (gone,) = (client["id"] for client in channel.clients() if client["session"] == "gone")
+    sh(service, f"esmonitorchnl -g g -c c --reclaim {gone}")
+    consume(service, "g/c", "heir")
+    assert "--consumer ID or --name NAME" in failure(service, "esevent redo g/c --all")
+    assert sh(service, "esevent redo g/c --all --name heir") == "Queued 2 dead letters again.\n"
+    assert [each.data for each in consume(service, "g/c", "heir")] == [1, 2]
