@@ -115,7 +115,7 @@ def _copy(snapshot: Snapshot, total: int, target: "Target") -> "Copy":
 
 @contextmanager
 def _source(home: Home) -> Iterator[tuple[Snapshot, int]]:
-    """With its size, if that is known. PostgreSQL is read beside its leader, and keeps none from starting."""
+    """The rows to copy, and their size or 0. PostgreSQL is read without its lock, so a node can start."""
     if home.database:
         from eventservice.admin.shared import SharedSystem
 
@@ -135,7 +135,7 @@ def _check_empty(target: Home) -> None:
 
 @contextmanager
 def _new_store(target: Home) -> Iterator["DurableStore"]:
-    """It is removed again unless the block ends well."""
+    """An empty store in the folder, which is removed if the block raises."""
     from eventservice.store import open_store
 
     target.create()
@@ -180,7 +180,7 @@ def _back_up_to_database(home: Home, target: Home, as_json: bool) -> None:
 
 @contextmanager
 def _remains(source: Home) -> Iterator[tuple[Iterable[tuple[bytes, bytes]], list[str]]]:
-    """The rows that can be read, and a list that gets what is wrong with the files as they are read."""
+    """The rows that can be read, and the problems with the files. Reading the rows adds to the problems."""
     if source.database:
         from eventservice.store.postgres.candidate import Candidate
         from eventservice.store.postgres.store import snapshot
@@ -225,17 +225,14 @@ def _restore(source: Home, home: Home, as_json: bool) -> None:
         with filling(home.database, home.system) as target:
             snapshot = partial(emit_in_batches, service.store.snapshot())
             copy = _copy(snapshot, service.broker.disk.used, target)
-    start = home.command("esstart")
-    _report(
-        copy,
-        source,
-        f"Copied {size(copy.size)} from {source.path} to PostgreSQL. Start a node: {start}",
-        as_json,
+    text = (
+        f"Copied {size(copy.size)} from {source.path} to PostgreSQL. Start a node: {home.command('esstart')}"
     )
+    _report(copy, source, text, as_json)
 
 
 def _verify_shared(home: Home, as_json: bool) -> None:
-    """The rows and the ledgers must be of one moment, so this checks a copy."""
+    """Checks a copy, since a running leader would change the rows and the ledgers meanwhile."""
     home.create()
     with TemporaryDirectory(dir=home.path, prefix="verify-") as folder:
         copy = Home(Path(folder))

@@ -11,14 +11,13 @@ from eventservice.admin.access import open_admin
 from eventservice.admin.transport import ServiceGone
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
-from eventservice.times import parse_time
 from eventservice_commands.shared.output import (
     counted,
     duration,
     json_list,
     note,
     print_json,
-    print_table,
+    print_rows,
     progress,
     say,
 )
@@ -31,6 +30,7 @@ from eventservice_commands.shared.program import (
     json_option,
     path_argument,
     split_path,
+    time_option,
 )
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 LISTED, SHOWN = 100, 10
 CONDITIONS = ("ids", "where", "since", "until", "after")
-OPTIONAL_COLUMNS = ("DUE", "KEY", "REPLAYED")  # shown only if some event has one
+OPTIONAL_COLUMNS = ("DUE", "KEY", "REPLAYED")
 
 Query = dict[str, Any]  # an admin call's arguments
 
@@ -47,13 +47,6 @@ main = group(
     example="esevent list shop/orders --dead\nesevent show shop/orders --history --where '$.id == 4711'\n"
     "esevent replay shop/orders --since 90m --dry-run",
 )
-
-
-def _time(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-    try:
-        return None if text is None else parse_time(text)
-    except ValueError as error:
-        raise UsageError(f"{parameter.opts[0]}: {error}") from None
 
 
 def _not_blank(_: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
@@ -82,7 +75,10 @@ def _limit_option(default: int) -> Decorator:
 
 
 def _selection(*, changes: bool = False) -> Decorator:
-    """The function gets `as_json`, whether anything was `selected`, and all other options as a Query."""
+    """Adds the options that select events, and passes every option but --json to the command as one Query.
+
+    A command that `changes` events needs a selection. Any other is told whether it got one.
+    """
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(function)
@@ -109,7 +105,6 @@ def _selection(*, changes: bool = False) -> Decorator:
                     "say which: give the ids that esevent list shows, --where, --since, or --all"
                 )
 
-        timed: dict[str, Any] = {"metavar": "TIME", "callback": _time}
         options = [
             path_argument,
             click.argument("ids", nargs=-1, type=click.IntRange(1), metavar="[ID]..."),
@@ -117,15 +112,16 @@ def _selection(*, changes: bool = False) -> Decorator:
             click.option(
                 "--where", metavar="CONSTRAINT", callback=_not_blank, help="Those that match a filter."
             ),
-            click.option(
-                "--since", help="Pushed at or after TIME: ISO 8601, or an age such as 90m.", **timed
-            ),
-            click.option("--until", help="Pushed before TIME.", **timed),
+            time_option("--since", "Pushed at or after TIME: ISO 8601, or an age such as 90m."),
+            time_option("--until", "Pushed before TIME."),
             click.option("--after", type=click.IntRange(0), metavar="ID", help="With a higher id than this."),
             *[click.option("--dry-run", is_flag=True, help="Only count them; change nothing.")] * changes,
             json_option,
         ]
-        return functools.reduce(lambda decorated, option: option(decorated), reversed(options), run)
+        decorated: Callable[..., None] = run
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
 
     return decorate
 
@@ -186,14 +182,12 @@ def list_events(home: Home, query: Query, as_json: bool, selected: bool) -> None
     if as_json:
         print_json(rows)
     elif rows:
-        cells = list(map(_history_cells if "history" in query else _cells, rows))
-        shown = [name for name in cells[0] if name not in OPTIONAL_COLUMNS or any(row[name] for row in cells)]
-        print_table(shown, [[row[name] for name in shown] for row in cells])
+        print_rows(list(map(_history_cells if "history" in query else _cells, rows)), OPTIONAL_COLUMNS)
     _conclude(query, len(rows), more, as_json)
 
 
 def _clock(wall: float) -> str:
-    """As --since takes it."""
+    """In the form that --since takes."""
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(wall))
 
 
@@ -297,7 +291,7 @@ def _report(query: Query, counts: Query, as_json: bool, verb: str, done: str, wh
 
 
 def _left(query: Query, count: int, why: str) -> None:
-    """Exit with 1 if any were left."""
+    """Report the events that were left alone. Unless this is a dry run, any of them is a failure."""
     if count and "dry_run" in query:
         note(f"{count} would be left because {why}")
     elif count:

@@ -68,7 +68,7 @@ def main(
     texts = typed_settings(settings)
     with open_admin(home) as admin:
         if locale is not None or texts.keys() & {"host", "port"}:
-            texts = _without_what_holds(texts, locale, admin.settings())
+            texts = _without_service_values(texts, locale, admin.settings())
         groups = {} if limit is None else admin.export_configuration().get("groups", {})
         made = admin.make_channels(
             group=group, names=names, ptp=ptp, persistent=persistent, tran=tran, autodiscon=autodiscon,
@@ -103,10 +103,10 @@ def main(
         note(f"The service in {home.path} is not running; start it with {home.command('esstart')}")
 
 
-def _without_what_holds(
+def _without_service_values(
     texts: dict[str, str], locale: str | None, service: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, str]:
-    """Interstage gives each group a code set and an address. Those of the service are accepted."""
+    """Interstage scripts give each group a code set and an address. Drop those that are the service's own."""
     codeset = service["codeset"]["value"]
     if locale is not None and locale.upper().replace("-", "") != codeset.replace("-", ""):
         raise UsageError(

@@ -8,7 +8,7 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.shared.output import print_json, say
+from eventservice_commands.shared.output import print_json, say, say_all
 from eventservice_commands.shared.overview import (
     advice,
     headline,
@@ -53,5 +53,4 @@ def main(home: Home, group: str | None, watch: bool, interval: float, as_json: b
     say(headline(home, status))
     if channels:
         print_channels(channels)
-    for line, colour in (*service_warnings(home, status), *advice(home, channels)):
-        say(line, colour=colour)
+    say_all(*service_warnings(home, status), *advice(home, channels))

@@ -6,7 +6,15 @@ import click
 
 from eventservice.admin.access import open_admin
 from eventservice.home import Home
-from eventservice_commands.shared.output import counted, duration, print_json, print_table, progress, say
+from eventservice_commands.shared.output import (
+    counted,
+    duration,
+    print_json,
+    print_table,
+    progress,
+    say,
+    say_all,
+)
 from eventservice_commands.shared.overview import Row, advice, headline, print_channels, service_warnings
 from eventservice_commands.shared.program import command, group_option, json_option, option_c
 
@@ -48,13 +56,12 @@ def main(
                 count = admin.reclaim(path=path, client_id=reclaim, to=to, dry_run=dry_run, emit=advance)
         (row,) = admin.channels(group=group, names=[channel])
         status = admin.status()
-    if as_json and reclaim is None:
-        print_json(clients)
-    elif as_json:
-        print_json(
-            {"reclaimed": reclaim} | ({"removed": count} if to is None else {"to": to, "backlog": count})
-        )
+    if as_json and reclaim is not None:
+        outcome = {"removed": count} if to is None else {"to": to, "backlog": count}
+        print_json({"reclaimed": reclaim} | outcome)
+        return
     if as_json:
+        print_json(clients)
         return
     if reclaim is None:
         if not status["running"]:
@@ -70,8 +77,7 @@ def main(
             return
         say(f"Reclaimed client {reclaim}, and {'removed' if to is None else 'handed'} {backlog}.")
         say(f"{path} now holds {row['queued']} of -edmax {row['edmax']} events.")
-    for line, colour in (*service_warnings(home, status), *advice(home, [row], at_clients=True)):
-        say(line, colour=colour)
+    say_all(*service_warnings(home, status), *advice(home, [row], at_clients=True))
 
 
 def _advise_on_absent(home: Home, group: str, channel: str, clients: Sequence[Row]) -> None:

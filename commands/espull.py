@@ -14,10 +14,9 @@ import click
 
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice.times import parse_time
 from eventservice_commands.shared.connection import address_option, reach
 from eventservice_commands.shared.output import note
-from eventservice_commands.shared.program import command, path_argument
+from eventservice_commands.shared.program import command, path_argument, time_option
 
 if TYPE_CHECKING:
     from eventservice.client import Event, Transaction
@@ -84,9 +83,7 @@ class _Output:
 @click.option(
     "--name", metavar="NAME", help="Keep a subscription of this name, which collects events meanwhile."
 )
-@click.option(
-    "--since", metavar="TIME", help="Start a new subscription in history: ISO 8601, or an age such as 90m."
-)
+@time_option("--since", "Start a new subscription in history: ISO 8601, or an age such as 90m.")
 @click.option("--json", "as_json", is_flag=True, help="Print every event as JSON, also text.")
 @address_option
 def main(
@@ -95,7 +92,7 @@ def main(
     limit: int | None,
     idle: float | None,
     name: str | None,
-    since: str | None,
+    since: float | None,
     as_json: bool,
     address: str | None,
 ) -> None:
@@ -110,10 +107,6 @@ def main(
         check_name(name)
     except ValueError as error:
         raise UsageError(f"--name: {error}") from None
-    try:
-        start = None if since is None else parse_time(since)
-    except ValueError as error:
-        raise UsageError(f"--since: {error}") from None
     output, for_terminal = _Output(), sys.stdout.isatty()
     written = 0
     write_error: OSError | None = None
@@ -130,17 +123,17 @@ def main(
         raise StopWorker
 
     with reach(home, address) as service:
-        if start is not None and service.describe(path).point_to_point:
+        if since is not None and service.describe(path).point_to_point:
             raise UsageError(f"--since needs a MultiCast channel; for {path}, use esevent replay")
         while True:
             try:
                 left = None if limit is None else max(limit - written, 0)
                 service.process(
-                    path, write, name, BATCH, None, idle, limit=left, keep_alive=True, since=start
+                    path, write, name, BATCH, None, idle, limit=left, keep_alive=True, since=since
                 )
                 break
             except CORBA.OBJECT_NOT_EXIST:
-                start = None  # or it would print the same events again
+                since = None  # or it would print the same events again
                 note("espull: the subscription was lost, and events may be missed; --name keeps one")
     if write_error:
         raise write_error

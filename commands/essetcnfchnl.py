@@ -7,7 +7,7 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import UsageError
 from eventservice.home import Home
-from eventservice_commands.shared.output import print_json, print_table, say
+from eventservice_commands.shared.output import print_json, print_table, say, say_all
 from eventservice_commands.shared.overview import Row, advice, path_of
 from eventservice_commands.shared.program import command, json_option, option_c, option_g
 from eventservice_commands.shared.settings import (
@@ -74,8 +74,7 @@ def _list(home: Home, channels: Sequence[Row], as_json: bool) -> None:
     elif channels:
         print_table(("CHANNEL", "STATE", "KIND", "FLAGS"), map(_cells, channels))
     else:
-        for line, _ in advice(home, []):
-            say(line)
+        say_all(*advice(home, []))
 
 
 def _cells(row: Row) -> list[str]:

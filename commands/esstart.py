@@ -16,7 +16,7 @@ from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS
 from eventservice.core.settings import SETTINGS, Values, is_wildcard, split_address
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
-from eventservice_commands.shared.output import note, say
+from eventservice_commands.shared.output import note, say, say_all
 from eventservice_commands.shared.overview import service_warnings
 from eventservice_commands.shared.program import command
 
@@ -56,8 +56,7 @@ def main(home: Home, foreground: bool, detached: bool, **given: str | None) -> N
         )
     how = "Started" if started else "Already running"
     say(f"{how} at {status['address']}, pid {status['pid']}{_role(status)}.")
-    for line, colour in service_warnings(home, status):
-        say(line, colour=colour)
+    say_all(*service_warnings(home, status))
     if status.get("role") == "standby" and not status["publish"] and status["leader"] != status["address"]:
         note("References will name only one node, until you give them all with essetcnf -s -publish.")
 

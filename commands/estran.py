@@ -11,6 +11,7 @@ from eventservice.errors import CommandError
 from eventservice.home import Home
 from eventservice_commands.shared.connection import address_option, reach
 from eventservice_commands.shared.output import counted, duration, print_json, print_table, say
+from eventservice_commands.shared.overview import Row
 from eventservice_commands.shared.program import command, group, json_option
 
 if TYPE_CHECKING:
@@ -29,54 +30,41 @@ def list_transactions(home: Home, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
+    cure = home.command("estran", "recover", "--database", "URL")
     if found["open"]:
-        print_table(
-            ["ID", "CHANNEL", "CLIENT", "AGE", "LEFT", "HELD", "PUSHED", "STATE"],
-            [
-                [
-                    *(row[name] for name in ("id", "channel", "client")),
-                    *(duration(row[name]) for name in ("age", "remaining")),
-                    *(row[name] for name in ("held", "pushed")),
-                    "rollback-only" if row["rollback_only"] else "open",
-                ]
-                for row in found["open"]
-            ],
-        )
+        headings = ["ID", "CHANNEL", "CLIENT", "AGE", "LEFT", "HELD", "PUSHED", "STATE"]
+        print_table(headings, map(_open_cells, found["open"]))
     else:
         say("No transaction is open.")
     if found["prepared"]:
         say()
         print_table(
-            ["XID", "SESSION", "CHANNELS", "AGE", "HELD", "PUSHED"],
-            [
-                [
-                    row["xid"],
-                    row["name"],
-                    ",".join(row["channels"]),
-                    duration(row["age"]),
-                    row["held"],
-                    row["pushed"],
-                ]
-                for row in found["prepared"]
-            ],
+            ["XID", "SESSION", "CHANNELS", "AGE", "HELD", "PUSHED"], map(_prepared_cells, found["prepared"])
         )
-        say(
-            "These are prepared, and wait for their coordinator. For a Python worker's, run "
-            f"{home.command('estran', 'recover', '--database', 'URL')}"
-        )
+        say(f"These are prepared, and wait for their coordinator. For a Python worker's, run {cure}")
     if found["in_doubt"]:
         say()
         print_table(
-            ["SESSION", "EPOCH", "COMMIT", "DATABASE", "AGE"],
-            [
-                [row["name"], row["epoch"], row["number"], row["database"], duration(row["age"])]
-                for row in found["in_doubt"]
-            ],
+            ["SESSION", "EPOCH", "COMMIT", "DATABASE", "AGE"], map(_in_doubt_cells, found["in_doubt"])
         )
-        cure = home.command("estran", "recover", "--database", "URL")
         say(f"These are committed here, but in doubt in their database. If no worker returns, run {cure}")
     elif not found["prepared"]:
         say("None is in doubt.")
+
+
+def _open_cells(row: Row) -> list[object]:
+    times = duration(row["age"]), duration(row["remaining"])
+    state = "rollback-only" if row["rollback_only"] else "open"
+    return [row["id"], row["channel"], row["client"], *times, row["held"], row["pushed"], state]
+
+
+def _prepared_cells(row: Row) -> list[object]:
+    channels = ",".join(row["channels"])
+    return [row["xid"], row["name"], channels, duration(row["age"]), row["held"], row["pushed"]]
+
+
+def _in_doubt_cells(row: Row) -> list[object]:
+    return [row["name"], row["epoch"], row["number"], row["database"], duration(row["age"])]
 
 
 @command(example="estran commit billing-4711", parent=main)
@@ -185,6 +173,8 @@ def _print_report(report: "Report") -> None:
 
 
 class _LocalCoordinator:
+    """A RecoveryCoordinator over the admin object, so that it works while the service is down."""
+
     def __init__(self, admin: "Admin") -> None:
         self._admin = admin
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def stopped_store(home: Home, cure: str) -> BinaryIO:
-    """The lock of a folder's store. `cure` is for a store that is in use."""
+    """Lock a folder's store. `cure` ends the error message if the store is in use."""
     if not home.store.is_dir() or not any(home.store.iterdir()):
         raise CommandError(f"there is no store in {home.path}; name a state folder, or a copy of one")
     lock = None if home.holder("service") else home.lock("store")
@@ -70,7 +70,7 @@ def reporting(
 
 
 def surviving_a_crash(home: Home, work: Callable[[], None]) -> int:
-    """LMDB trusts its pages, so damaged ones can kill the reader. Both processes return from here."""
+    """Do the work in a child process, since damaged pages can crash LMDB. Returns in both processes."""
     sys.stdout.flush()
     child = os.fork()
     if not child:

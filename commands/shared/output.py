@@ -3,16 +3,23 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import click
 
 from eventservice.log import printable
 
+Line = tuple[str, str | None]  # with its colour
+
 
 def say(text: str = "", *, colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
+
+
+def say_all(*lines: Line) -> None:
+    for text, colour in lines:
+        say(text, colour=colour)
 
 
 def note(text: str) -> None:
@@ -26,7 +33,7 @@ def print_json(data: object) -> None:
 
 @contextmanager
 def json_list(*, wanted: bool) -> Iterator[Callable[[object], None]]:
-    """Print a list an item at a time, as they are passed to the result."""
+    """Yields a function that prints the next item of a JSON list."""
     separator = "["
 
     def add(item: object) -> None:
@@ -84,6 +91,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], spare
         print_table([headings[i] for i in kept], [[row[i] for i in kept] for row in rows], spare[1:])
         return
     click.echo("\n".join([click.style(heading, bold=True), *lines]))
+
+
+def print_rows(
+    rows: Sequence[Mapping[str, object]], optional: Sequence[str] = (), spare: Sequence[str] = ()
+) -> None:
+    """A table of cells by heading. An `optional` column is left out while it is empty or 0 in every row."""
+    shown = [name for name in rows[0] if name not in optional or any(row[name] for row in rows)]
+    print_table(shown, [[row[name] for name in shown] for row in rows], spare)
 
 
 def duration(seconds: float | None) -> Figure:

@@ -11,10 +11,18 @@ from typing import Any, NamedTuple
 from eventservice.errors import CommandError
 from eventservice.home import Home
 from eventservice.log import printable
-from eventservice_commands.shared.output import Figure, counted, duration, print_table, say, size, table_lines
+from eventservice_commands.shared.output import (
+    Figure,
+    Line,
+    counted,
+    duration,
+    print_rows,
+    say,
+    size,
+    table_lines,
+)
 
 Row = Mapping[str, Any]
-Line = tuple[str, str | None]  # with its colour
 Look = Callable[[], tuple[Row, Sequence[Row]]]  # the service's status, and its channels
 
 TREND_LENGTH = 10
@@ -36,11 +44,10 @@ def state_of(row: Row) -> str:
 
 
 def _cells(row: Row) -> dict[str, object]:
-    ledger = ("ACCEPTED", "CONSUMED", "QUEUED", "DEAD", *_LOSSES)
     return {
         "CHANNEL": path_of(row),
         "STATE": state_of(row),
-        **{column: row[column.lower()] for column in ledger},
+        **{column: row[column.lower()] for column in ("ACCEPTED", "CONSUMED", "QUEUED", "DEAD", *_LOSSES)},
         "OLDEST": duration(row["oldest_age"]),
         "TRAN": row["transactions"],
         "SUP": row["suppliers"],
@@ -53,9 +60,7 @@ def _cells(row: Row) -> dict[str, object]:
 def print_channels(channels: Sequence[Row]) -> None:
     rows = [_cells(row) for row in channels]
     all_zero = [name for name in (*_LOSSES, "TRAN") if not any(row[name] for row in rows)]
-    shown = [name for name in rows[0] if name not in _WHEN_ANY or any(row[name] for row in rows)]
-    spare = [*all_zero, "SUP", "SIZE", *(name for name in _WHEN_ANY if name in shown)]
-    print_table(shown, [[row[name] for name in shown] for row in rows], spare=spare)
+    print_rows(rows, _WHEN_ANY, spare=[*all_zero, "SUP", "SIZE", *_WHEN_ANY])
 
 
 def headline(home: Home, status: Row) -> str:
@@ -75,20 +80,13 @@ def headline(home: Home, status: Row) -> str:
 
 def service_warnings(home: Home, status: Row) -> Iterator[Line]:
     if status.get("disk_problem") == "full":
-        yield (
-            "The disk is full, and the store refuses writes. Free some space, or let consumers drain it.",
-            "red",
-        )
+        cure = "Free some space, or let consumers drain it."
+        yield f"The disk is full, and the store refuses writes. {cure}", "red"
     elif status.get("disk_problem"):
         yield "The disk is failing, and the store refuses writes. The log has the error.", "red"
     if original := status.get("copy_of"):
-        yield (
-            (
-                f"This is a copy of the service at {original}, which still answers. "
-                "It binds no name and calls no client until that one stops."
-            ),
-            "yellow",
-        )
+        waits = "It binds no name and calls no client until that one stops."
+        yield f"This is a copy of the service at {original}, which still answers. {waits}", "yellow"
         yield f"  If they share neither names nor clients: {home.command('essetcnf', '--independent')}", None
 
 
@@ -99,22 +97,20 @@ def advice(home: Home, channels: Sequence[Row], *, at_clients: bool = False) -> 
         yield f"There are no channels. Make one: {example}", None
     for row in channels:
         path, where = path_of(row), ("-g", row["group"], "-c", row["channel"])
+        clients = home.command("esmonitorchnl", *where)
         if pressure := row["pressure"]:
             how, colour = ("full", "red") if pressure["full"] else ("filling", "yellow")
             yield f"{path} is {how}: {pressure['problem']}; {pressure['holder']}.", colour
             if not at_clients:
-                yield f"  See its clients: {home.command('esmonitorchnl', *where)}", None
+                yield f"  See its clients: {clients}", None
             yield from ((f"  {purpose}: {line}", None) for purpose, line in pressure["cures"])
         if row["state"] == "stopped" and (pressure or at_clients):
             yield f"{path} is stopped. Start it: {home.command('esstartchnl', *where)}", "yellow"
         if row["state"] == "blocked" and at_clients:
             yield f"{path} is blocked. Open it: {home.command('eschgblock', *where, '-b', 'off')}", "yellow"
         if row["absent_backlog"] and not (pressure or at_clients):
-            clients = home.command("esmonitorchnl", *where)
-            yield (
-                f"{path} keeps {counted(row['absent_backlog'], 'event')} for an absent subscriber: {clients}",
-                "yellow",
-            )
+            backlog = counted(row["absent_backlog"], "event")
+            yield f"{path} keeps {backlog} for an absent subscriber: {clients}", "yellow"
         if row["dead_letters"]:
             listing = home.command("esevent", "list", path, "--dead")
             yield f"{path} has {counted(row['dead_letters'], 'dead letter')}: {listing}", "yellow"

@@ -15,7 +15,7 @@ from eventservice.values import Enumerator, Opaque, Struct, Union, Value
 
 MAX_LINE_LENGTH = 100
 BYTES_PER_LINE = 16
-MAX_DECIMAL_BITS = 10_000  # bits; Python refuses to write much longer numbers in decimal
+MAX_DECIMAL_BITS = 10_000  # Python refuses to write much longer numbers in decimal
 
 
 def start_reader(codeset: str) -> None:

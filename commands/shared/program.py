@@ -26,6 +26,7 @@ from eventservice.database_url import without_password
 from eventservice.errors import CommandError, Refused, UsageError
 from eventservice.home import Home
 from eventservice.log import printable
+from eventservice.times import parse_time
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 C = TypeVar("C", bound=click.Command)
@@ -166,9 +167,8 @@ def _fail(status: int, message: str) -> NoReturn:
 
 
 def _with_version(made: C) -> C:
-    return click.version_option(package_name="eventservice", message="%(prog)s (%(package)s) %(version)s")(
-        made
-    )
+    option = click.version_option(package_name="eventservice", message="%(prog)s (%(package)s) %(version)s")
+    return option(made)
 
 
 def group(description: str, *, example: str) -> click.Group:
@@ -250,6 +250,16 @@ def option_g(**attributes: Any) -> Decorator:
 def option_c(name: str = "channel", **attributes: Any) -> Decorator:
     attributes = {"metavar": "CHANNEL", "help": "The channel.", **attributes}
     return click.option("-c", name, callback=_not_empty, shell_complete=_complete_channel, **attributes)
+
+
+def time_option(name: str, meaning: str) -> Decorator:
+    def parse(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+        try:
+            return None if text is None else parse_time(text)
+        except ValueError as error:
+            raise UsageError(f"{name}: {error}") from None
+
+    return click.option(name, metavar="TIME", callback=parse, help=meaning)
 
 
 group_option = option_g()

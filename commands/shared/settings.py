@@ -14,7 +14,7 @@ _PREFIX = "set_"  # a setting's name may start with a digit
 
 
 def _options(shown: Iterable[Setting]) -> Decorator:
-    """The settings not `shown` are hidden options, so that they can be refused or ignored with a reason."""
+    """An option for every setting. Those not `shown` are hidden, to be refused or ignored by name."""
     names = {setting.name for setting in shown}
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ FACTORY_TYPES = {
 
 class Admin(Configuring, Documents, Watching, Browsing, Moving, Copying):
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """The one way in."""
+        """Run the named method, with the lock or the turn that it needs."""
         method, service = getattr(self, name), self._service
         mode = getattr(method, "mode", "")
         try:

@@ -21,7 +21,7 @@ Steps = Generator[Any, None, T]
 
 
 def exclusive(method: F) -> F:
-    """Marks a method that changes records. Of a long call, only the first step may."""
+    """Marks a method that changes records. A long call may change them only before its first yield."""
     method.mode = "exclusive"  # type: ignore[attr-defined]
     return method
 

@@ -177,13 +177,9 @@ def _describe(channel: Channel, queue: Queue, delivery: Delivery, contents: bool
         "failures": delivery.failures,
         "reason": delivery.reason,
     }
-    if contents and delivery.damaged:
-        row |= {"payload": "", "checkpoint": ""}
-    elif contents:
-        row |= {
-            "payload": channel.payloads([delivery])[0].hex(),
-            "checkpoint": channel.checkpoints([delivery])[0].hex(),
-        }
+    if contents:
+        row["payload"] = "" if delivery.damaged else channel.payloads([delivery])[0].hex()
+        row["checkpoint"] = "" if delivery.damaged else channel.checkpoints([delivery])[0].hex()
     return row
 
 

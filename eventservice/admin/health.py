@@ -75,7 +75,7 @@ class Health:
         # A disk that has refused an event may still take one byte.
         size = service.broker.settings["edsize"] if refusals > self._refusals_seen else 1
         try:
-            # They share other callers' writes. A crash can leave the row behind, and loading ignores it.
+            # Both join other callers' writes. A crash between them leaves the row, which loading ignores.
             service.run(service.commit, Commit.of_records({PROBE_KEY: bytes(size)}, grows=True))
             service.run(service.commit, Commit.of_records({PROBE_KEY: None}))
         except Refused as refusal:

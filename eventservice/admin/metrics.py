@@ -52,7 +52,7 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 
 
 class Vitals(Collector):
-    """What a standby has too."""
+    """The metrics that a standby serves as well as the leader."""
 
     problem: Callable[[], str]  # empty when all is well
 

@@ -128,7 +128,7 @@ class Transfer:
         self._dry_run = dry_run
         self._moves = moves
         self._only = only.record.id if only else 0
-        # All but the first are left: held by a consumer, wanted by no subscriber, or with no sound payload.
+        # An event is left if a consumer holds it, no subscriber wants it, or its payload is lost.
         self.counts = {"queued": 0, "held": 0, "unwanted": 0, "unreadable": 0}
         self._last_id = 0
         self._held_keys: set[str] = set()  # order keys whose later events must stay behind a held one
@@ -208,7 +208,7 @@ class Transfer:
             yield self._selection.progress()
 
     def _send(self, items: list[Item]) -> None:
-        """Commit them, or as many of the first as the target takes and then raise."""
+        """Commit them. If the target has room for only some, commit those, in order, and then raise."""
         if self._source.removed:
             return
         leaving: dict[Queue, list[Delivery]] = {}
@@ -235,7 +235,7 @@ class Transfer:
     def _free(self, items: list[Item], leaving: dict[Queue, list[Delivery]]) -> list[Item]:
         """Those still in the source that no consumer holds. Adds their deliveries to `leaving`."""
         current, free = deliveries_at(place for item in items for place in item.found.places), []
-        # The count of an event whose deliveries are all in flight may just have been deleted.
+        # Read no reference count for a delivery in flight: the write that acks it may have deleted that.
         flying = {key for item in items for queue, key in item.found.places if key in queue.in_flight}
         shared = {d.id for key, d in current.items() if d.shared and not (d.refcount or key in flying)}
         stored = self._source.refcounts(list(shared))

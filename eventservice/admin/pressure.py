@@ -62,12 +62,8 @@ def _pressure_on(broker: Broker, channel: Channel, *, largest: bool) -> Pressure
         cures = [("Start a consumer, such as", ["espull", channel.path])] if channel.record.ptp else []
     else:
         holder = "remembered keys hold the room"
-        cures = [
-            (
-                "Forget keys sooner",
-                ["essetcnfchnl", "-s", *where, "-keytime", str(-(-channel.limits.keytime // 2))],
-            )
-        ]
+        half = str(-(-channel.limits.keytime // 2))
+        cures = [("Forget keys sooner", ["essetcnfchnl", "-s", *where, "-keytime", half])]
     if more_room:
         cures.append(("Make room, losing nothing", more_room))
     return Pressure(full, problem, holder, cures)

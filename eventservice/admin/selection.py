@@ -61,11 +61,11 @@ class Selection:
         service.flush()
         self._newest = channel.ledger.next_id
         self.has_gap = False  # history has lost some of the events that were asked for
-        self._done = self._reported = 0.0  # shares of the work
+        self._done = self._reported = 0.0  # fractions of the whole selection
         self._reported_at = service.platform.now()
 
     def progress(self) -> float | None:
-        """The share of the work done since it last gave one, which is a few times a second."""
+        """The fraction done since the last report, or None if it is too soon for another."""
         now = self._service.platform.now()
         if now < self._reported_at + PROGRESS_SECONDS:
             return None
@@ -93,7 +93,7 @@ class Selection:
             page = [each for each in page if self._admits(each.id, each.pushed_at or each.accepted_at)]
             if self._test:
                 page = self._service.without_lock(self._matching, page)
-            if page and (self._test or len(page) > size):  # the lock has been or will be let go
+            if page and (self._test or len(page) > size):  # others get the lock meanwhile, so look again
                 yield from self._find(queue, [each.key for each in page], size)
             else:
                 yield queue, page
@@ -103,7 +103,7 @@ class Selection:
         while not self.channel.removed and (page := queue.listing(cursor, PAGE)):
             cursor = page[-1].key
             page = [delivery for delivery in page if delivery.sequence < self._newest]
-            if not (page or queue.indexed):  # it has one rank only, so the rest is newer too
+            if not (page or queue.indexed):  # with no priorities, the rest is newer too
                 break
             yield queue, page
 
@@ -132,7 +132,7 @@ class Selection:
             raise self._no_such(*(("dead letter", "--dead") if dead else ("queued event",)), missing=missing)
 
     def in_queue_order(self, dead: bool) -> Iterator[list[Found]]:
-        """Of a Point-To-Point channel, where an event has one delivery."""
+        """Only for a Point-To-Point channel, where an event has one delivery."""
         for queue, page in self.pages(dead):
             yield [Found(each, [(queue, each.key)]) for each in page]
 
@@ -209,7 +209,7 @@ class Selection:
         test, read, matching = self._test, self._service.reader.filter_input, []
         assert test
         for run in runs_of(events, TESTS_PER_TURN):
-            if run.start:  # each step ends with a sleep too
+            if run.start:  # let other threads have the GIL
                 self._service.platform.sleep(YIELD_SECONDS)
             pairs = zip(events[run], self.channel.history.payloads(events[run]), strict=True)
             matching += [each for each, payload in pairs if payload and test(read(payload))]

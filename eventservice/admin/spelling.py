@@ -3,23 +3,10 @@
 from collections.abc import Iterable
 
 # Commands and options that destroy data or decide transactions. People follow suggestions unread.
-DESTRUCTIVE = frozenset(
-    {
-        "adopt",
-        "all",
-        "force",
-        "import",
-        "independent",
-        "move",
-        "reclaim",
-        "recover",
-        "remove",
-        "replay",
-        "restore",
-        "rollback",
-        "tidy",
-    }
-)
+DESTRUCTIVE = frozenset({
+    "adopt", "all", "force", "import", "independent", "move", "reclaim", "recover", "remove", "replay",
+    "restore", "rollback", "tidy",
+})  # fmt: skip
 MIN_TYPO_LENGTH = 3  # shorter words are all one slip apart
 MIN_STEM_LENGTH = 5
 

@@ -14,6 +14,11 @@ from eventservice.core.transaction import OPEN
 from eventservice.errors import CommandError
 
 
+def _is_subscriber(proxy: Proxy) -> bool:
+    """Whether it has a backlog of its own."""
+    return bool(proxy.consumer) and not proxy.shares_queue
+
+
 class Watching(Part):
     @unlocked
     def status(self) -> Json:
@@ -50,9 +55,7 @@ class Watching(Part):
             d for q in channel.queues.values() if q.length for d in (*q.oldest(1), *q.in_flight.values())
         ]
         oldest = min((delivery.accepted_at for delivery in heads), default=None)
-        absent = [
-            p for p in clients.proxies.values() if p.state is ABSENT and p.consumer and not p.shares_queue
-        ]
+        absent = [p for p in clients.proxies.values() if p.state is ABSENT and _is_subscriber(p)]
         return {
             "group": record.group,
             "channel": record.name,
@@ -116,7 +119,7 @@ class Watching(Part):
             "address": record.address,
             "state": state,
             "absent": proxy.state is ABSENT,
-            "subscriber": bool(consumer) and not proxy.shares_queue,  # it has a backlog of its own
+            "subscriber": _is_subscriber(proxy),
             "claimed": proxy.durable and not proxy.can_be_replaced,
             "subscription": record.subscription,
             "member_of": record.member_of or None,
@@ -139,9 +142,7 @@ class Watching(Part):
         clients = self._broker.clients_of(channel)
         proxy = self._client(clients, client_id)
         heir = None if to is None else self._client(clients, to)
-        if heir and (
-            heir is proxy or not all(each.consumer and not each.shares_queue for each in (proxy, heir))
-        ):
+        if heir and (heir is proxy or not (_is_subscriber(proxy) and _is_subscriber(heir))):
             raise CommandError(
                 "--to hands one MultiCast subscription's backlog to another; name two of those"
             )

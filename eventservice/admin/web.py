@@ -66,9 +66,10 @@ class WebServer(socketserver.ThreadingTCPServer):
             self._thread.start()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        """Before any thread is spent or byte is read."""
+        """Apply -allow and the limit on connections, before a thread is started for the request."""
         try:
-            if client_address[0] != request.getsockname()[0]:  # a standby has no ORB to list its addresses
+            # This machine is always allowed. A standby's `admit` cannot tell, since it asks the ORB.
+            if client_address[0] != request.getsockname()[0]:
                 self._callers.admit(join_address(*client_address[:2]), self._allowed())
         except Refused:
             return False
@@ -81,7 +82,7 @@ class WebServer(socketserver.ThreadingTCPServer):
             self._places.release()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # that is a client that hung up
+        if not isinstance(sys.exception(), OSError):  # an OSError is a client that hung up
             log.error("internal_error", trace=traceback.format_exc())
 
 
