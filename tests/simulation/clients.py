@@ -709,7 +709,7 @@ class Worker(Client):
             for each in released:
                 self.model.copies[each].holder = ""
             service.commit(commit)
-            if order_key:
+            if order_key and name in self.model.copies:  # else its channel may have been removed
                 copy.not_before = max(copy.not_before, due)
                 (row,) = self.world.disk.get_many(keys)
                 assert not row or Delivery.decode(keys[0], row).not_before, f"a restart would hurry {name}"
