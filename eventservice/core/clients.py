@@ -8,6 +8,7 @@ from typing import Any
 from eventservice import log
 from eventservice.core.catch_up import CatchUp
 from eventservice.core.channel import Channel
+from eventservice.core.ledger import QUEUED
 from eventservice.core.notification.endpoint import Admin
 from eventservice.core.notification.filter import EVERYTHING, Filter, Filters, Types
 from eventservice.core.notification.qos import Request, Scope, Table
@@ -76,14 +77,17 @@ class Clients:
         return [p for p in self.proxies.values() if p.record.role == role and p.counts]
 
     def _present_backlog(self) -> int | None:
-        """The longest backlog of a subscriber that is there, or None if no absent or replaced one has any."""
+        """The longest backlog of a subscriber that is there, or None if every queued event is to count."""
+        longest = max((proxy.own_backlog for proxy in self._present), default=0)
+        if self.channel.record.ptp or longest == self.channel.ledger.counts[QUEUED]:
+            return None
         if not self.channel.successions:
             known = [self._absent_holder] if self._absent_holder else []  # so a push need not search
             holders = (p for p in chain(known, self.proxies.values()) if p.state is ABSENT and p.own_backlog)
             self._absent_holder = next(holders, None)
             if not self._absent_holder:
                 return None
-        return max((proxy.own_backlog for proxy in self._present), default=0)
+        return longest
 
     def heirs(self) -> dict[int, Queue]:
         """By a dead letter's origin, the queue that it goes back to."""

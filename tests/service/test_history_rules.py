@@ -700,10 +700,11 @@ def test_parked_subscribers_add_nothing_to_the_cost_of_a_push_or_a_connect():
         connect = lines_run(lambda: (world.kill(world.start()), world.advance(1)))
         present = world.start()
         world.advance(1)
-        for _ in range(3):
-            world.send(3)
-            world.drain(present)
+        world.send(5)
+        refusal = lines_run(lambda: pytest.raises(Refused, world.send))
+        world.drain(present)
+        world.send(1)
         assert world.channel.ledger.counts[QUEUED] > 5
-        return lines_run(world.send), connect
+        return lines_run(world.send), refusal, connect
 
     assert all(many < 1.1 * few for many, few in zip(costs(200), costs(10), strict=True))
