@@ -693,6 +693,10 @@ def lines_run(action):
 
 
 def test_parked_subscribers_add_nothing_to_the_cost_of_a_push_or_a_connect():
+    def refuse(world):
+        with pytest.raises(Refused):
+            world.send()
+
     def costs(absent):
         world = Stock(edmax=5)
         for _ in range(absent):
@@ -701,7 +705,7 @@ def test_parked_subscribers_add_nothing_to_the_cost_of_a_push_or_a_connect():
         present = world.start()
         world.advance(1)
         world.send(5)
-        refusal = lines_run(lambda: pytest.raises(Refused, world.send))
+        refusal = lines_run(lambda: refuse(world))
         world.drain(present)
         world.send(1)
         assert world.channel.ledger.counts[QUEUED] > 5
