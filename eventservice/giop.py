@@ -30,6 +30,12 @@ _current_key = c_uint.in_dll(library, "_ZN11omniCurrent10thread_keyE")
 _release_input = ctypes.PYFUNCTYPE(None, c_size_t, c_size_t)(
     ("_ZN4omni10giopStream18releaseInputBufferEPNS_17giopStream_BufferE", library)
 )
+_set_selectable = ctypes.PYFUNCTYPE(None, c_size_t, c_int, c_bool)(
+    ("_ZN4omni13tcpConnection13setSelectableEib", library)
+)
+_NOW_IF_SELECTABLE = 2
+# omniORB offers this only as a start-up option. It makes every call half as costly again.
+watch_all_connections = c_bool.in_dll(library, "_ZN4omni13orbParameters24connectionWatchImmediateE")
 _WORKER_CLASS = ctypes.addressof(c_size_t.in_dll(library, "_ZTVN4omni10giopWorkerE")) + 16  # its vtable
 _pointer = c_size_t.from_address
 
@@ -87,6 +93,16 @@ def current_request() -> Request | None:
     ):
         return Request(stream)
     return None
+
+
+def watch_this_connection() -> None:
+    """Call this before the current request blocks.
+
+    During a call the ORB looks at its connection only every 50 ms. The client's death, a CancelRequest or
+    another call would go unnoticed for that long.
+    """
+    if request := current_request():
+        _set_selectable(_pointer(request._strand + _CONNECTION).value, _NOW_IF_SELECTABLE, False)
 
 
 def _strand_served() -> int:

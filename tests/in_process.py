@@ -58,7 +58,7 @@ class InProcess:
     def _ignore(self, *_):
         pass
 
-    channel_changed = proxy_connected = proxy_closed = puller_added = types_changed = filter_changed = _ignore
+    channel_changed = proxy_connected = proxy_closed = types_changed = filter_changed = _ignore
 
     def advance(self, seconds):
         """Let time pass, and run each timer at its own deadline."""

@@ -6,14 +6,14 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 from queue import Empty, Queue
 
 from omniORB import ConnectionInfo
 
-from eventservice import log
+from eventservice import giop, log
 from eventservice.corba import replies, sockets, threads
 from eventservice.corba.addresses import check_connection
 from eventservice.corba.refusals import refuse_requests
@@ -28,6 +28,32 @@ SPARE_DESCRIPTORS = 4
 MAX_REFUSALS = 8  # connections that wait to be told; more are just closed
 REFUSAL_SECONDS = 0.25
 TICK_SECONDS = 1
+LOOK_SECONDS, SHARED_SECONDS = 0.01, 5
+
+
+class _Sharing(threading.local):
+    """Java's ORBs and TAO make all their calls on one connection.
+
+    Behind a blocked call, each would wait for the ORB's next look at that connection. So while such calls
+    come, the ORB watches every connection all the time.
+    """
+
+    next_look = 0.0  # for this thread
+    seen_at = 0.0  # for all
+
+    def look(self, blocked: Container[str]) -> None:
+        """On a call's thread, given the connections that have blocked calls."""
+        self.next_look = time.monotonic() + LOOK_SECONDS
+        if (request := giop.current_request()) and request.peer in blocked:
+            _Sharing.seen_at, giop.watch_all_connections.value = self.next_look, True
+            giop.watch_this_connection()
+
+    def review(self) -> None:
+        if time.monotonic() > self.seen_at + SHARED_SECONDS:
+            giop.watch_all_connections.value = False
+
+
+sharing = _Sharing()
 
 
 class Connections:
@@ -147,6 +173,7 @@ class Connections:
                     self._keep_spares()
                     threads.start_delayed_threads()
                     replies.forget_old()
+                    sharing.review()
                 if now >= next_sweep:
                     next_sweep = now + SILENT_SECONDS
                     self._close_strangers()

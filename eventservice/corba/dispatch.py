@@ -163,7 +163,7 @@ class Pusher(CorbaDispatcher):
             certain = bool(cause) or isinstance(error, CORBA.DATA_CONVERSION)
             failure = Failure(f"push raised {callbacks.describe(error)}", splits=True, certain=certain)
             self.settle((), untried, failed, failure)
-        elif callbacks.connection_failed(error) and self.second_chance():
+        elif callbacks.connection_failed(error) and self.may_reconnect():
             self.settle((), [*failed, *untried])
         elif self._was_too_large(error, failed):
             reason = "the consumer cut the connection; its message size limit may be too low"
@@ -198,7 +198,7 @@ class Poller(CorbaDispatcher):
         except CORBA.Exception as error:
             if isinstance(error, CORBA.NO_IMPLEMENT) and not self._only_blocks:
                 self._only_blocks = True
-            elif not (callbacks.connection_failed(error) and self.second_chance()):
+            elif not (callbacks.connection_failed(error) and self.may_reconnect()):
                 self.client_failed(error)
             return
         if fetched:

@@ -6,7 +6,6 @@ import re
 import resource
 import socket
 import threading
-from functools import cache
 from typing import Any
 
 import omniORB
@@ -104,16 +103,6 @@ def _check_port(host: str, port: int) -> None:
         ) from error
 
 
-@cache
-def watch_calls_closely() -> None:
-    """Turn connectionWatchImmediate on, which omniORB offers only as a start-up option.
-
-    A blocked pull needs it: its client's death, or another call on its connection, would otherwise go
-    unnoticed for up to 50 ms. It makes every call half as costly again, so it waits for the first puller.
-    """
-    ctypes.c_bool.in_dll(giop.library, "_ZN4omni13orbParameters24connectionWatchImmediateE").value = True
-
-
 def listen(orb: Any, service: Service, ready: threading.Event) -> None:
     """Bind the port, and tell the service of its connections. None is served until `ready` is set."""
 
@@ -125,7 +114,7 @@ def listen(orb: Any, service: Service, ready: threading.Event) -> None:
         ready.wait()  # even with every POA on hold, omniORB answers OBJECT_NOT_EXIST for one not yet made
         service.hold_if_deposed()
 
-    service.callers.current = current
+    service.callers.current, service.callers.on_block = current, giop.watch_this_connection
     connections = Connections(service.callers, lambda: service.broker.allowed, hold)
     omniORB.registerConnectionInfoFn(connections.on_event)
     try:

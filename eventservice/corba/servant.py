@@ -2,11 +2,13 @@
 
 import traceback
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
 from omniORB import CORBA
 
 from eventservice import giop, log, wire
+from eventservice.corba.connections import sharing
 from eventservice.corba.objects import Objects
 from eventservice.corba.text import garbled, refuse_if_garbled
 from eventservice.core.broker import Broker
@@ -47,8 +49,10 @@ def _translated(error: Exception) -> Any:
 
 
 def _guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(self: object, *arguments: Any) -> Any:
+    def guarded(self: "Servant[Any]", *arguments: Any) -> Any:
         try:
+            if self.blocked and monotonic() > sharing.next_look:
+                sharing.look(self.blocked)
             if garbled:
                 refuse_if_garbled()
             return operation(self, *arguments)
@@ -76,6 +80,7 @@ class Servant(Generic[Target]):
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
         self.service = objects.service
+        self.blocked = objects.service.callers.blocked
         self._object_id = objects.current.get_object_id
 
     def key(self) -> str:

@@ -17,7 +17,7 @@ from eventservice.corba.factories import (
 from eventservice.corba.filters import serve_filters
 from eventservice.corba.naming import Naming
 from eventservice.corba.objects import Objects
-from eventservice.corba.orb import listen, watch_calls_closely
+from eventservice.corba.orb import listen
 from eventservice.corba.origin import OriginGuard
 from eventservice.corba.proxies import serve_proxies
 from eventservice.corba.sessions import ServiceServant, SessionServant
@@ -64,8 +64,6 @@ class CorbaServer:
         for channel in service.broker.channels.values():
             self.channel_changed(channel)
         service.listener = self
-        if any(proxy.pulls for proxy in service.broker.directory.proxies.values()):
-            self.puller_added()
 
     def open(self, origin: OriginGuard) -> None:
         connected = [
@@ -156,9 +154,6 @@ class CorbaServer:
 
     def probe(self, proxy: Proxy, asked_at: float) -> None:
         self._callbacks.submit(proxy, partial(callbacks.probe, self.objects, proxy, asked_at))
-
-    def puller_added(self) -> None:
-        watch_calls_closely()
 
     def types_changed(self, channel: Channel) -> None:
         self._updates.review(channel)

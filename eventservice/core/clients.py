@@ -276,8 +276,6 @@ class Clients:
             proxy.mark_absent()
         if record.catch_up:
             CatchUp(proxy, self._lose)
-        if proxy.pulls:
-            self._runtime.notices.append(("puller_added",))
         return proxy
 
     def with_id(self, number: int) -> Proxy | None:

@@ -68,8 +68,6 @@ class Listener(Protocol):
     def probe(self, proxy: Proxy, asked_at: float) -> None:
         """Start a call that asks whether its client is there."""
 
-    def puller_added(self) -> None: ...
-
     def types_changed(self, channel: Channel) -> None:
         """The event types that its clients offer or want may have changed."""
 
@@ -299,7 +297,7 @@ class Service:
             return taken
 
         signal = self.platform.signal()
-        call = consumer.call = Call(lambda: signal.put(None), callers.watch(user) if user else "")
+        call = consumer.call = Call(lambda: signal.put(None), callers.block(user) if user else "")
         limits = consumer.channel.limits
         deadline = now() + seconds
         give_up = max(deadline, now() + limits.wtime)  # events may come faster than a filter tests them
@@ -335,6 +333,7 @@ class Service:
         finally:
             consumer.leave(call)
             if user:
+                callers.unblock(call.peer)
                 user.last_seen = now()
 
     def _catch_up(self, consumer: Consumer) -> None:

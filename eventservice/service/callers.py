@@ -66,6 +66,8 @@ class Callers:
         self.failed: set[str] = set()  # connections that have broken while calls of theirs may still run
         self.failures: SimpleQueue[tuple[str, list[Client]]] = SimpleQueue()  # for the monitor
         self.on_failure: Callable[[], None] = lambda: None  # wakes the monitor
+        self.blocked: dict[str, int] = {}  # by connection, how many of its calls wait for events
+        self.on_block: Callable[[], None] = lambda: None  # has the ORB watch the current call's connection
         self._clients: dict[str, WeakSet[Client]] = {}
 
     def is_allowed(self, peer: str, allowed: Networks) -> bool:
@@ -102,6 +104,18 @@ class Callers:
             self.failures.put((peer, [client]))
             self.on_failure()
         return peer
+
+    def block(self, client: Client) -> str:
+        """As `watch`, for a call that is about to wait for events. Follow it with `unblock`."""
+        peer = self.watch(client)
+        self.blocked[peer] = self.blocked.get(peer, 0) + 1
+        self.on_block()
+        return peer
+
+    def unblock(self, peer: str) -> None:
+        self.blocked[peer] -= 1
+        if not self.blocked[peer]:
+            del self.blocked[peer]
 
     # The ORB calls these on its own threads, so they take no lock.
 

@@ -20,6 +20,7 @@ from eventservice.service.api import Service
 IDLE_SECONDS = 3600
 STOPPING_SECONDS = 0.1  # the longest rest while the service stops, when volatile events have to drain
 STREAMING_SECONDS = 0.001
+TRIAL_SECONDS = 0.05  # between tries at streaming, which only delay a supplier that waits for its consumer
 ROOMY = 1000  # events; a shorter channel could overflow while a run builds
 MAX_UNWRITTEN = 256  # acks share other callers' writes; this bounds the repeats after a crash
 MAX_RECONNECTS = 3  # after each answer or wait
@@ -36,6 +37,7 @@ class Dispatcher:
         self.record = proxy.record
         self.changed = service.platform.signal()  # not empty once anything about the proxy has changed
         self._streaming = False
+        self._next_trial = 0.0
         self._setbacks = 0
         self._taken_at = NEVER  # when it took the events that it is pushing
         self._reconnects = 0
@@ -129,7 +131,10 @@ class Dispatcher:
                 taken = self._take_or_listen(self._resume, wanted, pacing)
             else:
                 taken = self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
-            self._taken_at = self._runtime.now()
+            now = self._runtime.now()
+            if 0 <= now - self._taken_at < STREAMING_SECONDS / 2 and now > self._next_trial:
+                self._streaming, self._next_trial = True, now + TRIAL_SECONDS
+            self._taken_at = now
             return taken
         except Disconnected:
             return []
@@ -254,7 +259,7 @@ class Dispatcher:
         self._setbacks, self._reconnects = 0, 0
         self.proxy.answered(self._taken_at)
 
-    def second_chance(self) -> bool:
+    def may_reconnect(self) -> bool:
         """Whether to call again at once. Each connection that the client closed as idle fails one call."""
         self._reconnects += 1
         return self._reconnects <= MAX_RECONNECTS

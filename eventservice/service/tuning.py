@@ -21,7 +21,8 @@ WORTH_MOVING = 0.4
 NEARLY_ALONE = 0.85
 YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, every batch of events starts several
 TRIM_AFTER_THREADS = 50  # have ended
-M_ARENA_MAX = -8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+KEPT_HEAP = 32 << 20  # of free memory while busy; else each copy of a large event would fault in new pages
 SMALL_STACK = 2 << 20  # as glibc gives threads on x86-64 under `ulimit -s unlimited`
 
 
@@ -58,6 +59,8 @@ class Tuning:
         self._most_threads = 0
         self._libc = ctypes.CDLL(None)
         self._libc.mallopt(M_ARENA_MAX, 1)  # glibc trims only its main arena fully
+        self._libc.mallopt(M_TRIM_THRESHOLD, KEPT_HEAP)
+        self._libc.mallopt(M_MMAP_THRESHOLD, KEPT_HEAP // 2)
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
             self._shrink_stacks()
         gc.freeze()  # what has been loaded stays, so the collector need not walk it again

@@ -5,7 +5,7 @@ in front of LMDB. To change the format again: raise FORMAT_VERSION, migrate olde
 keep a store that the older release wrote under tests/store/.
 """
 
-from zlib import crc32
+from zlib_ng.zlib_ng import crc32  # six times as fast as zlib's, with the same result
 
 from eventservice.errors import DAMAGE_CURE, CommandError, Damaged
 

@@ -22,6 +22,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from zlib_ng.zlib_ng import crc32
+
+from eventservice.core.schema import u32
 from eventservice.errors import Damaged
 from eventservice.store.format import CHECKSUM_SIZE, checksum
 
@@ -70,8 +73,8 @@ class Journal:
         for number, (key, value) in enumerate(rows.items(), first):
             kind = _DELETE if value is None else _PUT_DAMAGED if type(value) is Damaged else _PUT
             value = value or b""
-            header = _HEADER.pack(generation, number, first, end, kind, len(key), len(value))
-            parts += header, key, checksum(header, key), value, checksum(key, value)
+            head = _HEADER.pack(generation, number, first, end, kind, len(key), len(value)) + key
+            parts += head, u32(crc32(head)), value, u32(crc32(value, crc32(key)))  # `checksum`, inline
         frames = b"".join(parts)
 
         self.generation = None

@@ -59,7 +59,7 @@ class LmdbStore:
             self._data, replay = recover(folder, self._status)
             self._journal = journal.Journal(folder / journal.FILE_NAME)
             self._pending = replay.rows  # the journal's rows; None is a deleted one
-            self._pending_keys = sorted(self._pending)
+            self._pending_keys: list[bytes] = []  # see `_sorted_keys`
             self._pending_bytes = _size(self._pending)
             if replay.unconfirmed:  # nobody may act on a commit that a power cut could still undo
                 self._catch_up()
@@ -93,10 +93,22 @@ class LmdbStore:
                 stored = self._data.scan(start, stop, limit, skip=self._pending)
             except _FAILURES as error:
                 raise self._lose(Cause.STORE_UNAVAILABLE, error) from error
-            keys = self._pending_keys
+            keys = self._sorted_keys()
             end = stored[-1][0] if stored and len(stored) == limit else stop
             recent = list(islice(self._live(keys[bisect_left(keys, start) : bisect_left(keys, end)]), limit))
         return sorted(stored + recent)[:limit] if recent else stored
+
+    def _sorted_keys(self) -> list[bytes]:
+        """Of the journal's rows. They are sorted only when a scan needs them, which a stream seldom does."""
+        keys = self._pending_keys
+        added = list(islice(reversed(self._pending), len(self._pending) - len(keys)))
+        if len(added) * 20 > len(keys):
+            keys += added
+            keys.sort()
+        else:
+            for key in added:
+                insort(keys, key)
+        return keys
 
     def _live(self, keys: list[bytes]) -> Iterator[Row]:
         return ((key, value) for key in keys if (value := self._pending[key]) is not None)
@@ -107,7 +119,7 @@ class LmdbStore:
             transaction = self._data.env.begin()
             self._snapshots.add(transaction)
             stored = rows_in(transaction, b"\0", None, skip=set(self._pending))
-            rows = heapq.merge(stored, list(self._live(self._pending_keys)))
+            rows = heapq.merge(stored, list(self._live(self._sorted_keys())))
         try:
             while page := self._next_page(transaction, rows):
                 yield from page
@@ -167,7 +179,11 @@ class LmdbStore:
                         self._catch_up()
                     self._commit(rows, grows)
                 elif size <= MAX_JOURNALED_BYTES and self._journal.make_room(len(rows), size):
-                    self._append(rows, size)
+                    self._journal.append(rows)
+                    self._status.set_position(self._data.generation, self._journal.rows)
+                    self._pending_bytes += size
+                    with self._reading:
+                        self._pending.update(rows)
                 else:
                     self._catch_up(rows)
                     self._cached = dict(rows) if size <= journal.MAX_BYTES else {}
@@ -178,23 +194,14 @@ class LmdbStore:
             except (DamageError, lmdb.Error) as error:
                 raise self._lose(Cause.OUTCOME_UNKNOWN, error) from error
 
-    def _append(self, rows: Mapping[bytes, bytes | None], size: int) -> None:
-        self._journal.append(rows)
-        self._status.set_position(self._data.generation, self._journal.rows)
-        self._pending_bytes += size
-        with self._reading:
-            for key in rows:
-                if key not in self._pending:
-                    insort(self._pending_keys, key)
-            self._pending.update(rows)
-
     def _catch_up(self, more: Mapping[bytes, bytes | None] = {}) -> None:
         """Commit the journal's rows to LMDB, and `more` rows with them."""
         data, committed = self._data, False
         with self._reading:  # a read must not see `more` together with the older values that memory still has
             data.pinned = data.env.begin() if more and self._pending else None
+            keys = self._sorted_keys()
         try:
-            self._commit({key: self._pending[key] for key in self._pending_keys} | dict(more), grows=None)
+            self._commit({key: self._pending[key] for key in keys} | dict(more), grows=None)
             committed = True
         finally:
             with self._reading:

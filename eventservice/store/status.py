@@ -11,7 +11,7 @@ import struct
 from pathlib import Path
 
 from eventservice.errors import Damaged
-from eventservice.store.format import CHECKSUM_SIZE, seal, unseal
+from eventservice.store.format import CHECKSUM_SIZE, checksum, unseal
 
 FILE_NAME = "status"
 SIZE = 512
@@ -79,5 +79,5 @@ class Status:
         return b"" if isinstance(entry, Damaged) else entry
 
     def _put(self, offset: int, entry: bytes) -> None:
-        stored = bytes([len(entry)]) + seal(b"status", entry)
+        stored = b"%c%b%b" % (len(entry), entry, checksum(b"status", entry))
         self.content[offset : offset + len(stored)] = stored

@@ -1,7 +1,6 @@
 """Who waits for whom, and for how long. The model does not judge that, so these are single stories."""
 
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 
@@ -118,11 +117,3 @@ def test_pull_wait_renews_its_reservation_unless_another_consumer_waits():
     waiter = story.spawn(lambda: got.extend(story.service.pull(rival.record.key, 1, wait=True)))
     story.finish(waiter, story.spawn(ask_again))
     assert got == [b"event"]
-
-
-def test_the_orb_is_told_to_watch_replies_only_once_there_is_a_pull_consumer():
-    story, told = Story(), []
-    story.service.listener = SimpleNamespace(puller_added=lambda: told.append(kind), types_changed=id)
-    for kind in ("supplier", "push"), ("supplier", "pull"), ("consumer", "push"), ("consumer", "pull"):
-        story.change(story.clients.obtain, *kind, "event")
-    assert told == [("consumer", "pull")]
