@@ -7,6 +7,13 @@ them by the rules in `operators`. A failure is the value UNDEFINED, which every 
 
 from eventservice.filters.constraint import GRAMMARS, compile_constraint, compile_path
 from eventservice.filters.limits import InvalidConstraint
-from eventservice.filters.paths import FilterInput
+from eventservice.filters.paths import FilterInput, StructuredInput
 
-__all__ = ["GRAMMARS", "FilterInput", "InvalidConstraint", "compile_constraint", "compile_path"]
+__all__ = [
+    "GRAMMARS",
+    "FilterInput",
+    "InvalidConstraint",
+    "StructuredInput",
+    "compile_constraint",
+    "compile_path",
+]

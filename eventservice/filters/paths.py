@@ -1,14 +1,16 @@
 """An event as filters see it, and the paths that lead to its parts."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from eventservice.filters.operators import UNDEFINED, Result, are_equal, equality_keys
 from eventservice.values import Enumerator, Struct, Union, Value
 
 _STRUCTURED_EVENT_ID = "IDL:omg.org/CosNotification/StructuredEvent:1.0"
 _UNTYPED = "%ANY"
+_HEADER_NAMES = ("domain_name", "type_name", "event_name")
 
 
 class Step(enum.Enum):
@@ -152,7 +154,7 @@ class FilterInput:
                 self.event_type = (domain, kind)
                 self._envelope = event
                 self._content = body if kind == _UNTYPED else UNDEFINED
-                self._header = {"domain_name": domain, "type_name": kind, "event_name": name}
+                self._header = dict(zip(_HEADER_NAMES, (domain, kind, name), strict=True))
                 self._properties = (optional, filterable)
 
     def find(self, path: Path) -> Result:
@@ -173,3 +175,36 @@ class FilterInput:
                 return value
         # Last, so that an any's own member called type_name wins over the placeholder "%ANY".
         return self._header.get(name, UNDEFINED)
+
+
+class StructuredInput(FilterInput):
+    """A StructuredEvent as the ORB gives it. Most filters name a few fields, and only those are converted."""
+
+    __slots__ = ("_converted", "_event", "_fields", "_value_of", "_whole")
+
+    def __init__(self, event: Any, value_of: Callable[[Any], Value], whole: Callable[[], Value]) -> None:
+        """`value_of` converts one of its anys, and `whole` all of it."""
+        fixed = event.header.fixed_header
+        self.event_type = fixed.event_type.domain_name, fixed.event_type.type_name
+        self.found = {}
+        self.navigator = Navigator()
+        self._event, self._value_of, self._whole = event, value_of, whole
+        self._fields: dict[str | None, Any] = {}
+        for each in reversed(event.header.variable_header + event.filterable_data):
+            self._fields[each.name] = each.value  # the first of a name counts
+        self._converted: dict[str | None, Any] = {}  # by the field's name; None is the whole event
+
+    def find(self, path: Path) -> Result:
+        name, converted = path.variable, self._converted
+        if name in _HEADER_NAMES:
+            value = (*self.event_type, self._event.header.fixed_header.event_name)[_HEADER_NAMES.index(name)]
+        elif name in converted and name is not None:
+            value = converted[name]
+        elif name in self._fields:
+            value = converted[name] = self._value_of(self._fields[name])
+        else:
+            if None not in converted:
+                converted[None] = FilterInput(self._whole(), structured=True)
+            found: Result = converted[None].find(path)
+            return found
+        return self.navigator.follow(value, path.steps) if path.steps else value

@@ -11,10 +11,12 @@ from eventservice.wire.ior import prefer_utf8
 from eventservice.wire.opaque import OpaqueAny, kind_of, make_any
 from eventservice.wire.operations import opaque_operation, patch_skeleton
 from eventservice.wire.payload import (
+    Unreadable,
     inspect,
     is_structured,
     pack_any,
     pack_structured,
+    remember,
     repository_id,
     to_any,
     to_structured,
@@ -29,6 +31,7 @@ __all__ = [
     "ORB_OPTIONS",
     "Editable",
     "OpaqueAny",
+    "Unreadable",
     "counting_parts",
     "from_python",
     "inspect",
@@ -42,6 +45,7 @@ __all__ = [
     "patch_skeleton",
     "plain",
     "prefer_utf8",
+    "remember",
     "repository_id",
     "to_any",
     "to_python",

@@ -20,6 +20,7 @@ MAX_PARTS = 1_000_000
 class _Budget(threading.local):
     left: int | None = None
     values: dict[int, Any] | None = None
+    spent = 0  # by the last argument that was counted
 
 
 _budget = _Budget()
@@ -45,8 +46,13 @@ def values_so_far() -> dict[int, Any]:
 
 def stop_after(_started: None, argument: T) -> T:
     """A struct constructor that stops the count once its second member, an argument, has been decoded."""
+    _budget.spent = MAX_PARTS - (_budget.left or 0)
     _budget.left = _budget.values = None
     return argument
+
+
+def last_spent() -> int:
+    return _budget.spent
 
 
 def spend(parts: int) -> None:
@@ -65,4 +71,4 @@ def counting_parts() -> Iterator[None]:
     try:
         yield
     finally:
-        stop()
+        stop_after(None, None)

@@ -129,3 +129,4 @@ def refusing(problem: type[Unsupported], reason: str) -> Descriptor:
 
 
 OCTETS = sequence_of(OCTET)
+REFERENCE = struct_of(OCTETS, sequence_of(struct_of(ULONG, OCTETS)))  # its type id, and its profiles

@@ -1,5 +1,7 @@
 """Stringified object references, as plain data."""
 
+from collections.abc import Sequence
+
 import omniORB
 from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
@@ -20,6 +22,10 @@ IIOP_PROFILE = d.struct_of(d.OCTET, d.OCTET, d.STRING, d.USHORT, d.OCTETS, _TAGG
 _CODE_SETS = d.struct_of(*[d.ULONG, d.sequence_of(d.ULONG)] * 2)
 
 
+def stringified(type_id: str, profiles: Sequence[Record]) -> str:
+    return f"IOR:{cdrMarshal(IOR, Record(type_id, profiles)).hex()}"
+
+
 def prefer_utf8(reference: str) -> str:
     """The same reference, changed so that our ORB calls it in UTF-8 if its own ORB offers that.
 
@@ -31,7 +37,7 @@ def prefer_utf8(reference: str) -> str:
     try:
         type_id, profiles = cdrUnmarshal(IOR, bytes.fromhex(reference.removeprefix("IOR:")))
         changed = [Record(tag, _profile(data) if tag == TAG_INTERNET_IOP else data) for tag, data in profiles]
-        return f"IOR:{cdrMarshal(IOR, Record(type_id, changed)).hex()}"
+        return stringified(type_id, changed)
     except CORBA.SystemException:  # such as IIOP 1.0, which has no components
         return reference
 

@@ -47,7 +47,6 @@ def _never(what: str) -> _Part:
     return _Part(d.refusing(Unsupported, f"{what} cannot be carried"), 1)
 
 
-_REFERENCE = d.struct_of(d.OCTETS, d.sequence_of(d.struct_of(d.ULONG, d.OCTETS)))
 _SAME_FOR_EVERY_TYPE = {
     Kind.NULL: _Part(d.NOTHING, 0, 1),
     Kind.VOID: _Part(d.NOTHING, 0, 1),
@@ -69,7 +68,7 @@ _SAME_FOR_EVERY_TYPE = {
     Kind.PRINCIPAL: _Part(d.OCTETS, 4),
     Kind.NATIVE: _never("a native type"),
     Kind.LOCAL_INTERFACE: _never("a local interface"),
-    **dict.fromkeys(REFERENCES, _Part(_REFERENCE, 8)),
+    **dict.fromkeys(REFERENCES, _Part(d.REFERENCE, 8)),
 }
 
 
@@ -126,7 +125,7 @@ class Compiler:
             return _Part(wchar_layout(), 3)
         if found.kind is Kind.ABSTRACT_INTERFACE:
             self._holds_values = True
-            return _Part(d.union_of(d.BOOLEAN, {True: _REFERENCE}, ValueLayout(None, _java_class)), 5)
+            return _Part(d.union_of(d.BOOLEAN, {True: d.REFERENCE}, ValueLayout(None, _java_class)), 5)
         return None
 
     def _container(self, found: Type, depth: int) -> _Part:

@@ -4,6 +4,7 @@ Strings in it are in the ORB's native code set, which the bytes do not record. I
 never hash or compare payloads.
 """
 
+from collections.abc import Sequence
 from functools import cache
 
 from _omnipy import cdrMarshal, cdrUnmarshal
@@ -25,13 +26,38 @@ from CosNotification import EventHeader, EventType, FixedEventHeader, Structured
 ANY_FORM = b"\x00"
 STRUCTURED_FORM = b"\x01"
 ANY_TYPE_NAME = "%ANY"
+RECENT_BYTES = 4 << 20
 
 _STRUCTURED_EVENT = opaque_type(CosNotification._d_StructuredEvent)
 _LAYOUTS = {ANY_FORM: ANY, STRUCTURED_FORM: _STRUCTURED_EVENT}
 # Each any of a structured event may be nested to the full depth by itself. Read as part of the event, it
 # lies up to five levels down (event, header, sequence, property, any), which must not count against it.
 _LEVELS_ABOVE_A_HEADER_FIELD = 5
+Unreadable = CORBA.SystemException
 _UNCARRIABLE = (CORBA.BAD_PARAM, CORBA.DATA_CONVERSION, CORBA.MARSHAL)
+
+
+class _Recent:
+    """Events that have just arrived, as the ORB read them. Sending one on then needs no decoding."""
+
+    def __init__(self) -> None:
+        # By the payload's identity, which is safe while the entry keeps the payload alive.
+        self.newer: dict[int, tuple[bytes, Raw]] = {}
+        self.older: dict[int, tuple[bytes, Raw]] = {}
+        self._size = 0
+
+    def add(self, payloads: Sequence[bytes], values: Sequence[Raw]) -> None:
+        """All that came in one argument of the current call."""
+        size = 2 * sum(map(len, payloads)) + 100 * budget.last_spent()
+        if size <= RECENT_BYTES:
+            self._size += size
+            if self._size > RECENT_BYTES:
+                self.newer, self.older, self._size = {}, self.newer, size
+            self.newer.update(zip(map(id, payloads), zip(payloads, values, strict=True), strict=True))
+
+
+_recent = _Recent()
+remember = _recent.add
 
 
 def pack_any(value: OpaqueAny) -> bytes:
@@ -58,6 +84,8 @@ def is_structured(payload: bytes) -> bool:
 
 def read(payload: bytes) -> Raw:
     """The any or the StructuredEvent, whichever was stored."""
+    if known := _recent.newer.get(id(payload)) or _recent.older.get(id(payload)):
+        return known[1]
     return _read(_STRUCTURED_EVENT if payload[0] else ANY, payload)
 
 
@@ -73,7 +101,7 @@ def read_arriving(payload: bytes) -> Raw:
 def to_any(payload: bytes) -> OpaqueAny:
     """The event as a consumer of anys gets it. A structured event that only wraps an any is unwrapped."""
     if not payload[0]:
-        value: OpaqueAny = _read(ANY, payload)
+        value: OpaqueAny = read(payload)
         return value
     event = _structured_as_any(payload)
     header, _, remainder_of_body = event._v
@@ -87,7 +115,7 @@ def to_structured(payload: bytes) -> StructuredEvent:
     An any becomes the body of a "%ANY" event, unless it holds a StructuredEvent, which is unwrapped.
     """
     if payload[0]:
-        return _read(_STRUCTURED_EVENT, payload)
+        return read(payload)
     value = to_any(payload)
     if _holds_structured_event(value):
         return cdrUnmarshal(_STRUCTURED_EVENT, cdrMarshal(value._d.layout, value._v))
