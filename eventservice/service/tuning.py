@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MIN_CLIENTS = 4  # with fewer, the second core gains more than it costs
-BUSY = 0.3  # this and the next two are shares of a core
+IDLE, BUSY = 0.05, 0.3  # these and the next two are shares of a core
 WORTH_MOVING = 0.4
 NEARLY_ALONE = 0.85
 YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, every batch of events starts several
@@ -57,6 +57,7 @@ class Tuning:
         self._pin: Pin | None = None
         self._last: tuple[float, float, dict[int, float]] = time.monotonic(), time.process_time(), {}
         self._most_threads = 0
+        self._busy = False
         self._libc = ctypes.CDLL(None)
         self._libc.mallopt(M_ARENA_MAX, 1)  # glibc trims only its main arena fully
         self._libc.mallopt(M_TRIM_THRESHOLD, KEPT_HEAP)
@@ -75,7 +76,9 @@ class Tuning:
 
     def review(self) -> None:
         """Call a few times a second."""
-        self._review_cores()
+        was_busy, self._busy = self._busy, self._review_cores() >= IDLE
+        if was_busy and not self._busy:
+            self._libc.malloc_trim(0)
         threads = os.stat("/proc/self/task").st_nlink
         if threads <= self._most_threads - TRIM_AFTER_THREADS:  # glibc would keep what they had used
             gc.collect()
@@ -83,7 +86,8 @@ class Tuning:
             self._most_threads = 0
         self._most_threads = max(self._most_threads, threads)
 
-    def _review_cores(self) -> None:
+    def _review_cores(self) -> float:
+        """Returns the share of a core that the process has used since the last review."""
         then, spent_then, idle_then = self._last
         now, spent = time.monotonic(), time.process_time()
         used = (spent - spent_then) / (now - then)
@@ -99,6 +103,7 @@ class Tuning:
             pin = _choose(self._pin, used, idle)
         self.move(pin)
         self._last = now, spent, idle_now
+        return used
 
     def move(self, pin: Pin | None) -> None:
         """None unpins. New threads inherit from those that start them."""
