@@ -179,7 +179,9 @@ def _describe(channel: Channel, queue: Queue, delivery: Delivery, contents: bool
     }
     if contents:
         row["payload"] = "" if delivery.damaged else channel.payloads([delivery])[0].hex()
-        row["checkpoint"] = "" if delivery.damaged else channel.checkpoints([delivery])[0].hex()
+        row["checkpoint"] = (
+            "" if delivery.damaged else channel.checkpoints([delivery]).get(delivery.id, b"").hex()
+        )
     return row
 
 

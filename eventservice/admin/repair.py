@@ -15,7 +15,7 @@ from eventservice.admin.copying import Copy
 from eventservice.core import history, prepared, schema
 from eventservice.core.event import SMALL_PAYLOAD, Delivery
 from eventservice.core.ledger import DEAD, DISCARDED, QUEUED, Ledger, RefCount
-from eventservice.core.queue import index_keys
+from eventservice.core.queue import index_keys, keeps_order
 from eventservice.core.quota import ROW_BYTES
 from eventservice.core.records import (
     AdminRecord,
@@ -158,7 +158,7 @@ class _ChannelRepair:
             return
         self._referred_to.update(parts)
         self._lengths[queue_id] += 1
-        for index_key in index_keys(queue_id, self.keys.queue(queue_id)[1], delivery):
+        for index_key in index_keys(keeps_order(queue_id), self.keys.queue(queue_id)[1], delivery):
             self._put(index_key, key)
         ledger.size += (
             ROW_BYTES + delivery.checkpoint_size + delivery.size * (delivery.id not in self._shared)

@@ -13,10 +13,11 @@ from eventservice.core.event import PLAIN_RANK, Delivery
 from eventservice.core.history import Entry
 from eventservice.core.queue import Queue
 from eventservice.core.schema import BUCKET_BITS, POSITION, u64
+from eventservice.core.timers import YIELD_SECONDS
 from eventservice.errors import CommandError, UsageError
 from eventservice.filters import InvalidConstraint, compile_constraint
 from eventservice.home import Home
-from eventservice.service.api import YIELD_SECONDS, Service
+from eventservice.service.api import Service
 
 PAGE = 256  # events in one step
 READ_BYTES = 4 << 20  # of payloads in memory at one time

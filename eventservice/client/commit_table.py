@@ -44,6 +44,9 @@ class Xid(NamedTuple):
         match = _XID.fullmatch(text)
         return cls(match[1], match[2], int(match[3]), int(match[4])) if match else None
 
+    def numbered(self, number: int) -> "Xid":
+        return Xid(self.worker, self.token, self.epoch, number)
+
     @property
     def owner(self) -> str:
         """Marks the connections of this worker and epoch."""

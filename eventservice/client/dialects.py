@@ -156,9 +156,9 @@ class PostgreSQL(Dialect):
         self._wait_cancelled = False
         with closing(self.connection.cursor()) as cursor:
             cursor.execute(f"{statement} returning {POSTGRES_SYNCHRONOUS}")
-            while not cursor.description and cursor.nextset():  # some drivers start at the first statement
+            while cursor.rowcount < 0 and cursor.nextset():  # some drivers start at the first statement
                 pass
-            return len(cursor.fetchall())
+            return int(cursor.rowcount)
 
     def confirm_commit(self) -> None:
         if self._wait_cancelled:

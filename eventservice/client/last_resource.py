@@ -5,11 +5,11 @@ table, and the service commits. That row is the decision. After a crash, recover
 transaction that the service still has prepared.
 """
 
+import math
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from queue import SimpleQueue
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from omniORB import CORBA
@@ -32,6 +32,7 @@ from eventservice.client.session import Received, Session
 from eventservice.errors import Fenced
 
 ABANDONED_SECONDS = 2  # another worker's prepared transaction is looked into once it is this old
+LINGER_SECONDS = 0.005  # how long a decision waits for the next prepare to carry it
 _NO_ROLLBACK = (
     "the handler wrote to a table whose engine has no transactions, such as MyISAM or Aria, so a retry "
     "would write its rows again; use: alter table NAME engine=InnoDB"
@@ -71,43 +72,53 @@ def resolve_prepared(
 
 
 class _Finisher(threading.Thread):
-    """Tells the service of a decision while the worker goes on, which hides one of a commit's three syncs."""
+    """Tells the service of a decision while the worker goes on.
+
+    A busy worker's next prepare does that instead, which saves a call and a sync.
+    """
 
     def __init__(self, coordinator: RecoveryCoordinator, retry: RetryPolicy) -> None:
         super().__init__(name="eventservice finisher", daemon=True)
         self._coordinator = coordinator
         self._retry = retry
-        self._xid = ""  # decided, and not known to be committed in the service
-        self._requests: SimpleQueue[str] = SimpleQueue()
-        self._idle = threading.Lock()
+        self.xid = ""  # decided, and not known to be committed in the service
+        self.lock = threading.Lock()  # held by whoever is telling the service
+        self._due = math.inf
+        self._wake = threading.Event()
+        self._asleep = self._closing = False
         self.start()
 
-    @property
-    def is_behind(self) -> bool:
-        return bool(self._xid)
-
-    def finish(self, xid: str) -> None:
-        self._idle.acquire()
-        self._xid = xid
-        self._requests.put(xid)
+    def finish(self, xid: str, *, at_once: bool) -> None:
+        with self.lock:
+            self.xid, self._due = xid, time.monotonic() + (0 if at_once else LINGER_SECONDS)
+            if at_once or self._asleep:
+                self._wake.set()
 
     def run(self) -> None:
-        for _ in iter(self._requests.get, ""):
-            with suppress(Exception):  # `wait` tries again, and raises
-                self._commit()
-            self._idle.release()
+        closing = False
+        while not closing:
+            self._wake.wait(None if self._asleep else LINGER_SECONDS)
+            self._wake.clear()
+            with self.lock:
+                closing = self._closing
+                if self.xid and (closing or time.monotonic() >= self._due):
+                    self._due = math.inf
+                    with suppress(Exception):  # `wait` tries again, and raises
+                        self._commit()
+                self._asleep = not self.xid or self._due == math.inf
 
     def wait(self) -> None:
-        with self._idle:
-            if self._xid:
+        with self.lock:
+            if self.xid:
                 self._retry.call(self._commit)
 
     def _commit(self) -> None:
-        self._coordinator.end_prepared(self._xid, commit=True)
-        self._xid = ""
+        self._coordinator.end_prepared(self.xid, commit=True)
+        self.xid = ""
 
     def close(self) -> None:
-        self._requests.put("")
+        self._closing = True
+        self._wake.set()
         self.join(CLOSE_SECONDS)
 
 
@@ -198,7 +209,7 @@ class LastResourceCommit:
             self._session.link.service.with_timeout(CLOSE_SECONDS), self._session.store_id
         )
         self._finisher.close()
-        if self._in_transaction or self._finisher.is_behind:
+        if self._in_transaction or self._finisher.xid:
             self.disconnect()
         with suppress(errors.DatabaseAway, errors.DatabaseUnusable, CORBA.SystemException, Fenced):
             if self._table is None and self._last.token:
@@ -208,24 +219,20 @@ class LastResourceCommit:
 
     # ---- A commit ----
 
-    @contextmanager
-    def _own_statements(self) -> Iterator[None]:
+    def begin(self) -> None:
+        if self._in_transaction:
+            return
         self._waiting = True
         try:
-            yield
+            self.connect()
+            try:
+                self._connected().connection.lend(self._last.owner)
+            except Exception as error:
+                self.disconnect()
+                raise errors.DatabaseAway(describe(error)) from None
         finally:
             self._waiting = False
-
-    def begin(self) -> None:
-        if not self._in_transaction:
-            with self._own_statements():
-                self.connect()
-                try:
-                    self._connected().connection.lend(self._last.owner)
-                except Exception as error:
-                    self.disconnect()
-                    raise errors.DatabaseAway(describe(error)) from None
-            self._in_transaction = True
+        self._in_transaction = True
 
     def prepare(self, work: Any) -> None:
         if not self._in_transaction:
@@ -234,7 +241,7 @@ class LastResourceCommit:
         if table.connection.was_closed:
             raise errors.RollbackOnly("the handler closed tx.database")
         try:
-            table.record(self._last._replace(number=work.number))
+            table.record(self._last.numbered(work.number))
             self._wrote_for_good = table.connection.sql.wrote_for_good()
         except errors.DatabaseAway:
             self.disconnect()
@@ -245,26 +252,30 @@ class LastResourceCommit:
             raise errors.RollbackOnly(f"{type(error).__name__}: {error}") from error
 
     def commit(self, work: Any, max_events: int, wait: float) -> list[Received]:
-        session = self._session
-        self._finisher.wait()  # the row is about to lose the last decision, and commits must stay in order
+        session, finisher = self._session, self._finisher
         if not self._in_transaction:
+            finisher.wait()  # commits must stay in order
             return session.commit(work, max_events, wait)
-        xid = self._last._replace(number=work.number)
+        xid = self._last.numbered(work.number)
         try:
-            received = session.prepare(work, str(xid), max_events)
-            self._in_transaction = False
-            with self._own_statements():
-                self._decide(xid)
+            with finisher.lock:
+                received = session.prepare(work, str(xid), finisher.xid, max_events)
+                finisher.xid = finisher.xid if session.reply_lost else ""
+            finisher.wait()  # the row is about to lose the last decision
+            self._in_transaction, self._waiting = False, True
+            self._decide(xid, has_next=bool(received))
         except BaseException:
             self.disconnect()  # the next connection finishes whatever is prepared
             raise
+        finally:
+            self._waiting = False
         if work.checkpoint:  # its event is held again only once the service has committed
             self._finisher.wait()
         if self._wrote_for_good:  # only now, so that these rows at least are not written twice
             raise errors.DatabaseUnusable(_NO_ROLLBACK)
         return received
 
-    def _decide(self, xid: Xid) -> None:
+    def _decide(self, xid: Xid, *, has_next: bool) -> None:
         """Commit in the database, and have the service follow."""
         table = self._connected()
         try:
@@ -282,7 +293,7 @@ class LastResourceCommit:
                 raise errors.DatabaseAway(describe(error)) from None
         else:
             self._last = xid
-            self._finisher.finish(str(xid))
+            self._finisher.finish(str(xid), at_once=not has_next)
 
     def _reconnect(self) -> None:
         self.disconnect()

@@ -19,7 +19,7 @@ from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
 from eventservice.wire import descriptors as d
-from eventservice.wire.ior import IIOP_PROFILE, IOR, TAG_INTERNET_IOP
+from eventservice.wire.ior import IIOP_PROFILE, IOR, TAG_INTERNET_IOP, stringified
 
 DEFAULT_PORT = 11169
 CLOSE_SECONDS = 3  # how long closing waits for a peer that does not answer
@@ -76,7 +76,7 @@ def readdressed(ior: str, address: Address) -> str:
     major, minor, _, _, key, components = cdrUnmarshal(IIOP_PROFILE, dict(profiles)[TAG_INTERNET_IOP])
     components = [each for each in components if each[0] != _TAG_ALTERNATE_IIOP_ADDRESS]
     profile = cdrMarshal(IIOP_PROFILE, d.Record(major, minor, *address, key, components))
-    return f"IOR:{cdrMarshal(IOR, d.Record(type_id, [d.Record(TAG_INTERNET_IOP, profile)])).hex()}"
+    return stringified(type_id, [d.Record(TAG_INTERNET_IOP, profile)])
 
 
 class Link:

@@ -109,9 +109,12 @@ class Session:
                 raise
         return len(events) - (reply[2] if reply else 0)
 
-    def prepare(self, work: Any, xid: str, max_events: int) -> list[Received]:
-        """As `commit`, but the work takes effect only once it is committed by its `xid`."""
-        reply = self._commit("prepare_and_receive", work, xid, max_events)
+    def prepare(self, work: Any, xid: str, earlier_xid: str, max_events: int) -> list[Received]:
+        """As `commit`, but the work takes effect only once it is committed by its `xid`.
+
+        `earlier_xid` is committed too, unless this raises or sets `reply_lost`.
+        """
+        reply = self._commit("prepare_and_receive", work, xid, earlier_xid, max_events)
         return self._received(*reply) if reply else []
 
     def rollback_prepared(self, xid: str, reason: str) -> None:

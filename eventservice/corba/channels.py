@@ -1,6 +1,9 @@
 """A channel's own servant, and its ES::ChannelUtil."""
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from omniORB import CORBA
 
 from eventservice.corba import replies
 from eventservice.corba.kinds import PROXY_KINDS
@@ -14,11 +17,15 @@ from eventservice.core.records import DEFAULT_ADMIN, ROLES, Role
 from eventservice.core.transaction import ROLLED_BACK
 from eventservice.errors import Cause, Refused
 from eventservice.stubs import ES, ES__POA
+from eventservice.wire.descriptors import REFERENCE, Record
+from eventservice.wire.ior import stringified
 
 import CosNotifyChannelAdmin
 
 # Not bases in ES.idl, so that a program can link its stubs together with omniEvents' own.
 OMNIEVENTS_BASES = ("IDL:omni/omniEvents/EventChannel:1.0", "IDL:omg.org/FT/PullMonitorable:1.0")
+
+MAX_CACHED_PROFILE = 1000  # bytes
 
 _PROXY_KIND = {
     ("supplier", "push"): ES.PROXY_PUSH_CONSUMER,
@@ -123,14 +130,34 @@ class ChannelServant(QoSServant[Clients], ES__POA.EventChannel):
 
 
 class UtilServant(Servant[Clients], ES__POA.ChannelUtil):
+    """Proxies come to it as plain data. Having the ORB build a reference would cost as much as the call."""
+
+    _omni_op_d: ClassVar[dict[str, Any]] = {
+        name: (tuple(REFERENCE if each == CORBA._d_Object else each for each in arguments), *rest)
+        for name, (arguments, *rest) in ES__POA.ChannelUtil._omni_op_d.items()
+    }
+
+    def __init__(self, objects: Objects) -> None:
+        super().__init__(objects)
+        self._known_key = lru_cache(4096)(self._find_key)
+
+    def _key_of(self, proxy: Record) -> str:
+        """Empty unless it is one of this service's."""
+        profiles = proxy[1]
+        is_usual = len(profiles) == 1 and len(profiles[0][1]) <= MAX_CACHED_PROFILE
+        return self._known_key(profiles[0]) if is_usual else self._find_key(*profiles)
+
+    def _find_key(self, *profiles: Record) -> str:
+        return self.objects.key_of(self.objects.orb.string_to_object(stringified("", profiles)), PROXY_KINDS)
+
     def find(self) -> Clients:
         return self.service.broker.owner_of(self.key())
 
-    def local_begin(self, proxy: Reference) -> None:
-        self.service.local_begin(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+    def local_begin(self, proxy: Record) -> None:
+        self.service.local_begin(self.key(), self._key_of(proxy))
 
-    def local_commit(self, proxy: Reference, xid: str | None = None) -> None:
-        key = self.objects.key_of(proxy, PROXY_KINDS)
+    def local_commit(self, proxy: Record, xid: str | None = None) -> None:
+        key = self._key_of(proxy)
         replies.before_commit(key)
         self.service.local_commit(self.key(), key, xid)
 
@@ -148,18 +175,18 @@ class UtilServant(Servant[Clients], ES__POA.ChannelUtil):
         channel, channels_of = self.target().channel, self.service.broker.prepared.channels_of
         return [each.xid for each in self.service.list_prepared() if channel in channels_of(each)]
 
-    def last_details(self, proxy: Reference) -> list[Any]:
-        found = self.service.run(self.service.find_proxy, self.objects.key_of(proxy, PROXY_KINDS), self.key())
+    def last_details(self, proxy: Record) -> list[Any]:
+        found = self.service.run(self.service.find_proxy, self._key_of(proxy), self.key())
         return [ES.Detail(order_key, bool(replayed)) for order_key, replayed in found.last_pulled]
 
-    def local_rollback(self, proxy: Reference) -> None:
-        self.service.local_rollback(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+    def local_rollback(self, proxy: Record) -> None:
+        self.service.local_rollback(self.key(), self._key_of(proxy))
 
-    def pull_wait(self, proxy: Reference) -> None:
-        self.service.pull_wait(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+    def pull_wait(self, proxy: Record) -> None:
+        self.service.pull_wait(self.key(), self._key_of(proxy))
 
-    def pull_cancel(self, proxy: Reference) -> None:
-        self.service.pull_cancel(self.key(), self.objects.key_of(proxy, PROXY_KINDS))
+    def pull_cancel(self, proxy: Record) -> None:
+        self.service.pull_cancel(self.key(), self._key_of(proxy))
 
     def get_queue_length(self) -> int:
         self.service.run(self.service.flush)  # push consumers' acks may be waiting

@@ -54,7 +54,7 @@ def pass_key_first(objects: Objects, servant_class: Any, operation: str) -> None
 
     So the push gets a first argument of no bytes, whose constructor runs first and notes the proxy.
     """
-    service, object_id = objects.service, objects.current.get_object_id
+    service, object_id = objects.service, objects.object_id
 
     def note_key() -> str:
         key: str = object_id().decode("latin-1")

@@ -29,7 +29,7 @@ class Objects:
     def __init__(self, orb: Any, service: Service) -> None:
         self.orb = orb
         self.service = service
-        self.current = orb.resolve_initial_references("POACurrent")
+        self.object_id = orb.resolve_initial_references("POACurrent")._obj.get_object_id  # of this call
         self._root = orb.resolve_initial_references("RootPOA")
         self._named_poa = orb.resolve_initial_references("omniINSPOA")
         self._poas: dict[str, tuple[Any, str]] = {}

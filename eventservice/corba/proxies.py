@@ -3,6 +3,7 @@
 import time
 from typing import Any, ClassVar
 
+from eventservice import wire
 from eventservice.corba import callbacks
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.endpoints import EndpointServant
@@ -21,6 +22,8 @@ from eventservice.errors import Cause, Disconnected, Refused
 
 import CosNotifyChannelAdmin
 from CosNotifyChannelAdmin import ALL_NOW_UPDATES_OFF, ALL_NOW_UPDATES_ON, NONE_NOW_UPDATES_ON
+
+WORTH_REMEMBERING = 8192  # bytes; a lone smaller event is decoded again faster than it is kept
 
 
 class ProxyServant(EndpointServant[Proxy]):
@@ -50,6 +53,10 @@ class ProxyServant(EndpointServant[Proxy]):
         events = self.codec.events(argument)
         if self.codec.has_headers:
             check_headers(events, self.scope)
+        if self.kind.form == "sequence":
+            wire.remember([event.payload for event in events], argument)
+        elif len(events[0].payload) > WORTH_REMEMBERING:
+            wire.remember([events[0].payload], [argument])
         self.service.push(key, events)
         decoding.push = None
 

@@ -81,7 +81,7 @@ class Servant(Generic[Target]):
         self.objects = objects
         self.service = objects.service
         self.blocked = objects.service.callers.blocked
-        self._object_id = objects.current.get_object_id
+        self._object_id = objects.object_id
 
     def key(self) -> str:
         """The object id of the current call."""

@@ -1,9 +1,10 @@
 """ES::Service and ES::Session."""
 
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Any
 from urllib.parse import quote, unquote
 
 from eventservice import wire
@@ -12,7 +13,7 @@ from eventservice.corba.objects import Reference
 from eventservice.corba.servant import Servant, SingletonServant
 from eventservice.core.backoff import Failure
 from eventservice.core.broker import Broker
-from eventservice.core.event import MAX_ORDER_KEY, Delivery, PendingEvent
+from eventservice.core.event import MAX_ORDER_KEY, PendingEvent
 from eventservice.core.notification.qos import Scope
 from eventservice.core.records import SERVICE_OBJECT, Branch
 from eventservice.core.routing import order_key_of
@@ -25,44 +26,38 @@ from eventservice.wire import packed
 
 import CosNotifyFilter
 
-T = TypeVar("T")
-
+MAX_KEY_BYTES = 400  # a handle's is shorter
 _PACKED = ".:packed"  # ends the key of a packed handle; a quoted name holds no colon
+_body = attrgetter("body")
 
 
 def _branch(branch: Any) -> Branch:
     return Branch(branch.session_name, branch.epoch, branch.number, branch.database)
 
 
-def _received(delivery: Delivery, body: Any, checkpoint: bytes) -> Any:
-    return ES.Received(
-        delivery.id, delivery.failures, body, wire.to_any(checkpoint) if checkpoint else NO_ANY
-    )
-
-
 def _work(changes: Any) -> Work:
-    return Work(
-        changes.number,
-        changes.confirmed,
-        {rejection.id: rejection.reason for rejection in changes.rejected},
-        next(((each.id, wire.pack_any(each.state)) for each in changes.checkpoint), None),
-        sent_ahead=changes.sent_ahead,
-        databases=changes.databases,
-        finished=[_branch(branch) for branch in changes.finished],
+    work = Work(changes.number, changes.confirmed, sent_ahead=changes.sent_ahead, databases=changes.databases)
+    for rejection in changes.rejected:
+        work.rejected[rejection.id] = rejection.reason
+    for each in changes.checkpoint[:1]:
+        work.checkpoint = each.id, wire.pack_any(each.state)
+    work.finished = list(map(_branch, changes.finished))
+    return work
+
+
+@lru_cache(1024)
+def _parse(key: bytes, store_id: str) -> Handle:
+    token, epoch, its_store, name, *_ = [*key.decode("latin-1").split("."), "", "", ""]
+    if its_store != store_id:  # a backup knows the session, but not its later commits
+        raise Refused(Cause.NO_SUCH_OBJECT)
+    return Handle(
+        token, int(epoch) if epoch.isdecimal() else 0, unquote(name), key.endswith(_PACKED.encode())
     )
 
 
 class SessionServant(Servant[Session], ES__POA.Session):
     def _handle(self) -> Handle:
-        token, epoch, store_id, name, *_ = [*self.key().split("."), "", "", ""]
-        if (
-            store_id != self.service.broker.record.store_id
-        ):  # a backup knows the session, not its later commits
-            raise Refused(Cause.NO_SUCH_OBJECT)
-        return Handle(token, int(epoch) if epoch.isdecimal() else 0, unquote(name))
-
-    def _is_packed(self) -> bool:
-        return self.key().endswith(_PACKED)
+        return _parse(self._object_id()[:MAX_KEY_BYTES], self.service.broker.record.store_id)
 
     def packed(self) -> Reference:
         return self.objects.reference("session", self.key().removesuffix(_PACKED) + _PACKED)
@@ -79,24 +74,39 @@ class SessionServant(Servant[Session], ES__POA.Session):
     def receive(self, max_events: int, wait_ms: int) -> list[Any]:
         return self._receive(self._handle(), max_events, wait_ms)[0]
 
-    def _receive(self, handle: Handle, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
-        received = self.service.session_receive(handle, max_events, wait_ms / 1000)
-        taken, details = received.deliveries, []
-        if any(each.order_key or each.replayed for each in taken):
-            details = [ES.Detail(each.order_key, bool(each.replayed)) for each in taken]
-        _, payloads, checkpoints = received
-        bodies = map(packed.wrap if self._is_packed() else packed.decoded, payloads)
-        return list(map(_received, taken, bodies, checkpoints)), details
+    def _receive(
+        self, handle: Handle, max_events: int, wait_ms: int, *, again: bool = False
+    ) -> tuple[list[Any], list[Any]]:
+        taken, payloads, checkpoints = self.service.session_receive(
+            handle, max_events, wait_ms / 1000, again=again
+        )
+        body_of, received, details = packed.wrap if handle.packed else packed.decoded, [], []
+        for each, payload in zip(taken, payloads, strict=True):
+            checkpoint = wire.to_any(checkpoints[each.id]) if each.id in checkpoints else NO_ANY
+            received.append(ES.Received(each.id, each.failures, body_of(payload), checkpoint))
+            if each.order_key or each.replayed:
+                details = taken  # a Delivery has the members of an ES::Detail
+        return received, details
 
     def send(self, events: Sequence[Any], places: Sequence[Any] = ()) -> None:
-        self.service.session_send(self._handle(), self._decode(self._outgoing, events, places))
+        handle = self._handle()
+        try:
+            outgoing = self._outgoing(handle, events, places)
+        except Exception as error:
+            self._refused(handle, error)
+            raise
+        self.service.session_send(handle, outgoing)
 
     send_placed = send
 
     def _commit(
         self, handle: Handle, changes: Any, places: Sequence[Any] = (), xid: str | None = None
     ) -> int:
-        work, outgoing = self._decode(_work, changes), self._decode(self._outgoing, changes.sent, places)
+        try:
+            work, outgoing = _work(changes), self._outgoing(handle, changes.sent, places)
+        except Exception as error:
+            self._refused(handle, error)
+            raise
         return self.service.session_commit(handle, work, outgoing, xid)
 
     def commit(self, changes: Any) -> None:
@@ -109,9 +119,13 @@ class SessionServant(Servant[Session], ES__POA.Session):
         self._commit(self._handle(), changes, places, xid)
 
     def prepare_and_receive(
-        self, changes: Any, places: Sequence[Any], xid: str, max_events: int
+        self, changes: Any, places: Sequence[Any], xid: str, earlier_xid: str, max_events: int
     ) -> tuple[list[Any], list[Any]]:
-        self._commit(handle := self._handle(), changes, places, xid)
+        prepare = partial(self._commit, handle := self._handle(), changes, places, xid)
+        if earlier_xid:
+            self.service.commit_prepared_during(earlier_xid, prepare)
+        else:
+            prepare()
         return self._receive_next(handle, max_events, 0)
 
     def commit_placed(
@@ -122,44 +136,44 @@ class SessionServant(Servant[Session], ES__POA.Session):
 
     def _receive_next(self, handle: Handle, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
         try:
-            return self._receive(handle, max_events, wait_ms) if max_events else ([], [])
+            return self._receive(handle, max_events, wait_ms, again=True) if max_events else ([], [])
         except (Refused, Fenced, NoSuchChannel):
             return [], []  # an exception would say that the commit had failed
 
     def commit_and_receive(self, changes: Any, max_events: int, wait_ms: int) -> list[Any]:
         return self.commit_placed(changes, (), max_events, wait_ms)[0]
 
-    def _decode(self, convert: Callable[..., T], *arguments: Any) -> T:
+    def _refused(self, handle: Handle, error: Exception) -> None:
         """A transaction must not commit without what was refused."""
-        try:
-            return convert(*arguments)
-        except Exception as error:
-            failure = Failure(f"an event that it sent was refused: {error}", splits=True, certain=True)
-            blamed = not isinstance(error, NoSuchChannel)
-            self.service.session_rollback(self._handle(), failure if blamed else None, asked=False)
-            raise
+        failure = Failure(f"an event that it sent was refused: {error}", splits=True, certain=True)
+        self.service.session_rollback(
+            handle, None if isinstance(error, NoSuchChannel) else failure, asked=False
+        )
 
-    def _outgoing(self, events: Sequence[Any], places: Sequence[Any]) -> Outgoing:
-        bodies = [each.body for each in events]
-        if bodies and self._is_packed():
+    def _outgoing(self, handle: Handle, events: Sequence[Any], places: Sequence[Any]) -> Outgoing:
+        if places and len(places) != len(events):
+            raise Refused(Cause.BAD_ARGUMENT)
+        bodies = list(map(_body, events))
+        if bodies and handle.packed:
             bodies = packed.unpack_arriving(bodies)
-        outgoing = []
+        outgoing, structured = [], {}
         for each, body in zip(events, bodies, strict=True):
             if body._d is ES.ANY_FORM:
                 event = PendingEvent(packed.payload_of(body))
             else:
                 event = structured_event(body._v)
                 check_headers([event], partial(self._scope, each.channel))
+                structured[event] = body._v
             if each.key:
                 event.key = key_digest(each.key)
             outgoing.append((each.channel, event))
-        if places and len(places) != len(events):
-            raise Refused(Cause.BAD_ARGUMENT)
+        if structured:  # for filters and -orderby
+            wire.remember([event.payload for event in structured], list(structured.values()))
         for (_, event), place in zip(outgoing, places, strict=False):
-            if len(place.order_key) > MAX_ORDER_KEY:
-                raise Refused(Cause.BAD_ARGUMENT)
-            if place.order_key:
-                event.order_key = order_key_of(place.order_key)
+            if order_key := place.order_key:
+                if len(order_key) > MAX_ORDER_KEY:
+                    raise Refused(Cause.BAD_ARGUMENT)
+                event.order_key = order_key if order_key.isascii() else order_key_of(order_key)
             if place.delay_ms:
                 event.due_rank = self.service.rank_after(place.delay_ms / 1000, event.due_rank)
         return outgoing

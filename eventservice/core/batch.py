@@ -1,10 +1,8 @@
-"""Turning commits into rows, and once those are written, into memory."""
+"""Turning a channel's part of a batch into rows, and once those are written, into memory."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from copy import copy
-from functools import partial
-from itertools import repeat
 
 from eventservice import log
 from eventservice.core.channel import TIDY_SECONDS, Channel
@@ -12,7 +10,6 @@ from eventservice.core.commit import Commit, Move
 from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent, Target
 from eventservice.core.history import FINAL, UNWANTED, HistoryDelta, HistoryLimit
 from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED, REMOVED, SEEN, RefCount
-from eventservice.core.prepared import PreparedTransactions
 from eventservice.core.queue import Queue
 from eventservice.core.quota import NEARLY_FULL
 from eventservice.core.records import ProxyRecord, Succession
@@ -26,11 +23,7 @@ from eventservice.core.schema import (
     is_sound,
     u64,
 )
-from eventservice.core.session import Sessions
-from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
-from eventservice.errors import Cause, Refused
-
-FLUSH_SECONDS = 0.1  # the longest that a deferred commit waits to share another's write
+from eventservice.errors import Cause
 
 
 class ChannelDelta:
@@ -64,8 +57,12 @@ class ChannelDelta:
                 if event.key and not self._remember(event.key):
                     commit.skipped += 1
                 else:
-                    if commit.xid and not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
-                        event.rejection = Cause.NO_CONSUMER.meaning  # a prepared commit cannot be refused
+                    if (
+                        commit.decided
+                        and not channel.queues
+                        and (channel.limits.chkcon or commit.needs_consumer)
+                    ):
+                        event.rejection = Cause.NO_CONSUMER.meaning  # it cannot be refused
                     self._publish(event)
         if not channel.persistent:
             return
@@ -137,11 +134,8 @@ class ChannelDelta:
             delivery = Delivery(
                 b"", event_id, size, self._wall, shared, queue_id, payload, expires_at, discard_rank
             )
-            delivery.refcount, delivery.order_key, delivery.replayed = (
-                refcount,
-                event.order_key,
-                event.replayed,
-            )
+            delivery.refcount = refcount
+            delivery.order_key, delivery.replayed = event.order_key, event.replayed
             if event.due_rank:
                 delivery.rank, delivery.not_before = rank, event.due_rank
             if event.rejection:
@@ -150,11 +144,8 @@ class ChannelDelta:
                 continue
             queue = channel.queues[queue_id]
             if event.due_rank or (queue_id in channel.schedule.held_back and not event.only):
-                queue, delivery.rank, rank = (
-                    channel.schedule.queue_for(queue_id),
-                    rank,
-                    event.due_rank or HELD_BACK,
-                )
+                queue = channel.schedule.queue_for(queue_id)
+                delivery.rank, rank = rank, event.due_rank or HELD_BACK
             delivery.key = queue.prefix + POSITION.pack(rank, event_id)
             self._added.setdefault(queue, []).append(delivery)
             if channel.persistent:
@@ -194,7 +185,7 @@ class ChannelDelta:
             new.origin, new.reason = old.origin if dying else target.id & ~SCHEDULED, reason or new.reason
             if new.checkpoint_size and new.origin != old.origin:
                 keys = self._channel.keys
-                self._rows[keys.checkpoint(new.origin, new.id)] = self._channel.checkpoints([old])[0]
+                self._rows[keys.checkpoint(new.origin, new.id)] = self._channel.checkpoints([old])[old.id]
                 self._rows[keys.checkpoint(old.origin, old.id)] = None
             self._append(target, new, rank)
 
@@ -412,139 +403,3 @@ class ChannelDelta:
                 channel.schedule.wake_for(delivery)
         else:
             channel.abandon(queue)  # its subscriber left while the commit waited
-
-
-class Committer:
-    """The commits that wait for a write. Only one batch may be between `stage` and `apply`."""
-
-    sessions: Sessions
-    prepared: PreparedTransactions
-    history_limit: HistoryLimit
-
-    def __init__(
-        self, channels: Mapping[int, Channel], timers: Timers, is_locked: Callable[[], bool]
-    ) -> None:
-        self._channels = channels
-        self._timers = timers
-        self._is_locked = is_locked
-        self.pending: list[Commit] = []
-        self.last_deferred: Commit | None = None
-        self.crowded: dict[Channel, None] = {}  # channels that may have to discard
-        self._flush = Timer(timers, lambda: None)  # whoever runs the timers then writes what is pending
-
-    def submit(self, commit: Commit) -> Commit:
-        """A commit that needs no write is applied at once."""
-        assert self._is_locked()
-        stored = bool(commit.records or commit.session)
-        for channel_id in (commit.source, *commit.publishes):
-            if (channel := self._channels.get(channel_id)) and channel.persistent:
-                stored = True
-        if stored:
-            self.pending.append(commit)
-        else:
-            self.apply(*self.stage([commit], {}))
-        return commit
-
-    def defer(self, commit: Commit) -> Commit:
-        commit.retried = True
-        self.submit(commit)
-        if not commit.done:
-            self.last_deferred = commit
-        if not commit.done or self.crowded:
-            self._flush.start_in(FLUSH_SECONDS)
-        return commit
-
-    def discard_excess(self) -> None:
-        while self.crowded:
-            channel = self.crowded.popitem()[0]
-            if not channel.removed:
-                channel.discard_excess()
-
-    def stage(self, commits: Sequence[Commit], rows: Rows) -> tuple[list[Commit], list[ChannelDelta]]:
-        """Add the commits' rows to `rows`. Returns those that were not refused, and what to apply."""
-        staged = []
-        parts: dict[Channel, list[Commit]] = {}
-        for commit in commits:
-            if (commit.publishes or commit.moves or commit.session or commit.xid) and (
-                error := self._refusal(commit)
-            ):
-                self.fail(commit, error)
-                continue
-            staged.append(commit)
-            # It may have been staged before, in a batch that did not fit the disk.
-            commit.skipped = commit.session.unstored if commit.session else 0
-            for channel_id in {commit.source: None, **commit.publishes}:
-                if (channel := self._channels.get(channel_id)) and channel.persistent:
-                    parts.setdefault(channel, []).append(commit)
-        deltas = list(
-            map(ChannelDelta, parts, parts.values(), repeat(rows), repeat(not self.history_limit.suspended))
-        )
-        for commit in staged:
-            if commit.records:
-                rows.update(commit.records)
-            if commit.session:
-                self.sessions.stage(commit.session, commit.skipped, rows)
-        return staged, deltas
-
-    def _refusal(self, commit: Commit) -> Exception | None:
-        """Check what may have changed since the commit was submitted."""
-        work = self.prepared.work_to_check(commit) if commit.xid else commit
-        if work is None:
-            return None
-        if commit.xid and work.source and work.source not in self._channels:
-            return Refused(Cause.ROLLED_BACK, "the channel was removed")
-        for channel_id, events in work.publishes.items():
-            channel = self._channels.get(channel_id)
-            if channel is None:
-                return Refused(Cause.ROLLED_BACK, "the channel was removed")
-            if not channel.queues and (channel.limits.chkcon or work.needs_consumer):
-                return Refused(Cause.NO_CONSUMER)
-            if events and events[0].only and events[0].only not in channel.queues:
-                return Refused(Cause.ROLLED_BACK, "the subscriber has left")
-        if commit.moves and (source := self._channels.get(commit.source)):
-            for move in commit.moves:
-                if move.source is source.dead_letters and not source.is_live(move.target):
-                    return Refused(Cause.ROLLED_BACK, "the dead letter's subscriber has left")
-        return self.sessions.refusal(commit.session) if commit.session else None
-
-    def apply(self, commits: Sequence[Commit], deltas: Sequence[ChannelDelta]) -> None:
-        """Bring memory up to date, and finish the commits. Failed ones only give back their room."""
-        for delta in deltas:
-            delta.apply(self.crowded, self.history_limit)
-        for commit in commits:
-            for channel_id, events in {commit.source: (), **commit.publishes}.items():
-                if channel := self._channels.get(channel_id):
-                    # The volatile part cannot fail, so it has waited until the stored part was safe.
-                    if not (channel.persistent or commit.error):
-                        ChannelDelta(channel, [commit], {}).apply(self.crowded, self.history_limit)
-                    if events and not (commit.xid and commit.error):  # a prepared one keeps its room
-                        channel.release(events)
-            for move in commit.moves:
-                if move.source.id == DEAD_LETTERS and (channel := self._channels.get(commit.source)):
-                    channel.reserved -= len(move.deliveries)
-            commit.done = True
-            if commit.session:
-                self.sessions.finish(commit)
-            if commit.xid:
-                self.prepared.finish(commit)
-
-    def fail(self, commit: Commit, error: Exception) -> None:
-        commit.error = error
-        if commit.xid:
-            pass  # what it holds is its prepared transaction's
-        elif not commit.retried:
-            for queue, deliveries, _ in commit.acks:
-                queue.requeue(deliveries)
-            for move in commit.moves:
-                move.source.requeue(move.deliveries)
-            if commit.checkpoint:
-                commit.checkpoint[0].requeue([commit.checkpoint[1]])
-        elif commit.acks or commit.moves or commit.bequests:
-            # Its deliveries stay in flight, or a consumer would get them again for as long as writes fail.
-            again = Commit({}, commit.source, commit.acks)
-            again.moves, again.bequests, again.actor = commit.moves, commit.bequests, commit.actor
-            Timer(self._timers, partial(self._retry, again)).start_in(RETRY_SECONDS)
-        self.apply([commit], ())
-
-    def _retry(self, commit: Commit) -> None:
-        self.defer(commit)

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from eventservice import log
 from eventservice.core import schema
-from eventservice.core.batch import Committer
 from eventservice.core.channel import Channel
 from eventservice.core.clients import Clients, Directory
 from eventservice.core.commit import Commit, Runtime
+from eventservice.core.committer import Committer
 from eventservice.core.history import HistoryLimit
+from eventservice.core.large import LargeCommits
 from eventservice.core.ledger import DEAD, QUEUED
 from eventservice.core.prepared import PreparedTransactions
 from eventservice.core.proxy import Proxy
@@ -98,6 +99,14 @@ class Broker:
         self.prepared = self.committer.prepared = PreparedTransactions(
             self._by_id, self.sessions, self.runtime, store.set_aside
         )
+        self.committer.large = LargeCommits(
+            self._by_id,
+            self.sessions,
+            timers,
+            self.committer.enqueue,
+            self.committer.fail,
+            self.prepared.set_aside,
+        )
         self.history_limit = self.committer.history_limit = HistoryLimit(
             lambda: (channel.history for channel in self.channels.values()), self.disk, self.runtime
         )
@@ -150,7 +159,7 @@ class Broker:
 
     def _load_records(self) -> None:
         parts: list[tuple[bytes, int, bytes, bytes]] = []
-        prepared = []
+        prepared, large = [], {}
         for key, row in rows_under(self._store, schema.RECORDS):
             if not schema.is_sound(row) and key != schema.PROBE_KEY:
                 raise ValueError(f"{key!r} fails its checksum")
@@ -174,6 +183,8 @@ class Broker:
                 self.sessions.epochs = EpochRecord.decode(row)
             elif key.startswith(schema.PREPARED):
                 prepared.append((key[len(schema.PREPARED) :].decode(), row))
+            elif key.startswith(schema.LARGE):
+                large[key] = row
             elif key == schema.CLOCK_KEY:
                 self._steady_leads = json.loads(row)
                 self.runtime.timers.resume_steady(self._steady_leads)
@@ -212,6 +223,7 @@ class Broker:
                 admin.refilter()
         for xid, row in prepared:
             self.prepared.load(xid, row)
+        self.committer.large.load(large)
         self._apply_settings(())
 
     def _note_clock(self) -> None:

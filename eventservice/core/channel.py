@@ -332,13 +332,11 @@ class Channel:
                 each.loaded = None
         return payloads
 
-    def checkpoints(self, deliveries: Sequence[Delivery]) -> list[bytes]:
-        """Empty for those that have none."""
-        found = []
-        for each in deliveries:
-            found += (
-                self._read([self.keys.checkpoint(each.origin, each.id)]) if each.checkpoint_size else [b""]
-            )
+    def checkpoints(self, deliveries: Sequence[Delivery]) -> dict[int, bytes]:
+        """By event id, of those that have one."""
+        found = {}
+        for each in filter(attrgetter("checkpoint_size"), deliveries):
+            (found[each.id],) = self._read([self.keys.checkpoint(each.origin, each.id)])
         return found
 
     def refcounts(self, event_ids: Sequence[int]) -> dict[int, RefCount]:

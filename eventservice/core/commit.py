@@ -48,6 +48,9 @@ class Commit:
     records: Rows | None = None
     session: SessionStep | None = None
     xid = ""  # if it stores or finishes a prepared transaction
+    decided = False  # it can no longer be refused, and if its write fails it keeps all that it holds
+    counts_for = ("", 0)  # of a slice: the session and the number of the commit that it is part of
+    weight = 0  # see large.py; set when it is submitted
     grows = False  # as `Store.write` takes it; publishing implies it
     needs_consumer = False  # whatever -chkcon says
     retried = False  # nobody waits for it, so its acks and moves are tried again if the write fails
@@ -67,6 +70,12 @@ class Commit:
         self.publishes = publishes
         self.source = source
         self.acks = acks
+
+    def copy(self) -> "Commit":
+        """For one attempt at a commit that may have to be written again."""
+        copy = Commit({})
+        vars(copy).update(vars(self))
+        return copy
 
     @classmethod
     def of_records(cls, records: Rows, *, grows: bool = False) -> "Commit":

@@ -125,7 +125,7 @@ class Consumer:
         expired: list[Delivery] = []
         source, size, put_off = self.selector or queue, 0, 0
         barrier = backoff.barrier() if backoff.in_order and queue.delayed else None
-        lifetime = channel.limits.ltime
+        lifetime, whole = channel.limits.ltime, True
         while len(taken) < max_events and not self.behind and (delivery := source.take_first(held)):
             size += delivery.size + delivery.checkpoint_size + ENVELOPE_BYTES
             is_full = taken and (delivery.retry_alone or size > MAX_BATCH_BYTES)
@@ -143,6 +143,8 @@ class Consumer:
                 continue
             else:
                 taken.append(delivery)
+                if delivery.payload is None or delivery.checkpoint_size or delivery.damaged:
+                    whole = False
                 if delivery.retry_alone:
                     max_events = 0
             if held and delivery.order_key and not peek:
@@ -150,7 +152,7 @@ class Consumer:
 
         if expired:
             channel.runtime.defer(Commit({}, channel.id, [(queue, expired, EXPIRED)]))
-        if taken and not peek and channel.persistent:
+        if channel.persistent and not (whole or peek):
             taken = channel.without_damaged(queue, taken)
             self.behind = self.behind or not taken
         elif not taken and queue.missing:
@@ -159,6 +161,7 @@ class Consumer:
             queue.wake()
         if not taken:
             searching = self.selector.unfinished() if self.selector else queue.unread and not barrier
+            searching = searching or bool(expired)  # they may have blocked later events of their keys
             self.behind = self.behind or searching or (probing and backoff.offer_probe())
             return taken
         if probing and not reserved:

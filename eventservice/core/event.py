@@ -97,13 +97,12 @@ class Delivery:
         return self.not_before if self.rank else 0
 
     def encode(self) -> bytes:
-        reason = self.reason.encode(errors="replace")
+        reason = self.reason.encode("utf-8", "replace") if self.reason else b""
         extra = b""
         if self.order_key or self.rank or self.pushed_at or self.replayed:
-            key = self.order_key.encode(errors="replace")
-            extra = (
-                DELIVERY_EXTRA.pack(self.rank, self.pushed_at, self.not_before, self.replayed, len(key)) + key
-            )
+            key = self.order_key.encode("utf-8", "replace")
+            extra = DELIVERY_EXTRA.pack(self.rank, self.pushed_at, self.not_before, self.replayed, len(key))
+            extra += key
         flags = self.retry_alone | (HAS_EXTRA if extra else 0) | (self.damaged and DAMAGED)
         row = DELIVERY_ROW.pack(
             self.id, self.size, self.accepted_at, self.expires_at, self.discard_rank, self.origin,
@@ -127,10 +126,9 @@ class Delivery:
             )
             at += DELIVERY_EXTRA.size + length
             self.order_key = row[at - length : at].decode()
-        self.failures = failures
-        self.reason = row[at : at + reason_size].decode()
+        if reason_size or flags & ~HAS_EXTRA:
+            self.reason = row[at : at + reason_size].decode()
+            self.retry_alone, self.damaged = bool(flags & RETRY_ALONE), bool(flags & DAMAGED)
+        self.failures, self.checkpoint_size = failures, checkpoint_size
         self.payload = row[at + reason_size :] or None
-        self.retry_alone = bool(flags & RETRY_ALONE)
-        self.damaged = bool(flags & DAMAGED)
-        self.checkpoint_size = checkpoint_size
         return self

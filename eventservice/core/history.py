@@ -250,7 +250,7 @@ class HistoryDelta:
             parts, finals, owned, last_id = [name], 0, 0, 0
             for delivery, flags in members:
                 inline = delivery.size <= SMALL_PAYLOAD and not (delivery.shared or delivery.damaged)
-                key = delivery.order_key.encode(errors="replace") if delivery.order_key else b""
+                key = delivery.order_key.encode("utf-8", "replace") if delivery.order_key else b""
                 pushed_at = delivery.pushed_at or delivery.accepted_at
                 flags |= delivery.replayed | (inline and INLINE) | (delivery.rank and DELAYED)
                 parts += HISTORY_ENTRY.pack(delivery.id, pushed_at, delivery.size, flags, len(key)), key
@@ -261,7 +261,8 @@ class HistoryDelta:
                 if flags & FINAL:
                     finals += 1
                     owned += 0 if inline else delivery.size
-                last_id = max(last_id, delivery.id)
+                if delivery.id > last_id:
+                    last_id = delivery.id
             first = members[0][0]
             times = wall or self._wall, first.pushed_at or first.accepted_at
             row = HISTORY_ROW.pack(*times, last_id, first.origin, fate, finals, owned, len(name)) + b"".join(

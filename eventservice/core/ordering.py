@@ -47,7 +47,7 @@ class Chains:
     def has_blocked(self) -> bool:
         return bool(self.blocked or self._cut_short)
 
-    def join(self, delivery: Delivery, *, waiting: bool) -> Delivery | None:
+    def join(self, delivery: Delivery, waiting: bool) -> Delivery | None:
         """Add an event to its key's chain, unless it is there already. Returns the head from before, if any.
 
         If it is `waiting` and not the head, it is now blocked or passed over.

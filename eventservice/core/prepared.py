@@ -5,10 +5,10 @@ that it publishes, and those that it ends stay in flight. Loading restores both.
 """
 
 import json
-from collections.abc import Callable, Mapping
-from copy import copy
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from eventservice import log
 from eventservice.core.backoff import Failure
@@ -20,17 +20,17 @@ from eventservice.core.ledger import CONSUMED
 from eventservice.core.queue import Queue
 from eventservice.core.schema import PREPARED
 from eventservice.core.session import Sessions
-from eventservice.core.timers import Timer
+from eventservice.core.timers import NEVER, Timer
 from eventservice.core.transaction import IDLE, MAX_UNCOMMITTED_BYTES
 from eventservice.errors import Cause, Refused
 
 MAX_XID_BYTES = 300  # it is part of a key in the store
 MAX_PREPARED = 100_000
-_EVENT_FIELDS = ("priority", "expires_at", "wanted", "order_key", "due_rank")
+_EVENT_FIELDS = ("priority", "expires_at", "wanted", "order_key", "due_rank", "replayed", "only", "rejection")
+_event_fields, _position = attrgetter(*_EVENT_FIELDS), attrgetter("key")
 
 
-@dataclass(frozen=True)
-class Preparer:
+class Preparer(NamedTuple):
     label: str
     token: str = ""  # this and the next three are a session's
     name: str = ""
@@ -58,10 +58,10 @@ class Prepared:
         return self.work.source or self.by.source
 
     @property
-    def held(self) -> list[tuple[Queue, list[Delivery]]]:
+    def held(self) -> list[tuple[Queue, Sequence[Delivery]]]:
         work = self.work
-        held = [(queue, list(deliveries)) for queue, deliveries, _ in work.acks]
-        held += [(move.source, list(move.deliveries)) for move in work.moves]
+        held = [(queue, deliveries) for queue, deliveries, _ in work.acks]
+        held += [(move.source, move.deliveries) for move in work.moves]
         return held + ([(work.checkpoint[0], [work.checkpoint[1]])] if work.checkpoint else [])
 
 
@@ -79,7 +79,7 @@ class PreparedTransactions:
         self.by_xid: dict[str, Prepared] = {}
         self._size = 0
         self._set_aside = set_aside
-        self._room = 0  # that their commits will need in the store
+        self._room = 0  # that their commits, and large ones, will need in the store
         self._warn_after = 0.0
         self._timer = Timer(runtime.timers, self._warn)
 
@@ -89,15 +89,18 @@ class PreparedTransactions:
             self._timer.start_in(0)
 
     def channels_of(self, prepared: Prepared) -> list[Channel]:
-        ids = dict.fromkeys((prepared.source, prepared.by.target, *prepared.work.publishes))
-        return [self._channels[each] for each in ids if each in self._channels]
+        ids = {prepared.source: (), prepared.by.target: (), **prepared.work.publishes}
+        return list(filter(None, map(self._channels.get, ids)))
 
     def _count(self, prepared: Prepared, sign: int) -> None:
         """A commit writes the events again, before the store can reuse the prepared row's space."""
         self._size += sign * prepared.size
-        if room := sum(event.charge for events in prepared.work.publishes.values() for event in events):
-            self._room += sign * room
-            self._set_aside(self._room)
+        if prepared.work.publishes:
+            self.set_aside(sign * room_for(prepared.work))
+
+    def set_aside(self, more: int) -> None:
+        self._room += more
+        self._set_aside(self._room)
 
     # ---- Preparing ----
 
@@ -111,7 +114,7 @@ class PreparedTransactions:
     def prepare(self, xid: str, work: Commit, by: Preparer, consumer: Consumer | None) -> Commit:
         """The commit that stores `work`. If it fails, what the work holds is given back."""
         prepared = self.by_xid[xid] = Prepared(xid, by, self._runtime.wall(), work, 0, consumer)
-        row = _encode(prepared)
+        row = encode_work(work, by=by, prepared_at=prepared.prepared_at)
         prepared.size = len(row)
         self._count(prepared, 1)
         commit = prepared.writing = Commit.of_records(
@@ -128,8 +131,9 @@ class PreparedTransactions:
     # ---- Finishing ----
 
     def commit(self, prepared: Prepared) -> Commit:
-        commit = prepared.writing = copy(prepared.work)
+        commit = prepared.writing = prepared.work.copy()
         commit.xid, commit.records = prepared.xid, {PREPARED + prepared.xid.encode(): None}
+        commit.decided = True
         return commit
 
     def rollback(self, prepared: Prepared, failure: Failure | None) -> Commit:
@@ -143,7 +147,8 @@ class PreparedTransactions:
         prepared.writing = None
         if prepared.stored == bool(commit.error):  # it is stored now, or stays so
             prepared.stored = True
-            self._timer.start_at_wall(prepared.prepared_at + self._warn_after)
+            if self._timer.due == NEVER:  # else it is set for an older one
+                self._timer.start_at_wall(prepared.prepared_at + self._warn_after)
             return
         del self.by_xid[prepared.xid]
         self._count(prepared, -1)
@@ -196,68 +201,74 @@ class PreparedTransactions:
     # ---- Loading, once the queues have been ----
 
     def load(self, xid: str, row: bytes) -> None:
-        at = row.index(b"\n") + 1
-        head = json.loads(row[:at])
-
-        def next_bytes(size: int) -> bytes:
-            nonlocal at
-            at += size
-            return row[at - size : at]
-
-        work = Commit({})
-        work.actor, work.needs_consumer = head["actor"], head["needs_consumer"]
-        for channel_id, described in head["publishes"]:
-            events = work.publishes[channel_id] = [
-                _event(next_bytes(size), *rest) for size, *rest in described
-            ]
-            self._channels[channel_id].reserve(events)
-        source = self._channels.get(head["source"])
-        if source and source.persistent:  # a volatile channel's events have gone with the restart
-            work.source = source.id
-            queue = next(each for each in source.all_queues() if each.id == head["queue"])
-
-            def take(keys: Any) -> list[Delivery]:
-                found = list(filter(None, (queue.find(bytes.fromhex(key)) for key in keys)))
-                queue.take(found)
-                return found
-
-            work.acks = [(queue, take(head["acked"]), CONSUMED)]
-            if rejected := take(head["rejected"]):
-                for delivery in rejected:
-                    delivery.reason = head["rejected"][delivery.key.hex()]
-                work.moves = [Move(queue, rejected, source.dead_letters)]
-            if kept := take(head["kept"]):
-                work.checkpoint = queue, kept[0], row[at:]
-        prepared = Prepared(xid, Preparer(**head["by"]), head["prepared_at"], work, len(row), stored=True)
+        work, head = decode_work(row, self._channels)
+        prepared = Prepared(xid, Preparer(*head["by"]), head["prepared_at"], work, len(row), stored=True)
         self.by_xid[xid] = prepared
         self._count(prepared, 1)
 
 
-def _encode(prepared: Prepared) -> bytes:
-    """A line of JSON, then the payloads, then the checkpoint."""
-    work, held = prepared.work, prepared.held
-    head = {
-        "by": asdict(prepared.by),
-        "prepared_at": prepared.prepared_at,
-        "actor": work.actor,
-        "needs_consumer": work.needs_consumer,
-        "source": work.source,
-        "queue": held[0][0].id if held else 0,
-        "acked": [each.key.hex() for _, deliveries, _ in work.acks for each in deliveries],
-        "rejected": {each.key.hex(): each.reason for move in work.moves for each in move.deliveries},
-        "kept": [work.checkpoint[1].key.hex()] if work.checkpoint else [],
-        "publishes": [
-            [
-                channel_id,
-                [[len(e.payload), e.key.hex(), *(getattr(e, f) for f in _EVENT_FIELDS)] for e in events],
-            ]
-            for channel_id, events in work.publishes.items()
-        ],
-    }
-    payloads = [event.payload for events in work.publishes.values() for event in events]
-    return b"".join(
-        [json.dumps(head).encode(), b"\n", *payloads, work.checkpoint[2] if work.checkpoint else b""]
-    )
+def room_for(work: Commit) -> int:
+    return sum(event.charge for events in work.publishes.values() for event in events)
+
+
+def encode_work(work: Commit, **head: Any) -> bytes:
+    """A transaction's commit as a row: a line of JSON, then the payloads, then the checkpoint."""
+    publishes: list[Any] = []
+    head.update(actor=work.actor, needs_consumer=work.needs_consumer, source=work.source, publishes=publishes)
+    parts = []
+    for channel_id, events in work.publishes.items():
+        publishes.append([channel_id, [[len(e.payload), e.key.hex(), *_event_fields(e)] for e in events]])
+        parts += [event.payload for event in events]
+    for queue, deliveries, _ in work.acks:
+        head["queue"] = queue.id
+        head.setdefault("acked", []).extend(map(bytes.hex, map(_position, deliveries)))
+    for move in work.moves:
+        head["queue"] = move.source.id
+        head.setdefault("rejected", {}).update({each.key.hex(): each.reason for each in move.deliveries})
+    if work.checkpoint:
+        queue, kept, state = work.checkpoint
+        head["queue"], head["kept"] = queue.id, [kept.key.hex()]
+        parts.append(state)
+    return b"".join([json.dumps(head).encode(), b"\n", *parts])
+
+
+def decode_work(row: bytes, channels: Mapping[int, Channel]) -> tuple[Commit, dict[str, Any]]:
+    """The commit and its JSON. Reserves the room of its events, and puts those that it ends in flight."""
+    at = row.index(b"\n") + 1
+    head = json.loads(row[:at])
+
+    def next_bytes(size: int) -> bytes:
+        nonlocal at
+        at += size
+        return row[at - size : at]
+
+    work = Commit({})
+    work.actor, work.needs_consumer = head["actor"], head["needs_consumer"]
+    for channel_id, described in head["publishes"]:
+        events = [_event(next_bytes(size), *rest) for size, *rest in described]
+        if channel_id in channels:
+            channels[channel_id].reserve(events)
+            work.publishes[channel_id] = events
+    source = channels.get(head["source"])
+    if (
+        source and source.persistent and "queue" in head
+    ):  # a volatile channel's events have gone with the restart
+        work.source = source.id
+        queue = next(each for each in source.all_queues() if each.id == head["queue"])
+
+        def take(keys: Any) -> list[Delivery]:
+            found = list(filter(None, (queue.find(bytes.fromhex(key)) for key in keys)))
+            queue.take(found)
+            return found
+
+        work.acks = [(queue, take(head.get("acked", ())), CONSUMED)]
+        if rejected := take(head.get("rejected", ())):
+            for delivery in rejected:
+                delivery.reason = head["rejected"][delivery.key.hex()]
+            work.moves = [Move(queue, rejected, source.dead_letters)]
+        if kept := take(head.get("kept", ())):
+            work.checkpoint = queue, kept[0], row[at:]
+    return work, head
 
 
 def channels_named(row: bytes) -> set[int]:

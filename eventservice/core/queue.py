@@ -39,6 +39,7 @@ from eventservice.errors import Damaged
 
 WINDOW = 256  # ready deliveries that a persistent queue keeps in memory
 PAGES_PER_TURN = 4  # of blocked events, after which other callers get the lock
+MAX_PASSES = 50  # over the held events of a volatile queue, to list them
 MAX_UNHASHED = 40  # bytes of an order key in its index
 _PLAIN = u64(PLAIN_RANK)
 
@@ -63,7 +64,8 @@ class Queue:
         self.id = queue_id
         self.prefix, self._index_prefix, self.length_key = keys.queue(queue_id)
         self._plain = self.prefix + _PLAIN  # events with order keys have no other rank
-        self.index_keys = partial(index_keys, queue_id, self._index_prefix)
+        self._ordered = keeps_order(queue_id)
+        self.index_keys = partial(index_keys, self._ordered, self._index_prefix)
         self._key_size = len(self.prefix) + POSITION.size
         self._store = store
         self._ledger = ledger
@@ -73,7 +75,6 @@ class Queue:
         self._ready: dict[bytes, Delivery] = {}
         self.in_flight: dict[bytes, Delivery] = {}  # with a transaction, a call, or a commit being written
         self.delayed: dict[bytes, Delivery] = {}  # awaiting a retry
-        self._ordered = _keeps_order(queue_id)
         self._blocked: MutableMapping[bytes, Delivery] = {} if persistent else SortedDict()
         self.chains = Chains(self._blocked, self._is_waiting, self._read_chain if persistent else None)
         self.length = 0
@@ -109,36 +110,36 @@ class Queue:
 
     # ---- Moving deliveries ----
 
-    def put(self, deliveries: Iterable[Delivery], *, new: bool = True, wake: bool = True) -> None:
-        """Make stored deliveries ready, each in its own position."""
-        ready, order = self._ready, self._order
+    def put(
+        self, deliveries: Iterable[Delivery], *, new: bool = True, wake: bool = True, heads: bool = False
+    ) -> None:
+        """Make stored deliveries ready, each in its own position. `heads` are first in their chains."""
+        ready, order, chains = self._ready, self._order, self.chains
+        joining = self._ordered and not heads
         for delivery in deliveries:
             key = delivery.key
             self.length += new
             for tell in self.on_ready:
                 tell(key)
             if key > self._horizon:
-                if delivery.order_key:
-                    self.chains.cut(delivery)
-            elif not (delivery.order_key and self._ordered) or self._joins_as_head(delivery):
-                ready[key] = delivery
-                order.add(key)
-                if len(ready) > WINDOW and self._persistent:
-                    if (evicted := ready.pop(order.pop())).order_key:
-                        self.chains.cut(evicted)
-                    self._horizon = order[-1]
+                if delivery.order_key in chains.members:
+                    chains.cut(delivery)
+                continue
+            if delivery.order_key and joining and (head := chains.join(delivery, True)):
+                if key > head.key:
+                    continue
+                if key < head.key and head.key in ready:  # an earlier one has come back
+                    del ready[head.key]
+                    order.remove(head.key)
+                    self._blocked[head.key] = head
+            ready[key] = delivery
+            order.add(key)
+            if len(ready) > WINDOW and self._persistent:
+                if (evicted := ready.pop(order.pop())).order_key:
+                    chains.cut(evicted)
+                self._horizon = order[-1]
         if wake and (self.waiters or self.watchers):
             self.wake()
-
-    def _joins_as_head(self, delivery: Delivery) -> bool:
-        head = self.chains.join(delivery, waiting=True)
-        if head is None:
-            return True
-        if delivery.key < head.key and head.key in self._ready:  # an earlier one has come back
-            del self._ready[head.key]
-            self._order.remove(head.key)
-            self._blocked[head.key] = head
-        return delivery.key <= head.key
 
     def take_first(self, held: HeldKeys | None = None) -> Delivery | None:
         """With None, `unread` says whether to look again. What follows `held` events may be taken too."""
@@ -151,7 +152,7 @@ class Queue:
             self._page_in()
             if held:
                 held.refresh()
-        if held and held.followers and not (self._order and self._order[0] < held.followers[0]):
+        if held and held.followers and not (self._ready and self._order[0] < held.followers[0]):
             delivery = self._blocked.pop(heappop(held.followers), None)
             if delivery is None:  # reading on has cut its chain
                 return self.take_first(held)
@@ -167,10 +168,8 @@ class Queue:
     def _page_in(self) -> None:
         page, self._horizon = self._read(self._horizon, WINDOW)
         for delivery in page:
-            waiting = self._is_waiting(delivery.key)
-            head = (
-                self.chains.join(delivery, waiting=waiting) if delivery.order_key and self._ordered else None
-            )
+            waiting = delivery.key not in self.in_flight and delivery.key not in self.delayed
+            head = self.chains.join(delivery, waiting) if delivery.order_key and self._ordered else None
             if waiting and (head is None or head.key >= delivery.key):
                 self._ready[delivery.key] = delivery
         self._order.update(self._ready)
@@ -204,7 +203,7 @@ class Queue:
                     tell(key)
                 self.wake()
         if heads:
-            self.put(heads, new=False)
+            self.put(heads, new=False, heads=True)
 
     def restore(self, deliveries: Iterable[Delivery]) -> None:
         """The reverse of `remove`."""
@@ -295,9 +294,16 @@ class Queue:
         return [delivery for delivery in found if delivery.id == delivery.sequence]
 
     def listing(self, cursor: bytes, limit: int) -> list[Delivery]:
-        """Deliveries in every state, in the queue's order."""
-        busy = [delivery for key, delivery in (self.in_flight | self.delayed).items() if key > cursor]
-        return sorted(busy + self.ready_after(cursor, limit), key=lambda delivery: delivery.key)[:limit]
+        """The next deliveries in every state, in the queue's order: about `limit`, or none at its end."""
+        page: list[Delivery] = []
+        if self._persistent:
+            while not page and cursor != self._end:
+                page, cursor = self._read(cursor, limit)
+            return page
+        busy = self.in_flight | self.delayed
+        limit = max(limit, len(busy) // MAX_PASSES)  # each call has to look at all of them
+        page = [busy[key] for key in sorted(filter(cursor.__lt__, busy))[:limit]]
+        return sorted(page + self.ready_after(cursor, limit), key=lambda delivery: delivery.key)[:limit]
 
     def oldest(self, limit: int) -> list[Delivery]:
         """The oldest deliveries that are not in flight, whatever their rank."""
@@ -353,12 +359,12 @@ class Queue:
         return int.from_bytes(key[-8:]) < self._ledger.next_id and len(key) == self._key_size
 
 
-def _keeps_order(queue_id: int) -> bool:
+def keeps_order(queue_id: int) -> bool:
     """Whether order keys count in this queue."""
     return queue_id != DEAD_LETTERS and not queue_id & SCHEDULED
 
 
-def index_keys(queue_id: int, prefix: bytes, delivery: Delivery) -> list[bytes]:
+def index_keys(ordered: bool, prefix: bytes, delivery: Delivery) -> list[bytes]:
     """Indexes give a queue's other orders. A plain delivery is in none of them."""
     sequence, keys = delivery.key[-8:], []
     if delivery.key[-16:-8] != _PLAIN:
@@ -367,14 +373,14 @@ def index_keys(queue_id: int, prefix: bytes, delivery: Delivery) -> list[bytes]:
         keys.append(prefix + BY_EXPIRY + u64(int(delivery.expires_at * 1000)) + sequence)
     if delivery.discard_rank:
         keys.append(prefix + BY_DISCARD + u64(delivery.discard_rank) + sequence)
-    if delivery.order_key and _keeps_order(queue_id):
+    if delivery.order_key and ordered:
         keys.append(prefix + _by_order_key(delivery.order_key) + sequence)
     return keys
 
 
 def _by_order_key(order_key: str) -> bytes:
     """No key's result begins with another's. A short key needs no hash, and keeps its neighbours."""
-    text = order_key.encode(errors="replace")
+    text = order_key.encode("utf-8", "replace")
     if len(text) > MAX_UNHASHED:
         return BY_ORDER_KEY + b"\xfd" + blake2b(text, digest_size=16).digest()
     return BY_ORDER_KEY + text + b"\xfe"  # neither byte occurs in UTF-8

@@ -33,6 +33,12 @@ class Record:
     def encode(self) -> bytes:
         return json.dumps(vars(self)).encode()
 
+    def changed(self, **changes: Any) -> Self:
+        """As `dataclasses.replace`, which takes ten times as long."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
+
     @classmethod
     def decode(cls, row: bytes) -> Self:
         return cls(**json.loads(row))

@@ -7,6 +7,7 @@ channel's bulk rows are only read in pages, so neither memory nor start-up time 
     r n TOKEN                      SessionRecord          r d EPOCH N NAME   Decision
     r e                            EpochRecord            r h                the health check's probe
     r x XID                        a prepared transaction      r k           the steady clock's leads
+    r l ID                         a large commit's decision, and under it:  N  a slice
     r t CHANNEL                    a removed channel whose bulk rows are still to be cleared
     r o                            where this store and those that it was copied from have been served
     r c CHANNEL                    ChannelRecord, and under it:
@@ -41,6 +42,7 @@ EPOCHS_KEY = b"re"
 PROBE_KEY = b"rh"
 CLOCK_KEY = b"rk"
 PREPARED = b"rx"
+LARGE = b"rl"
 GROUPS = b"rg"
 SESSIONS = b"rn"
 DECISIONS = b"rd"

@@ -7,6 +7,7 @@ import hashlib
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from eventservice import log
@@ -35,6 +36,8 @@ IDLE_KEYTIMES = 30  # how much longer than -keytime a name is kept if its holder
 UNSTORABLE = frozenset({Cause.EVENT_TOO_LARGE, Cause.EVENT_TOO_DEEP, Cause.TRANSACTION_TOO_LARGE})
 CRASHED = Failure("the worker crashed or was fenced", prompt=True, splits=True)
 TIMED_OUT = Failure("the transaction timed out", splits=True)
+
+_id, _pushed_at = attrgetter("id"), attrgetter("pushed_at")
 
 Sends = list[tuple[Channel, list[PendingEvent]]]
 
@@ -178,7 +181,7 @@ class Session:
             consumer.channel.check_open()
             transaction.step(WORK)
         taken = consumer.take(max_events, peek, bool(transaction.held))
-        moved = any(each.pushed_at for each in taken)  # only a move can put one event into a queue twice
+        moved = any(map(_pushed_at, taken))  # only a move can put one event into a queue twice
         if moved and (count := _before_repeat(transaction.held, taken)) < len(taken):
             consumer.requeue(taken[count:])
             del taken[count:]
@@ -271,7 +274,7 @@ class Session:
         consumer = transaction.consumer
         if consumer and consumer.call:
             self.cancel_receive()
-        held = {delivery.id: delivery for delivery in transaction.held}
+        held = dict(zip(map(_id, transaction.held), transaction.held, strict=True))
         try:
             acked, rejected, kept = self._validate(work, held, sends)
         except Refused as refusal:
@@ -303,9 +306,9 @@ class Session:
         transaction = self.transaction
         if transaction.state is not IDLE:
             transaction.step(WORK)
-        named = [work.confirmed, list(work.rejected), work.checkpoint[:1] if work.checkpoint else ()]
-        ids = [*named[0], *named[1], *named[2]]
-        if len(set(ids)) != len(ids):
+        checkpointed = work.checkpoint[:1] if work.checkpoint else ()
+        ids = {*work.confirmed, *work.rejected, *checkpointed}
+        if len(ids) != len(work.confirmed) + len(work.rejected) + len(checkpointed):
             raise Refused(Cause.BAD_ARGUMENT)
         if work.databases and (
             not self.record.name
@@ -313,10 +316,15 @@ class Session:
             or max(map(len, work.databases)) > MAX_DATABASE_NAME
         ):
             raise Refused(Cause.BAD_ARGUMENT)
-        if not held.keys() >= set(ids) or work.sent_ahead != (self._sent if transaction.state is OPEN else 0):
+        if not held.keys() >= ids or work.sent_ahead != (self._sent if transaction.state is OPEN else 0):
             raise Refused(Cause.ROLLED_BACK)  # a restart or a lost connection has taken part of it
         source = transaction.consumer.channel if transaction.consumer and held else None
-        acked, rejected, kept = parts = [list(map(held.pop, each)) for each in named]
+        pop = held.pop
+        acked, rejected, kept = parts = [
+            [*map(pop, work.confirmed)],
+            [*map(pop, work.rejected)],
+            [*map(pop, checkpointed)],
+        ]
         if (held or kept) and overtakes(acked, [*held.values(), *kept]):
             raise Refused(Cause.BAD_ARGUMENT)
         credit = Credit(source, acked, rejected) if source else None
@@ -534,7 +542,7 @@ class Sessions:
 
     def stage(self, step: SessionStep, skipped: int, rows: Rows) -> None:
         session, number = self.by_token[step.token], step.number
-        record = replace(session.record, used=number, committed=number, skipped=skipped)
+        record = session.record.changed(used=number, committed=number, skipped=skipped)
         decisions = self._without(step.finished) if step.finished else {}
         if step.databases:
             key = record.name, step.epoch, number
@@ -544,6 +552,16 @@ class Sessions:
         if decisions:
             rows.update(_rows_of(decisions))
         self._staged[step.token] = record, decisions
+
+    def count_skipped(self, token: str, number: int, count: int, rows: Rows | None = None) -> None:
+        """A slice of a large commit has met known keys. With `rows` this is staged, and else applied."""
+        session = self.by_token.get(token)
+        if session and session.record.committed == number:
+            record = session.record.changed(skipped=session.record.skipped + count)
+            if rows is None:
+                session.record = record
+            else:
+                rows.setdefault(session.row_key, record.encode())  # the session's next commit may be there
 
     def finish(self, commit: Commit) -> None:
         """The commit has been applied, or has failed."""

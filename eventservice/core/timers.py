@@ -7,6 +7,7 @@ from itertools import count
 NEVER = float("inf")
 RETRY_SECONDS = 1  # after an action has failed
 CLOCK_JUMP_SECONDS = 0.05
+YIELD_SECONDS = 0.0001  # between the turns of long work, so that other callers get the lock
 
 
 class Timers:

@@ -173,7 +173,7 @@ class Transaction:
         """Reserve room for routed events, or refuse them all. The caller has checked that it is open."""
         size = 0
         for event in events:
-            size += len(event.payload) + ROW_BYTES * (len(event.targets) or 1)
+            size += len(event.payload) + ROW_BYTES
         registry = self._registry
         limit = MAX_UNCOMMITTED_BYTES * (1.25 if self.size + size <= SMALL_TRANSACTION_BYTES else 1)
         if registry.size + size > limit and not committing:

@@ -33,11 +33,11 @@ from eventservice.core.records import ChannelRecord, ProxyRecord, Role, Successi
 from eventservice.core.routing import TICKS_PER_SECOND, PayloadReader
 from eventservice.core.schedule import rank_after
 from eventservice.core.session import Sends, Session, SourceOptions, Work
-from eventservice.core.timers import NEVER, Timers
+from eventservice.core.timers import NEVER, YIELD_SECONDS, Timers
 from eventservice.core.transaction import CONNECTION_FAILED as CONNECTION_FAILURE
 from eventservice.core.transaction import IDLE, ROLLED_BACK, WAIT
 from eventservice.errors import Cause, Disconnected, Fenced, NoSuchChannel, Refused
-from eventservice.filters import FilterInput
+from eventservice.filters import FilterInput, StructuredInput
 from eventservice.service.callers import Callers, PullReply, Undelivered, is_among
 from eventservice.service.writer import Platform, Writer
 from eventservice.store import DurableStore, Lease
@@ -45,7 +45,7 @@ from eventservice.store.memory import MemoryStore
 
 MAX_RECEIVED = 10_000  # events, by a session in one call
 TIMERS_PER_TURN = 100
-YIELD_SECONDS = 0.0001  # between the turns of long work, so that other callers get the lock
+MAX_ROUTED_UNDER_LOCK = 10_000  # deliveries
 STOP_GRACE_SECONDS = 10
 STOP_STALL_SECONDS = 1  # a consumer that takes nothing for this long is not waited for
 
@@ -80,12 +80,13 @@ class Handle(NamedTuple):
     token: str
     epoch: int
     name: str = ""
+    packed: bool = False  # events travel in their stored form
 
 
 class Received(NamedTuple):
     deliveries: list[Delivery]
     payloads: list[bytes]
-    checkpoints: list[bytes]
+    checkpoints: dict[int, bytes]  # by event id
 
 
 class WirePayloads:
@@ -96,7 +97,13 @@ class WirePayloads:
         return import_module("eventservice.wire")
 
     def filter_input(self, payload: bytes) -> FilterInput:
-        return FilterInput(self._wire.inspect(payload), self._wire.is_structured(payload))
+        wire = self._wire
+        if wire.is_structured(payload):
+            with suppress(wire.Unreadable):
+                return StructuredInput(
+                    wire.to_structured(payload), wire.value_of, partial(wire.inspect, payload)
+                )
+        return FilterInput(wire.inspect(payload), False)
 
     def repository_id(self, payload: bytes) -> str:
         return str(self._wire.repository_id(payload))
@@ -266,7 +273,7 @@ class Service:
 
     def route(self, channel: Channel, events: Sequence[PendingEvent], supplier: str = "") -> None:
         router = channel.router or channel.make_router()
-        if router.runs_filters:
+        if router.runs_filters or len(events) * len(router.routes) > MAX_ROUTED_UNDER_LOCK:
             self._unlocked(router.route, events, self.platform.wall(), supplier)
         else:
             router.route(events, self.platform.wall(), supplier)
@@ -369,7 +376,7 @@ class Service:
         with self._lock:
             proxy = self.find_proxy(key)
             router = proxy.channel.router
-            if router and not router.runs_filters:
+            if router and len(events) == 1 and not router.runs_filters:
                 router.route(events, self.platform.wall(), key)
             else:
                 self.route(proxy.channel, events, key)
@@ -553,8 +560,8 @@ class Service:
         if session and (source := self.broker.channels.get(session.record.source)):
             self.callers.check(source.limits.conallow)
 
-    def find_session(self, handle: Handle) -> Session:
-        """Waits for any commit of the session's own, which lets go of the lock."""
+    def find_session(self, handle: Handle, *, again: bool = False) -> Session:
+        """Waits for any commit of the session's own, which lets go of the lock. `again`: in the same call."""
         assert self._lock.locked()
         while True:
             session = self.broker.sessions.by_token.get(handle.token)
@@ -570,12 +577,13 @@ class Service:
         if session.reader and session.reader.channel.checks_callers:
             self.callers.check(session.reader.channel.limits.conallow)
         session.last_seen, session.cut_off_at, session.holder_gone = self._now(), None, False
-        self.callers.watch(session)
+        if not again or self.callers.failed:
+            self.callers.watch(session)
         return session
 
-    def find_reader(self, handle: Handle) -> tuple[Session, Consumer]:
+    def find_reader(self, handle: Handle, *, again: bool = False) -> tuple[Session, Consumer]:
         """The session, with its place among its source's consumers."""
-        session = self.find_session(handle)
+        session = self.find_session(handle, again=again)
         while session.reader is None or session.reader.state is not CONNECTED:
             self._with_turn(self._reattach, handle)
             session = self.find_session(handle)
@@ -593,11 +601,13 @@ class Service:
         self.callers.check(source.limits.conallow)
         self.broker.sessions.reattach(session, self.broker.clients_of(source))
 
-    def session_receive(self, handle: Handle, max_events: int, seconds: float) -> Received:
+    def session_receive(
+        self, handle: Handle, max_events: int, seconds: float, *, again: bool = False
+    ) -> Received:
         if max_events < 1:
             raise Refused(Cause.BAD_ARGUMENT)
         with self._lock:
-            session, consumer = self.find_reader(handle)
+            session, consumer = self.find_reader(handle, again=again)
             channel, seconds = consumer.channel, min(seconds, consumer.channel.limits.wtime)
             if consumer.call:
                 session.cancel_receive()
@@ -691,20 +701,39 @@ class Service:
         self, xid: str, *, commit: bool, failure: Failure | None = None, by_client: bool = True
     ) -> bool:
         """False if nothing is prepared under this id."""
-        registry = self.broker.prepared
         with self._lock:
-            if xid not in registry.by_xid:
-                self._with_turn(lambda: None)  # raises on a former leader, whose memory may be stale
-            while (prepared := registry.by_xid.get(xid)) and prepared.writing:
-                if prepared.writing.done:  # only a write that broke the service leaves it so
-                    raise Refused(Cause.STORE_UNAVAILABLE)
-                self._writer.commit(prepared.writing, submit=False)
-            if prepared is None:
-                return False
-            if by_client and not self._may_finish(prepared):
-                raise Refused(Cause.NOT_ALLOWED)
-            self._writer.commit(registry.commit(prepared) if commit else registry.rollback(prepared, failure))
-            return True
+            if ending := self._ending(xid, commit, failure, by_client):
+                self._writer.commit(ending)
+            return bool(ending)
+
+    def commit_prepared_during(self, xid: str, call: Callable[[], object]) -> None:
+        """As `finish_prepared`, but sharing the write of `call`. Each of the two may fail by itself."""
+        with self._lock:
+            if ending := self._ending(xid, commit=True):
+                self.broker.committer.submit(ending)
+        try:
+            call()
+        finally:
+            if ending and not ending.done:
+                self.run(self._writer.commit, ending, submit=False)
+        if ending and ending.error:
+            raise ending.error
+
+    def _ending(
+        self, xid: str, commit: bool, failure: Failure | None = None, by_client: bool = True
+    ) -> Commit | None:
+        registry = self.broker.prepared
+        if xid not in registry.by_xid:
+            self._with_turn(lambda: None)  # raises on a former leader, whose memory may be stale
+        while (prepared := registry.by_xid.get(xid)) and prepared.writing:
+            if prepared.writing.done:  # only a write that broke the service leaves it so
+                raise Refused(Cause.STORE_UNAVAILABLE)
+            self._writer.commit(prepared.writing, submit=False)
+        if prepared is None:
+            return None
+        if by_client and not self._may_finish(prepared):
+            raise Refused(Cause.NOT_ALLOWED)
+        return registry.commit(prepared) if commit else registry.rollback(prepared, failure)
 
     def _may_finish(self, prepared: Prepared) -> bool:
         for channel in self.broker.prepared.channels_of(prepared):

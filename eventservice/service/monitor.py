@@ -6,8 +6,9 @@ from contextlib import suppress
 from queue import Empty
 
 from eventservice import log
+from eventservice.core.timers import YIELD_SECONDS
 from eventservice.errors import Refused
-from eventservice.service.api import YIELD_SECONDS, Service
+from eventservice.service.api import Service
 
 MAX_SLEEP_SECONDS = 1  # so that it notices when the wall clock is set
 

@@ -16,9 +16,10 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from eventservice import log
-from eventservice.core.batch import Committer
 from eventservice.core.commit import Commit
+from eventservice.core.committer import Committer
 from eventservice.core.schema import Rows, Store
+from eventservice.core.timers import YIELD_SECONDS
 from eventservice.errors import Cause, Refused
 
 # Callers that push in a loop would settle into two groups that take turns. So a leader gives the others of
@@ -85,6 +86,8 @@ class Writer:
                 if self._gathering and len(self._sleepers) + 1 >= self._crowd:
                     self._gathering.put(None)
                 self._unlocked(signal.get)
+        if self.committer.large.all and self.keeps_turn:
+            self._finish_large()
         if submit and self.committer.crowded:  # its caller must not outrun a bound that discards
             self.flush()
         if submit and commit.error:
@@ -116,9 +119,16 @@ class Writer:
         self._busy, self._keeper = True, self._platform.thread_id()
         if confirm:
             self.committer.pending.append(Commit({}))
-        self._write()
+        for commit in list(self.committer.pending):
+            self.commit(commit, submit=False)
+        self._finish_large()
         if self._broken:
             raise Refused(Cause.STORE_UNAVAILABLE)
+
+    def _finish_large(self) -> None:
+        """No record may change between the slices of a large commit."""
+        while self.committer.large.applying:
+            self._write(deciding=False)
 
     def write_now(self, commit: Commit) -> None:
         """`Runtime.write`. What has come since `take_turn` is left for later, since it may depend on this."""
@@ -140,14 +150,18 @@ class Writer:
             self._unlocked(complete.get, timeout=GATHER_SECONDS * self._crowd)
         self._gathering = None
 
-    def _write(self, commits: Sequence[Commit] | None = None, *, trying: bool = False) -> Refused | None:
-        """Write these commits, or else all that are pending, as one batch.
+    def _write(
+        self, commits: Sequence[Commit] | None = None, *, trying: bool = False, deciding: bool = True
+    ) -> Refused | None:
+        """Write these commits, or else the next of those that are pending, as one batch.
 
         If it is only `trying`, a write that leaves the store whole fails no commit; its refusal is returned.
         """
         committer, outer, refused = self.committer, self._writing, None
         if commits is None:
-            commits, committer.pending = committer.pending, []
+            if committer.large.all:  # a volatile slice has no write during which others could get the lock
+                self._unlocked(self._platform.sleep, YIELD_SECONDS)
+            commits = committer.next_batch(deciding=deciding)
         self._writing = outer or commits
         try:
             if self._broken:
@@ -155,8 +169,8 @@ class Writer:
             rows: Rows = {}
             staged, deltas = committer.stage(commits, rows)
             grows = False
-            for commit in staged:  # a prepared transaction took its room when it was stored
-                grows = grows or commit.grows or bool(commit.publishes and not commit.xid)
+            for commit in staged:  # one that is decided took its room when it was stored
+                grows = grows or commit.grows or bool(commit.publishes and not commit.decided)
             try:
                 if staged:
                     self._unlocked(self._store.write, rows, grows=grows)
@@ -200,6 +214,7 @@ class Writer:
         for commit in commits:
             if not commit.done:
                 commit.error, commit.done = error, True
+        self.committer.large.abandon(error)
         if not self._broken:
             self._broken = True
             self._on_broken()

@@ -62,7 +62,7 @@ def test_all_of_a_sessions_work_takes_effect_at_the_commit(restart):
     assert (successor.drain(), subscriber.drain(), world.problems()) == ([], [], [])
     assert world.service.finish_prepared("x", commit=True)
     assert [(each.payload, each.order_key) for each in subscriber.receive(9)] == [(b"result", "a")]
-    assert world.service.session_receive(successor.handle, 9, 0)[1:] == ([b"half done"], [b"state"])
+    assert world.service.session_receive(successor.handle, 9, 0)[1:] == ([b"half done"], {3: b"state"})
     assert [each.reason for each in world.channel.dead_letters.listing(b"", 9)] == ["why"]
     assert (world.broker.disk.reserved, world.problems()) == (0, [])
 

@@ -129,7 +129,12 @@ def check_wake_ups(broker):
 def _has_unblocked(queue):
     """Whether an event waits that follows no other of its order key."""
     keys = set()
-    for each in queue.listing(queue.prefix, queue.length):
+    everything = [
+        *queue.in_flight.values(),
+        *queue.delayed.values(),
+        *queue.ready_after(queue.prefix, queue.length),
+    ]
+    for each in sorted(everything, key=lambda each: each.key):
         if not (each.order_key in keys or each.key in queue.in_flight or each.key in queue.delayed):
             return True
         keys.update([each.order_key] if each.order_key else ())

@@ -97,6 +97,8 @@ class Client:
         history, failures = self.model.past.entries() if world.disk.full else set(), world.disk.failures
         try:
             result = function(world.service, *arguments, **keywords)
+            if intent.events or intent.changes:
+                world.await_slices()
         except BaseException as error:
             world.trace("gets", cause_of(error) or type(error))
             if cause_of(error) is Cause.OUTCOME_UNKNOWN:
@@ -559,6 +561,7 @@ class Link(PushConsumer):
             self.leaving |= grows and self.world.draining
             dispatcher.rest(0.3)
         else:
+            self.world.await_slices()
             model.end(intent, succeeded=True)
             self.world.count("forwarded")
         return False
@@ -677,7 +680,8 @@ class Worker(Client):
             assert self.world.teams.setdefault(queue[0], queue) == queue, "members do not share one queue"
             self.world.count("shared a subscription")
         names = self.model.handed(self.name, queue, received.payloads)
-        for name, delivery, checkpoint in zip(names, received.deliveries, received.checkpoints, strict=True):
+        for name, delivery in zip(names, received.deliveries, strict=True):
+            checkpoint = received.checkpoints.get(delivery.id, b"")
             copy = self.model.copies[name]
             assert checkpoint == copy.checkpoint, f"{name} came with the wrong checkpoint"
             assert delivery.failures < copy.handed, f"{name} has more failures than deliveries"

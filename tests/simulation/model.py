@@ -5,8 +5,8 @@ After each step the model is shown every stored *copy*: one event in one subscri
 - *excused* by a rule, such as "its lifetime is over" (see `_excuse`), or
 - *claimed* by an `Intent`: a call that is under way, with the changes that it asks for.
 
-A call that succeeds must find all of its changes, made in one step. One that is refused claims none. One
-that a crash cuts off must find all or none.
+A call that succeeds must find all of its changes, made in one step unless commits are being sliced. One that
+is refused claims none. One that a crash cuts off must find all or none.
 """
 
 import math
@@ -14,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from eventservice.core import ledger
+from eventservice.core import large, ledger
 from eventservice.core.event import COPY, PendingEvent
 from eventservice.core.quota import disk_quota, memory_quota
 from eventservice.core.schema import DEAD_LETTERS, SHARED
@@ -207,6 +207,7 @@ class Model:
         self._lost = set()  # those of them that history has failed
         self.returning = {}  # consumed copies whose replies were lost, by CopyId
         self.peekers = {}  # by (channel, queue): clients for which pull_wait or pacing may keep a copy
+        self.is_writing = bool  # whether the disk has rows that the view does not show yet
         self.reads_fail = False  # so a call may take events and then fail to hand them over
         self.overdraft = Counter()  # what may exceed a limit: bytes by quota, and events by path
 
@@ -584,7 +585,7 @@ class Model:
             moot = what != COMMITTED and subject[:2] not in self.subscriptions
             assert (subject, what) in found or moot, f"a call succeeded without {what}: {subject}"
         steps = {change.step for change in found.values() if change.what != GONE or not change.excuse}
-        assert len(steps) <= 1, f"a commit was not atomic: {list(found.values())}"
+        assert len(steps) <= 1 or large.MAX_WEIGHT < 100, f"a commit was not atomic: {list(found.values())}"
         for event in intent.events:
             self._check_published(
                 event,
@@ -670,7 +671,8 @@ class Model:
         """All earlier events of its key have ended, or are with the same consumer."""
         for other, each in self._of_key(name, copy):
             with_it = each.out and each.holder == consumer and not self.is_prepared(other)
-            assert each.arrived >= copy.arrived or with_it or self._excuse(other, each, GONE), (
+            ended = self.is_writing() and any((other, GONE) in intent.changes for intent in self._intents)
+            assert each.arrived >= copy.arrived or with_it or ended or self._excuse(other, each, GONE), (
                 f"{name} came before {other}"
             )
             self._count("kept in order")

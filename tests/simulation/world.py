@@ -19,7 +19,7 @@ from greenlet import getcurrent
 
 from eventservice import log
 from eventservice.admin.admin import Admin
-from eventservice.core import schema
+from eventservice.core import large, schema
 from eventservice.core.records import ChannelRecord
 from eventservice.core.timers import NEVER
 from eventservice.errors import Cause
@@ -62,6 +62,8 @@ SIZES = {
     "core.channel.PER_TURN": (2, 1000),
     "core.selector.TESTS_PER_TURN": (1, 3, 128),
     "core.selector.MAX_REMEMBERED": (2, 1024),
+    "core.large.SLICE_WEIGHT": (1, 3, 1000),
+    "core.large.MAX_WEIGHT": (1, 3, 3000, 3000),
     "core.broker.PURGE_ROWS": (3, 5000),
     "service.dispatcher.MAX_UNWRITTEN": (1, 256),
     "admin.browsing.PAGE": (2, 500),
@@ -242,15 +244,15 @@ class World:
     def _load(self):
         self.process = process = Process(self.scheduler, self.disk)
         disk = self.disk
-        troubles = disk.full, disk.faults
+        before = disk.full, disk.faults, disk.write_began
         disk.full, disk.faults = False, []
         self.service = service = Service(process, lambda: None, None, process.platform, self)
         service.callers.current = lambda: getattr(getcurrent(), "peer", "")
         service.run_exclusive(service.broker.start_serving)
-        disk.full, disk.faults = troubles
+        disk.full, disk.faults, disk.write_began = before
         self.admin = Admin(service, Home(Path("/simulated")), None)
         self._read_at = self._audited_at = -1
-        process.on_write = self._hurry_timers
+        process.on_write, self.model.is_writing = self._hurry_timers, lambda: process.writing
         monitor = Monitor(service)
 
         def watch():
@@ -258,6 +260,15 @@ class World:
                 monitor.run()
 
         self.scheduler.spawn(watch, "monitor")
+
+    def await_slices(self):
+        """A large commit may be answered while a slice awaits its retry. The model hears of it later."""
+        process, under_way = self.process, self.service.broker.committer.large
+        if stalled := [each for each in under_way.all if each.decided and each.whole.done]:
+            self.count("answered before its last slice")
+            process.wait(lambda: not any(each.decided for each in stalled))
+        if process.broken and large.MAX_WEIGHT < 100:
+            process.wait()
 
     def _hurry_timers(self, rows):
         """Setting the wall clock makes timers run early. The worst moment for that is during a write."""
