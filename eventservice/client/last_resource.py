@@ -28,11 +28,12 @@ from eventservice.client.recovery import (
     Report,
 )
 from eventservice.client.retry import RetryPolicy, log
-from eventservice.client.session import Received, Session
+from eventservice.client.session import NotCommitted, Received, Session
 from eventservice.errors import Fenced
 
 ABANDONED_SECONDS = 2  # another worker's prepared transaction is looked into once it is this old
 LINGER_SECONDS = 0.005  # how long a decision waits for the next prepare to carry it
+SHORT_OF_ROOM_SECONDS = 60  # after a refusal for lack of room, no prepare carries one for this long
 _NO_ROLLBACK = (
     "the handler wrote to a table whose engine has no transactions, such as MyISAM or Aria, so a retry "
     "would write its rows again; use: alter table NAME engine=InnoDB"
@@ -140,7 +141,7 @@ class LastResourceCommit:
         self._in_transaction = False
         self._wrote_for_good = False
         self._waiting = False  # for the database, in a statement that is not the handler's
-        self._recover_at = 0.0
+        self._recover_at = self._short_of_room_until = 0.0
         self._probe = Probe(self._answers)
         self._finisher = _Finisher(self._coordinator, session.retry)
 
@@ -257,14 +258,19 @@ class LastResourceCommit:
             finisher.wait()  # commits must stay in order
             return session.commit(work, max_events, wait)
         xid = self._last.numbered(work.number)
+        may_carry = time.monotonic() >= self._short_of_room_until
         try:
+            if not may_carry:  # until it is committed, the last one takes room for what it ends too
+                finisher.wait()
             with finisher.lock:
                 received = session.prepare(work, str(xid), finisher.xid, max_events)
                 finisher.xid = finisher.xid if session.reply_lost else ""
             finisher.wait()  # the row is about to lose the last decision
             self._in_transaction, self._waiting = False, True
-            self._decide(xid, has_next=bool(received))
-        except BaseException:
+            self._decide(xid, has_next=may_carry and bool(received))
+        except BaseException as error:
+            if isinstance(error, NotCommitted) and errors.lacks_room(error.error):
+                self._short_of_room_until = time.monotonic() + SHORT_OF_ROOM_SECONDS
             self.disconnect()  # the next connection finishes whatever is prepared
             raise
         finally:
