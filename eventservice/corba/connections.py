@@ -13,7 +13,7 @@ from queue import Empty, Queue
 
 from omniORB import ConnectionInfo
 
-from eventservice import giop, log
+from eventservice import giop, log, wire
 from eventservice.corba import replies, sockets, threads
 from eventservice.corba.addresses import check_connection
 from eventservice.corba.refusals import refuse_requests
@@ -173,6 +173,7 @@ class Connections:
                     self._keep_spares()
                     threads.start_delayed_threads()
                     replies.forget_old()
+                    wire.forget_old()
                     sharing.review()
                 if now >= next_sweep:
                     next_sweep = now + SILENT_SECONDS

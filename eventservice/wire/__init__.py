@@ -12,6 +12,7 @@ from eventservice.wire.opaque import OpaqueAny, kind_of, make_any
 from eventservice.wire.operations import opaque_operation, patch_skeleton
 from eventservice.wire.payload import (
     Unreadable,
+    forget_old,
     inspect,
     is_structured,
     pack_any,
@@ -33,6 +34,7 @@ __all__ = [
     "OpaqueAny",
     "Unreadable",
     "counting_parts",
+    "forget_old",
     "from_python",
     "inspect",
     "is_structured",

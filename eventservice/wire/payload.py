@@ -48,16 +48,20 @@ class _Recent:
 
     def add(self, payloads: Sequence[bytes], values: Sequence[Raw]) -> None:
         """All that came in one argument of the current call."""
+        # A guess at the memory. A sequence of small numbers takes up to ten times as much.
         size = 2 * sum(map(len, payloads)) + 100 * budget.last_spent()
         if size <= RECENT_BYTES:
+            if self._size + size > RECENT_BYTES:
+                self.forget_old()
             self._size += size
-            if self._size > RECENT_BYTES:
-                self.newer, self.older, self._size = {}, self.newer, size
             self.newer.update(zip(map(id, payloads), zip(payloads, values, strict=True), strict=True))
+
+    def forget_old(self) -> None:
+        self.newer, self.older, self._size = {}, self.newer, 0
 
 
 _recent = _Recent()
-remember = _recent.add
+remember, forget_old = _recent.add, _recent.forget_old
 
 
 def pack_any(value: OpaqueAny) -> bytes:
@@ -85,6 +89,7 @@ def is_structured(payload: bytes) -> bool:
 def read(payload: bytes) -> Raw:
     """The any or the StructuredEvent, whichever was stored."""
     if known := _recent.newer.get(id(payload)) or _recent.older.get(id(payload)):
+        budget.stop()  # as in `_read`
         return known[1]
     return _read(_STRUCTURED_EVENT if payload[0] else ANY, payload)
 
