@@ -79,6 +79,8 @@ class Part:
         self._broker = service.broker
         self._home = home
         self._running = running
+        if service.broker.committer.large.applying:  # a crash has cut it short, and the turn finishes it
+            service.run_exclusive(lambda: None)
 
     def _channel(self, path: str) -> Channel:
         try:

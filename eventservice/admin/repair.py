@@ -4,6 +4,7 @@ Records, deliveries, payloads and checkpoints are kept. Ledgers, lengths, refere
 repeat what those say, so they are worked out anew. Events that are lost count as discarded.
 """
 
+import json
 import secrets
 import time
 from collections import Counter, defaultdict
@@ -12,7 +13,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from eventservice.admin.copying import Copy
-from eventservice.core import history, prepared, schema
+from eventservice.core import history, large, prepared, schema
 from eventservice.core.event import SMALL_PAYLOAD, Delivery
 from eventservice.core.ledger import DEAD, DISCARDED, QUEUED, Ledger, RefCount
 from eventservice.core.queue import index_keys, keeps_order
@@ -68,6 +69,7 @@ def salvage(rows: Iterable[tuple[bytes, bytes]], store: Store) -> tuple[Copy, di
             others += 1
     if others:
         losses.append(f"{others} rows of groups, sessions, transactions or the service itself are damaged")
+    losses += _repair_large_commits(store, damaged_keys)
     if not (service := copy.service_record):
         service = ServiceRecord(copy.store_id)
         losses.append(
@@ -81,6 +83,19 @@ def salvage(rows: Iterable[tuple[bytes, bytes]], store: Store) -> tuple[Copy, di
             losses.append(f"the prepared transaction {xid} is rolled back, because a channel of it is lost")
     copy.seal(replace(service, last_channel=max([service.last_channel, *ids, *removed])))
     return copy, {name: lines for name, lines in found.items() if lines}
+
+
+def _repair_large_commits(store: Store, damaged_keys: set[bytes]) -> list[str]:
+    """A decision counts by being there. Without it, the slices that are still to be applied would go."""
+    keys = [key for key in damaged_keys if key.startswith(schema.LARGE)]
+    row = json.dumps(large.NO_SESSION).encode()
+    store.write({key: row for key in keys if len(key) == large.DECISION_KEY_SIZE}, grows=True)
+    decisions = [key[: large.DECISION_KEY_SIZE] for key in keys if len(key) > large.DECISION_KEY_SIZE]
+    if lost := sum(map(bool, store.get_many(decisions))):
+        return [
+            f"{lost} parts of a large commit are lost; events that it sent are gone, or consumed ones return"
+        ]
+    return []
 
 
 def _channel_ids(store: Store, prefix: bytes) -> Iterator[int]:

@@ -247,9 +247,8 @@ class Broker:
         wanted, stored = self.settings["codeset"], self.record.stored_codeset
         if wanted != stored:  # stored payloads are in the old one, and do not say so themselves
             channels = self.channels.values()
-            if self.prepared.by_xid or any(
-                each.ledger.counts[QUEUED] or each.ledger.counts[DEAD] for each in channels
-            ):
+            unapplied = self.prepared.by_xid or any(each.decided for each in self.committer.large.all)
+            if unapplied or any(each.ledger.counts[QUEUED] or each.ledger.counts[DEAD] for each in channels):
                 cure = f"empty every channel and restart to change to {wanted}"
                 log.warning("codeset_kept", codeset=stored, cure=cure)
             else:

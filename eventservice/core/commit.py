@@ -51,6 +51,7 @@ class Commit:
     decided = False  # it can no longer be refused, and if its write fails it keeps all that it holds
     counts_for = ("", 0)  # of a slice: the session and the number of the commit that it is part of
     weight = 0  # see large.py; set when it is submitted
+    in_one_piece = False  # it must be applied whole by the time that it is done, however large it is
     grows = False  # as `Store.write` takes it; publishing implies it
     needs_consumer = False  # whatever -chkcon says
     retried = False  # nobody waits for it, so its acks and moves are tried again if the write fails

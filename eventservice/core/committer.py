@@ -49,8 +49,8 @@ class Committer:
                 stored = True
         commit.weight = large.weight_of(commit)
         if commit.weight > large.MAX_WEIGHT and self._divide(commit, stored):
-            pass
-        elif stored:
+            return commit
+        if stored:
             self.pending.append(commit)
         elif error := self._refusal(commit):
             self.fail(commit, error)
@@ -125,7 +125,7 @@ class Committer:
         staged = []
         parts: dict[Channel, list[Commit]] = {}
         for commit in commits:
-            if not commit.decided and (error := self._refusal(commit)):
+            if error := self._refusal(commit):
                 self.fail(commit, error)
                 continue
             staged.append(commit)
@@ -149,12 +149,12 @@ class Committer:
     def _refusal(self, commit: Commit) -> Exception | None:
         """Check what may have changed since the commit was submitted."""
         work = self.prepared.work_to_check(commit) if commit.xid else commit
-        if work is None:
-            return None
         if self.large.all:
-            if (first := self.large.in_the_way(commit)) and first.error:
-                return first.error
+            if error := self.large.stall_in_the_way(commit):
+                return error
             work = self.large.deciding(commit) or work
+        if work is None or commit.decided:
+            return None
         if commit.xid and work.source and work.source not in self._channels:
             return Refused(Cause.ROLLED_BACK, "the channel was removed")
         for channel_id, events in work.publishes.items():

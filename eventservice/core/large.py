@@ -5,7 +5,8 @@
 3. Each slice is applied, by a write that also deletes its row.
 
 During step 3, other events for its channels wait, and so do changes of subscriptions. So its events stay
-together, and a subscriber gets all of them or none.
+together, and a subscriber gets all of them or none. If a write of step 3 fails, the commit is *stalled* until
+a retry succeeds, and those are refused instead.
 """
 
 import json
@@ -27,6 +28,8 @@ from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
 SLICE_WEIGHT, MAX_WEIGHT = 1000, 3000
 MOVE_WEIGHT = 4
 BYTES_PER_WEIGHT = 4096
+DECISION_KEY_SIZE = len(LARGE) + 16
+NO_SESSION = ("", 0)
 
 _charge, _targets = attrgetter("charge"), attrgetter("targets")
 
@@ -87,7 +90,7 @@ def is_divisible(commit: Commit) -> bool:
         commit.expired_keys,
         commit.trimmed,
     )
-    return not (commit.xid or any(others))
+    return not (commit.xid or commit.in_one_piece or any(others))
 
 
 def is_transaction(commit: Commit) -> bool:
@@ -105,7 +108,7 @@ class LargeCommit:
     def __init__(self, whole: Commit, key: bytes) -> None:
         self.whole = whole  # what its caller waits for; it is not written itself
         self.key = key  # of its decision's row, and the start of its slices'
-        self.session = (whole.session.token, whole.session.number) if whole.session else ("", 0)
+        self.session = (whole.session.token, whole.session.number) if whole.session else NO_SESSION
         self.targets = set(whole.publishes)
         self.decision: Commit | None = None
         self.decided = False
@@ -171,8 +174,9 @@ class LargeCommits:
             yield (step := Commit.of_records({key: encode_work(part)}, grows=bool(part.publishes)))
             if step.error:  # a nearly full disk may still take it in one piece, or else will refuse it
                 self._keep_room(large, -large.room)
+                yield (step := Commit.of_records(stored))  # first, since it may need their room
                 self._enqueue(whole)
-                yield from _delete(stored)
+                yield from _delete(stored if step.error else {})
                 return
 
         decision = large.decision = Commit({}, whole.source)
@@ -244,6 +248,21 @@ class LargeCommits:
                 return None if self._by_step.get(commit) is large else large
         return None
 
+    def stall_in_the_way(self, commit: Commit) -> Exception | None:
+        """The error of a stalled one whose events this would overtake, or give to other subscribers."""
+        if (first := self.in_the_way(commit)) and first.error:
+            return first.error
+        for large in self.all:
+            for channel in filter(None, map(self._channels.get, large.targets)) if large.error else ():
+                written = (key for key, row in (commit.records or {}).items() if row)
+                if not channel.record.ptp and any(key.startswith(channel.keys.clients) for key in written):
+                    return large.error
+        return None
+
+    @property
+    def unanswered(self) -> list[Commit]:
+        return [large.whole for large in self.all if not large.whole.done]
+
     @property
     def applying(self) -> bool:
         return any(large.decided and not large.error for large in self.all)
@@ -262,7 +281,7 @@ class LargeCommits:
         decided: dict[bytes, list[Commit]] = {}
         undecided: Rows = {}
         for key, row in rows.items():
-            if len(key) == len(LARGE) + 16:
+            if len(key) == DECISION_KEY_SIZE:
                 decided[key] = []
             elif key[:-4] in decided:
                 part = decode_work(row, self._channels)[0]
@@ -270,7 +289,9 @@ class LargeCommits:
                 decided[key[:-4]].append(part)
             else:
                 undecided[key] = None
-        self._run(LargeCommit(Commit({}), b""), _delete(undecided))
+        abandoned = LargeCommit(Commit({}), b"")
+        self._answer(abandoned)
+        self._run(abandoned, _delete(undecided))
         for key, slices in decided.items():
             large = LargeCommit(Commit({}), key)
             large.session, large.rows_left = tuple(json.loads(rows[key])), {key: None}

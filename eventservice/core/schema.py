@@ -80,6 +80,7 @@ class ChannelKeys:
     def __init__(self, channel_id: int) -> None:
         self.record = CHANNELS + u32(channel_id)
         self.ledger = self.record + b"l"
+        self.clients = self.record + b"a", self.record + b"f", self.record + b"p"  # admins, filters, proxies
         self.bulk = BULK + u32(channel_id)
         self.history_totals = self.record + b"h"
         self.history = self.bulk + b"y"

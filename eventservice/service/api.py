@@ -431,7 +431,9 @@ class Service:
             keyed = consumer.queue.indexed or taken[0].replayed or taken[-1].replayed
             proxy.last_pulled = [(each.order_key, each.replayed) for each in taken] if keyed else ()
             if not number:
-                self._writer.commit(consumer.ack(taken))
+                commit = consumer.ack(taken)
+                commit.in_one_piece = True  # `_undo_pull` may have to reverse it
+                self._writer.commit(commit)
             return payloads
 
     def _undo_pull(
@@ -819,7 +821,7 @@ class Service:
 
     def wind_down(self, *, gently: bool) -> None:
         """Refuse new work. Gently, first give transactions time to end and volatile events to drain."""
-        transactions = self.broker.directory.transactions.all
+        transactions, large = self.broker.directory.transactions.all, self.broker.committer.large
         with self._lock:
             self._runtime.stopping = True
             for proxy in self._proxies.values():
@@ -830,7 +832,7 @@ class Service:
                 self._writer.flush()
                 if (undelivered := sum(map(_undelivered, self.broker.clients.values()))) != last_undelivered:
                     last_undelivered, progressed_at = undelivered, now
-                working = any(transaction.events or transaction.held for transaction in transactions)
+                working = large.unanswered or any(each.events or each.held for each in transactions)
                 if not working and not (undelivered and now - progressed_at < STOP_STALL_SECONDS):
                     break
                 self._unlocked(self.platform.sleep, 0.02)

@@ -119,7 +119,7 @@ class Writer:
         self._busy, self._keeper = True, self._platform.thread_id()
         if confirm:
             self.committer.pending.append(Commit({}))
-        for commit in list(self.committer.pending):
+        for commit in self.committer.pending + self.committer.large.unanswered:
             self.commit(commit, submit=False)
         self._finish_large()
         if self._broken:

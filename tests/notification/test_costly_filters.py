@@ -95,6 +95,21 @@ def test_a_flood_of_urgent_events_does_not_have_the_backlog_tested_again():
     assert world.tested <= 6502 + selector.TESTS_PER_TURN
 
 
+@pytest.mark.parametrize("held", [1, selector.MAX_REMEMBERED + 500])
+def test_a_rivals_rollback_does_not_have_the_backlog_tested_again(held):
+    world = World(ptp=True, tran=True, qos={"MaximumBatchSize": held})
+    choosy, rival = world.connect(filtered=True), world.connect()
+    world.push(*[b"no"] * 5000)
+    world.call("local_begin", choosy)
+    assert world.pull(choosy) == []
+    world.call("local_begin", rival)
+    assert len(world.pull(rival, held)) == held
+    world.call("local_rollback", rival)
+    world.push(b"yes")
+    assert world.pull(choosy) == [b"yes"]
+    assert 5001 < world.tested <= 5001 + held + selector.TESTS_PER_TURN
+
+
 def test_a_call_that_never_catches_up_ends_at_the_wait_time():
     world = World(ptp=True)
     choosy, clock = world.connect(filtered=True), iter(range(10**6))

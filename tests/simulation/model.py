@@ -371,9 +371,8 @@ class Model:
             self._unclaimed.append(Change(name, ADDED, step, excuse))
             copy.held_back = bool(subscriber and subscriber.catching_up and excuse != "caught up")
             copy.due = event.due
-            place = (
-                DEAD if event.prepared and name.queue == DEAD_LETTERS else SCHEDULED if event.due else QUEUED
-            )
+            decided = event.prepared or large.MAX_WEIGHT < 100  # before its last subscriber left
+            place = DEAD if decided and name.queue == DEAD_LETTERS else SCHEDULED if event.due else QUEUED
             waits = state == (SCHEDULED, b"") and (copy.held_back or excuse)
             assert state == (place, b"") or waits, f"{name} began as {state}"
         copy.place, copy.checkpoint = state

@@ -1,15 +1,18 @@
 """Who waits for whom, and for how long. The model does not judge that, so these are single stories."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
 
+from eventservice.core import large
 from eventservice.core.consumer import RESERVATION_SECONDS
+from eventservice.core.event import PendingEvent
 from eventservice.core.records import ChannelRecord
 from eventservice.errors import Cause, Refused
 from eventservice.service.api import Service
 from eventservice.service.dispatcher import Dispatcher
-from tests.in_process import InProcess
+from tests.in_process import InProcess, Worker
 from tests.simulation.machine import Disk, Process, Scheduler
 
 
@@ -117,3 +120,111 @@ def test_pull_wait_renews_its_reservation_unless_another_consumer_waits():
     waiter = story.spawn(lambda: got.extend(story.service.pull(rival.record.key, 1, wait=True)))
     story.finish(waiter, story.spawn(ask_again))
     assert got == [b"event"]
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("ptp", [True, False])
+def test_pull_wait_finds_an_event_behind_an_expired_one_of_its_key(ptp, persistent):
+    story = Story(ptp=ptp, persistent=persistent, tran=True, settings={"orderby": "all"})
+    consumer, brief = story.connect(), PendingEvent(b"brief", expires_at=story.service.platform.wall() + 1)
+    story.service.push(story.supplier().record.key, [brief, PendingEvent(b"lasting")])
+    story.scheduler.now += 2
+    story.finish(story.spawn(lambda: story.call("pull_wait", consumer)))
+    assert story.scheduler.now < 3
+    story.call("local_begin", consumer)
+    assert story.pull(consumer) == [b"lasting"]
+
+
+# ---- Beside a large commit ----
+
+MANY = [b"%d" % number for number in range(40)]
+
+
+@pytest.fixture
+def _tiny_slices(monkeypatch):
+    monkeypatch.setattr(large, "SLICE_WEIGHT", 4)
+    monkeypatch.setattr(large, "MAX_WEIGHT", 8)
+
+
+def beside_a_large_push(story, when, act):
+    """Run `act` once `when()` holds, while MANY are being pushed."""
+    supplier = story.supplier()
+
+    def other():
+        story.scheduler.wait(lambda: story.broker.committer.large.all and when())
+        act()
+
+    story.finish(story.spawn(lambda: story.push(supplier, *MANY)), story.spawn(other))
+
+
+@pytest.mark.usefixtures("_tiny_slices")
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_push_holds_up_its_own_channel_and_no_other(seed, persistent):
+    story, queued = Story(seed, persistent=persistent), []
+    consumer, same, other = story.connect(), story.supplier(), story.supplier(story.make("other", ptp=True))
+    story.scheduler.step_seconds = 0.001
+
+    def push():
+        story.push(other, b"elsewhere")
+        queued.append(story.channel.ledger.accepted)
+        story.push(same, b"after")
+
+    beside_a_large_push(story, lambda: story.channel.ledger.accepted, push)
+    assert queued[0] < len(MANY)
+    assert story.pull(consumer, 100) == [*MANY, b"after"]
+
+
+@pytest.mark.usefixtures("_tiny_slices")
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("queued", [0, 4, 32])
+def test_a_subscriber_gets_all_of_a_large_push_or_none(queued, persistent):
+    story, late = Story(persistent=persistent), []
+    story.connect()
+    beside_a_large_push(
+        story, lambda: story.channel.ledger.accepted >= queued, lambda: late.append(story.connect())
+    )
+    assert story.pull(late[0], 100) in ([], MANY)
+
+
+@pytest.mark.usefixtures("_tiny_slices")
+def test_no_event_of_a_large_push_arrives_after_its_channel_was_stopped():
+    story, queued = Story(ptp=True), []
+
+    def stop():
+        story.change(story.broker.configure, channels=[replace(story.channel.record, stopped=True)])
+        queued.append(story.channel.ledger.accepted)
+
+    beside_a_large_push(story, lambda: True, stop)
+    assert queued == [len(MANY)]
+
+
+@pytest.mark.usefixtures("_tiny_slices")
+def test_a_large_commit_that_is_being_written_cannot_be_fenced():
+    story = Story(ptp=True)
+    worker = Worker(story, "w", "")
+
+    def take_over():
+        story.scheduler.wait(lambda: story.broker.committer.large.all)
+        Worker(story, "w", "")
+
+    sent = [("g/c", PendingEvent(each)) for each in MANY]
+    story.finish(story.spawn(lambda: worker.commit(sent=sent)), story.spawn(take_over))
+    assert story.channel.ledger.accepted == len(MANY)
+
+
+@pytest.mark.usefixtures("_tiny_slices")
+def test_a_gentle_stop_lets_a_large_volatile_push_drain():
+    story, got = Story(persistent=False), []
+    consumer, supplier = story.connect(), story.supplier()
+
+    def consume():
+        story.scheduler.sleep(0.5)
+        got.extend(story.pull(consumer, 100))
+
+    def stop():
+        story.scheduler.wait(lambda: story.broker.committer.large.all)
+        story.service.wind_down(gently=True)
+        assert got == MANY
+
+    story.finish(story.spawn(lambda: story.push(supplier, *MANY)), story.spawn(consume), story.spawn(stop))
