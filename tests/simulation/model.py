@@ -457,12 +457,16 @@ class Model:
         return fate, FATES[fate]
 
     def _has_succeeded(self, name):
-        """Whether a successor has had it. After a gap that its owner was told of, any subscriber will do."""
+        """Whether a successor has had it. After a gap that its owner knows of, any subscriber will do."""
         if (reader := self._replaced.get(name[:2])) is None:
             return False
         others = [q for q, had in self.past.had.items() if q[0] == name.channel and name.event in had]
         others.remove(name[:2])
-        return any(reader.owner in self._lost or self._owners.get(q) is reader.owner for q in others)
+        left = self._owners.keys() - self.subscriptions.keys() - self._replaced.keys()  # on purpose
+        gap = reader.owner in self._lost or any(
+            q > name[:2] and self._owners[q] is reader.owner for q in left
+        )
+        return any(gap or self._owners.get(q) is reader.owner for q in others)
 
     def _was_moved(self, name):
         added = self._view.copies.keys() - self._before.copies.keys() if name.event in self.transfers else ()
@@ -554,6 +558,7 @@ class Model:
             return what == COMMITTED or subject.channel in self._view.archives
 
         self._unclaimed = [change for change in self._unclaimed if stored(*change)]
+        sent = [intent.events for intent in self._intents]
         for intent in self._intents:
             intent.events = [event for event in intent.events if self._specs[event.path].persistent]
             intent.changes = [change for change in intent.changes if stored(*change)]
@@ -566,8 +571,8 @@ class Model:
                 if set(proofs) - {GONE, SCHEDULED, DEAD} if own else proofs and whole:
                     self._count("took effect unanswered")
                     self._claim(intent)
-        for intent in self._intents:
-            intent.calls = 0
+        for intent, events in zip(self._intents, sent, strict=True):
+            intent.calls, intent.events = 0, events  # a late repeat may still publish the volatile ones
         self._intents.clear()
         self._check_unclaimed()
         self.returning.clear()
