@@ -1,6 +1,8 @@
 import io
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 
 MAX_COMMIT_BYTES = 64 << 20
 EVENT_OVERHEAD_BYTES = 100
+LINES_PER_COMMIT = 1000
+
+T = TypeVar("T")
 
 
 @command(example="echo hello | espush shop/orders")
@@ -71,28 +76,32 @@ def main(
     parse = lines.parse_structured if structured else lines.parse_json if as_json else lambda _, text: text
     pushed = stored = last_line = 0
 
-    def events_of(run: list["Line"]) -> Iterator["Outgoing"]:
-        for ordinal, (number, text) in enumerate(run, pushed + 1):
-            data = parse(number, text)
-            its_key = key and (key if ordinal == 1 else f"{key}#{ordinal}")
-            try:
-                members = data.fields if structured else data
-                if key_field is not None:
-                    its_key = _member(members, key_field, "--key-field")
-                order_key = None if order_field is None else _member(members, order_field, "--order-field")
-                yield outgoing(path, data, its_key, service.link.codeset, order_key, delay)
-            except ValueError as error:
-                raise lines.BadLine(number, f"cannot be pushed: {error}") from None
+    ordinals = count(1)
+
+    def event_of(number: int, text: str) -> "Outgoing":
+        data, ordinal = parse(number, text), next(ordinals)
+        its_key = key and (key if ordinal == 1 else f"{key}#{ordinal}")
+        try:
+            members = data.fields if structured else data
+            if key_field is not None:
+                its_key = _member(members, key_field, "--key-field")
+            order_key = None if order_field is None else _member(members, order_field, "--order-field")
+            return outgoing(path, data, its_key, service.link.codeset, order_key, delay)
+        except ValueError as error:
+            raise lines.BadLine(number, f"cannot be pushed: {error}") from None
+
+    def prepare(run: list["Line"]) -> list[tuple[int, "Outgoing"]]:
+        return [(number, event_of(number, text)) for number, text in run]
 
     with reach(home, address) as service:
-        runs = lines.read_lines(source, encoding, service.describe(path).largest_event)
+        reads = lines.read_lines(source, encoding, service.describe(path).largest_event)
         try:
-            for read in _as_one(runs) if atomic else runs:
-                waiting = [read]
+            for prepared in map(prepare, _as_one(reads)) if atomic else _prepared_ahead(prepare, reads):
+                waiting = [prepared]
                 while waiting:
                     run = waiting.pop()
                     try:
-                        stored += service.send(list(events_of(run)))
+                        stored += service.send([event for _, event in run])
                     except (CORBA.IMP_LIMIT, CORBA.NO_RESOURCES):
                         if atomic or len(run) == 1:
                             raise
@@ -118,6 +127,14 @@ def _member(data: object, name: str, option: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError(f"{option} needs a member {name!r} that is text or a whole number")
     return str(value)
+
+
+def _prepared_ahead(prepare: Callable[[list["Line"]], T], reads: Iterator[list["Line"]]) -> Iterator[T]:
+    """Lines that have been read are prepared while the service commits earlier ones."""
+    with ThreadPoolExecutor(1) as thread:
+        for read in reads:
+            starts = range(0, len(read), LINES_PER_COMMIT)
+            yield from thread.map(prepare, (read[start : start + LINES_PER_COMMIT] for start in starts))
 
 
 def _as_one(runs: Iterator[list["Line"]]) -> Iterator[list["Line"]]:

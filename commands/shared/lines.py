@@ -14,7 +14,6 @@ from eventservice.client import Structured
 from eventservice_commands.shared import payloads
 
 READ_BYTES = 1 << 20
-MAX_LINES = 1000
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _PARTS = {"domain": str, "type": str, "name": str, "fields": dict, "header": dict, "body": object}
@@ -49,9 +48,8 @@ def read_lines(source: io.BufferedIOBase, encoding: str, max_length: int) -> Ite
         for number, text in lines:
             if "\0" in text or (not text.isascii() and _UNDECODED.search(text)) or len(text) > max_length:
                 raise BadLine(number, too_long if len(text) > max_length else not_text)
-        lines = [line for line in lines if line[1].strip()]
-        for start in range(0, len(lines), MAX_LINES):
-            yield lines[start : start + MAX_LINES]
+        if lines := [line for line in lines if line[1].strip()]:
+            yield lines
         if unfinished.tell() > max_length:
             raise BadLine(count + 1, too_long)
 
@@ -78,7 +76,7 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _decode_json = json.JSONDecoder(parse_float=_exact_float, object_pairs_hook=_unique_members).decode
-_encode_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_encode_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
 
 
 def parse_json(number: int, text: str) -> Any:
@@ -116,6 +114,9 @@ def line_of(data: Any, *, as_json: bool, for_terminal: bool) -> str:
             return data
     if isinstance(data, Structured):
         data = vars(data)
+    with suppress(TypeError, ValueError):  # most data needs no fitting, which takes as long as encoding
+        if (line := _encode_json(data)).isprintable():
+            return line
     plain = payloads.fit_to_json(data)
     line = _encode_json(plain)
     return line if line.isprintable() else json.dumps(plain)

@@ -5,7 +5,7 @@ from typing import Any
 import omniORB
 
 from eventservice.wire import budget
-from eventservice.wire.descriptors import Arm, Descriptor, struct_of
+from eventservice.wire.descriptors import Arm, Choice, Descriptor, struct_of
 from eventservice.wire.opaque import ANY, TYPECODE
 from eventservice.wire.typecode import COLLECTIONS, Kind
 
@@ -49,7 +49,7 @@ def opaque_operation(descriptor: Descriptor) -> Descriptor:
 
 
 def opaque_type(descriptor: Descriptor, any_descriptor: Descriptor = ANY) -> Descriptor:
-    """A stub's type with opaque anys. Structs, unions and exceptions keep their classes."""
+    """A stub's type with opaque anys. Structs and exceptions keep their classes."""
 
     def convert(part: Descriptor) -> Descriptor:
         return opaque_type(part, any_descriptor)
@@ -74,7 +74,9 @@ def opaque_type(descriptor: Descriptor, any_descriptor: Descriptor = ANY) -> Des
     if kind == Kind.UNION:
         members, default, arms = descriptor[6:]
         return (
-            *descriptor[:6],
+            kind,
+            Choice,  # a stub's own class takes three times as long to make
+            *descriptor[2:6],
             tuple(map(convert_arm, members)),
             default and convert_arm(default),
             {label: convert_arm(arm) for label, arm in arms.items()},
