@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-logger = logging.getLogger("eventservice")
+# Not a parent of the client library's logger, whose warnings an application should see by default.
+logger = logging.getLogger("eventservice.service")
 logger.addHandler(logging.NullHandler())  # commands print their own messages
 
 # These say whom a line is about. Lines that agree in them and in their action are repeats.

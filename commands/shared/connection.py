@@ -39,8 +39,9 @@ def reach(home: Home, address: str | None) -> Iterator["Service"]:
 
     from eventservice.client import Service, errors
     from eventservice.client.link import Link
-    from eventservice.client.retry import RetryPolicy
+    from eventservice.client.retry import RetryPolicy, log
 
+    log.disabled = True  # a command prints its own messages
     place = f"in {home.path}" if address is None else f"at {address}"
     if address is None:
         address = _address_of(home)

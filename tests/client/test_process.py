@@ -300,6 +300,13 @@ def test_a_volatile_or_missing_target_stops_the_worker_and_costs_no_event(servic
     assert [row["failures"] for row in service.admin("events", path="g/in")] == [0]
 
 
+def test_a_handlers_failure_is_printed_when_logging_is_not_set_up(client, script):
+    client.push("g/in", "event")
+    code = "service.process('g/in', lambda event, tx: event.failures or 1 / 0, limit=1)"
+    printed = script(code, before="sys.stderr = sys.stdout").stdout.read()
+    assert "of g/in failed" in printed and "ZeroDivisionError" in printed
+
+
 def test_a_crash_after_a_checkpoint_resumes_from_it(service, client, script, drain):
     client.push("g/in", "job")
     code = """

@@ -163,7 +163,7 @@ REFUSALS = {
 @pytest.mark.parametrize("name", REFUSALS)
 def test_refusal_has_our_minor_code_and_a_log_line(name, caplog):
     cause, *writers = REFUSALS[name]
-    logger = logging.getLogger("eventservice")
+    logger = logging.getLogger("eventservice.service")
     logger.addHandler(caplog.handler)
     try:
         with refused(cause):
