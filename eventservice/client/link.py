@@ -96,11 +96,6 @@ class Link:
             self.current = self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
 
 
-@cache
-def _descriptor(interface: Any, operation: str) -> Any:
-    return wire.opaque_operation(getattr(interface, f"_d_{operation}"))
-
-
 class Remote:
     """An object of the service. With no reference, the one at its well-known key."""
 
@@ -119,7 +114,7 @@ class Remote:
         address = self._link.current
         target = self._at.get(address) or self._bind(address)
         try:
-            return target._obj.invoke(operation, _descriptor(self._interface, operation), arguments)
+            return target._obj.invoke(operation, wire.operation_of(self._interface, operation), arguments)
         except ES.Fenced:
             raise Fenced("another worker has opened this session's name, or an operator removed it") from None
         except ES.NoSuchChannel as error:

@@ -95,9 +95,6 @@ class CorbaDispatcher(Dispatcher):
             self._checked_under = limits
         return self._client
 
-    def descriptor(self, operation: str) -> Any:
-        return wire.opaque_operation(getattr(self.kind.client_interface, f"_d_{operation}"))
-
     def answers(self) -> bool:
         return not callbacks.why_absent(self.objects, self.proxy.channel, self.record)
 
@@ -121,7 +118,7 @@ class Pusher(CorbaDispatcher):
     def work(self) -> None:
         # On Point-To-Point another consumer could use what this one is not yet working on.
         run_length = 0 if self.kind.form == "sequence" else 1 if self.proxy.shares_queue else RUN_LENGTH
-        descriptor = self.descriptor(self.kind.transfer)
+        descriptor = wire.operation_of(self.kind.client_interface, self.kind.transfer)
         taken: Sequence[Delivery] = ()
         while taken := self.next(taken, run_length):
             if not self._deliver(descriptor, taken, 1 if run_length else len(taken)):

@@ -23,7 +23,7 @@ class SupplierCall:
         self._decoded: list[Any] = []
         self._reply_began = False
         self._has_lost = False
-        arguments, (events, *flag), *rest = wire.opaque_operation(getattr(interface, f"_d_{operation}"))
+        arguments, (events, *flag), *rest = wire.operation_of(interface, operation)
         # The ORB drops all that it has decoded when it fails, so constructors note each event as it comes.
         if batches:
             kind, event, bound = events

@@ -9,7 +9,7 @@ from eventservice.wire.contents import value_of
 from eventservice.wire.editing import Editable
 from eventservice.wire.ior import prefer_utf8
 from eventservice.wire.opaque import OpaqueAny, kind_of, make_any
-from eventservice.wire.operations import opaque_operation, patch_skeleton
+from eventservice.wire.operations import operation_of, patch_skeleton
 from eventservice.wire.payload import (
     Unreadable,
     forget_old,
@@ -41,7 +41,7 @@ __all__ = [
     "kind_of",
     "log_orb_refusals",
     "make_any",
-    "opaque_operation",
+    "operation_of",
     "pack_any",
     "pack_structured",
     "patch_skeleton",

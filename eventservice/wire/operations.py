@@ -1,5 +1,6 @@
 """Makes every any in a stub's or skeleton's operations opaque, in copies of their descriptors."""
 
+from functools import cache
 from typing import Any
 
 import omniORB
@@ -19,7 +20,7 @@ def patch_skeleton(poa_class: Any) -> None:
     """
     table = {}
     for name, operation in poa_class._omni_op_d.items():
-        arguments, *rest = opaque_operation(operation)
+        arguments, *rest = _opaque_operation(operation)
         table[name] = (tuple(map(_counted, arguments)), *rest)
     poa_class._omni_op_d = table
 
@@ -37,8 +38,13 @@ def _holds_any(descriptor: Descriptor) -> bool:
     return isinstance(descriptor, tuple) and any(map(_holds_any, descriptor))
 
 
-def opaque_operation(descriptor: Descriptor) -> Descriptor:
-    """A stub's `_d_<operation>` with opaque anys, for `reference._obj.invoke`. Make it once and keep it."""
+@cache
+def operation_of(interface: Any, name: str) -> Descriptor:
+    """The operation's descriptor with opaque anys, for `reference._obj.invoke`."""
+    return _opaque_operation(getattr(interface, f"_d_{name}"))
+
+
+def _opaque_operation(descriptor: Descriptor) -> Descriptor:
     arguments, results, exceptions, *rest = descriptor
     return (
         tuple(map(opaque_type, arguments)),

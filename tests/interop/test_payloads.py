@@ -20,7 +20,7 @@ from tests.unit.costly_payloads import SHAPES
 import CosEventComm
 
 SOURCES = Path(__file__).with_name("payloads")
-TRY_PULL = wire.opaque_operation(CosEventComm.PullSupplier._d_try_pull)
+TRY_PULL = wire.operation_of(CosEventComm.PullSupplier, "try_pull")
 
 UNSUPPORTED = f"refused MARSHAL {Cause.UNSUPPORTED_PAYLOAD.minor}"
 NEVER_CARRIED = {

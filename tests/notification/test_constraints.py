@@ -99,7 +99,7 @@ def test_on_a_python_dict(service):
         data = wire.from_python(
             {"id": 42, "items": [10, 20, 30], "tags": ["w", "x"], "to": {"city": "Osaka"}}
         )
-        operation = wire.opaque_operation(CosEventComm.PushConsumer._d_push)
+        operation = wire.operation_of(CosEventComm.PushConsumer, "push")
         channel.supplier().proxy._obj.invoke("push", operation, (data,))
 
     check(service, [*ON_A_REPORT, ("$to.city == 'Osaka'", [], True)], push)
@@ -108,7 +108,7 @@ def test_on_a_python_dict(service):
 def test_on_pythons_dates_and_decimals(service):
     def push(channel):
         data = wire.from_python({"due": date(2027, 3, 1), "amount": Decimal("19.90")})
-        operation = wire.opaque_operation(CosEventComm.PushConsumer._d_push)
+        operation = wire.operation_of(CosEventComm.PushConsumer, "push")
         channel.supplier().proxy._obj.invoke("push", operation, (data,))
 
     rows = [("$due == '2027-03-01' and $due < '2027-10'", [], True), ("$amount > 19.95", [], False)]

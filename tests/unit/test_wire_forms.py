@@ -152,7 +152,7 @@ def test_patching_reaches_every_any_and_leaves_the_shared_stubs_alone():
     assert stock_anys(Session._omni_op_d) == 0
     assert stock_anys(ES__POA.Session._omni_op_d["commit"]) > 0
     assert stock_anys(ES.Session._d_commit) > 0
-    assert stock_anys(wire.opaque_operation(Notify.QoSAdmin._d_set_qos)[2]) == 0
+    assert stock_anys(wire.operation_of(Notify.QoSAdmin, "set_qos")[2]) == 0
 
 
 @pytest.mark.parametrize("name", b.SAMPLES)
@@ -166,7 +166,7 @@ def test_a_call_within_one_process_copies_the_payload_whole(name):
     wire.patch_skeleton(Consumer)
     writer, expected = b.SAMPLES[name]
     value = wire.to_any(wire.pack_any(wire.to_any(b"\0" + b.encapsulation(writer, order=">"))))
-    Consumer()._this()._obj.invoke("push", wire.opaque_operation(CosEventComm.PushConsumer._d_push), (value,))
+    Consumer()._this()._obj.invoke("push", wire.operation_of(CosEventComm.PushConsumer, "push"), (value,))
     assert wire.plain(wire.inspect(payloads[0])) == expected
 
 
@@ -179,7 +179,7 @@ import CosEventComm
 orb = CORBA.ORB_init(["-ORBnativeCharCodeSet", "ISO-8859-1"])
 consumer = orb.string_to_object(sys.argv[1])
 for data in {"名": "日本"}, CORBA.Any(CORBA.TC_string, "日本"):
-    operation = wire.opaque_operation(CosEventComm.PushConsumer._d_push)
+    operation = wire.operation_of(CosEventComm.PushConsumer, "push")
     consumer._obj.invoke("push", operation, (wire.from_python(data),))
 """
 
