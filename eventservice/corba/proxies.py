@@ -59,6 +59,8 @@ class ProxyServant(EndpointServant[Proxy]):
             wire.remember([events[0].payload], [argument])
         self.service.push(key, events)
         decoding.push = None
+        if len(events) == 1 and len(events[0].targets) > 1 and self.kind.form != "sequence":
+            wire.remember([events[0].payload], [argument])  # or each subscriber would decode it
 
     def hand_over(self, max_events: int = 1, *, wait: bool = True) -> Reply:
         if max_events < 1:
