@@ -14,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from eventservice.core import large, ledger
+from eventservice.core import catch_up, large, ledger
 from eventservice.core.event import COPY, PendingEvent
 from eventservice.core.quota import disk_quota, memory_quota
 from eventservice.core.schema import DEAD_LETTERS, SHARED
@@ -123,7 +123,6 @@ class Copy:
     holder: str = ""  # the consumer that had it last
     not_before: float = 0  # it was postponed, and keeps its place in its key's order
     redone: bool = False
-    held_back: bool = False  # until its subscription has caught up
     delivered: bool = False  # to a push consumer, whose ack is written later
     condemned: bool = False  # one failure is enough to make it a dead letter
     discardable: bool = False  # its channel has been over its MaxQueueLength
@@ -194,6 +193,7 @@ class Model:
         self._unclaimed = []
         self._key_stored = {}  # the time before which its event cannot have been stored, and after which
         self._key_forgotten = {}  # the step
+        self._discarded = {}  # by CopyId, on volatile channels: the step
         self._stored = {}  # by event number: the step at which it was first seen
         self.events = {}
         self.copies = {}
@@ -369,11 +369,10 @@ class Model:
             expiries = (min(event.expires_at, time + ltime) for time in (event.born_at, self._clock.now))
             copy = Copy(event, event_id, step, event.priority, *expiries)
             self._unclaimed.append(Change(name, ADDED, step, excuse))
-            copy.held_back = bool(subscriber and subscriber.catching_up and excuse != "caught up")
             copy.due = event.due
             decided = event.prepared or large.MAX_WEIGHT < 100  # before its last subscriber left
             place = DEAD if decided and name.queue == DEAD_LETTERS else SCHEDULED if event.due else QUEUED
-            waits = state == (SCHEDULED, b"") and (copy.held_back or excuse)
+            waits = state == (SCHEDULED, b"") and (excuse or (subscriber and subscriber.catching_up))
             assert state == (place, b"") or waits, f"{name} began as {state}"
         copy.place, copy.checkpoint = state
         event = copy.event
@@ -409,6 +408,8 @@ class Model:
             self._unclaimed.append(Change(name, what, step, excuse))
         else:
             assert excuse, f"nothing explains that {name} has the fate {fate} in history"
+        if excuse == "discarded" and not self._specs[copy.event.path].persistent:
+            self._discarded[name] = step
         if excuse == "moved" or (what == GONE and not fate and self._erasing(copy.event.path)):
             self.past.erased(name.channel, copy.id)
         if what in (GONE, DEAD) and (reader := self.reader_of(name[:2]) or self._replaced.get(name[:2])):
@@ -427,7 +428,7 @@ class Model:
         self._overdraw(copy.event, indexes=what == SCHEDULED or bool(what == QUEUED and copy.event.order_key))
         copy.redone |= copy.place == DEAD  # which ends the event's own lifetime and priority
         if what == QUEUED:
-            copy.arrived, copy.out, copy.held_back = step, False, False
+            copy.arrived, copy.out = step, False
             own = NEVER if copy.redone else copy.event.expires_at
             copy.expired_at = min(own, self._clock.now + self._specs[copy.event.path].ltime)
         if what == QUEUED and copy.place == DEAD:
@@ -578,7 +579,9 @@ class Model:
         self.returning.clear()
         self.reads_fail = False
         for copy in self.copies.values():
-            copy.out = copy.delivered = False
+            # A postponement that keeps its place may have been stored, though its call had no answer.
+            copy.out = bool(copy.event.order_key) and copy.place == QUEUED and copy.due > self._clock.now
+            copy.delivered = False
 
     def _claim(self, intent):
         found = {}
@@ -586,6 +589,9 @@ class Model:
             if intent.covers(change):
                 found.setdefault((change.subject, change.what), change)
         for subject, what in intent.changes:
+            if isinstance(what, bytes) and (step := self._discarded.get(subject, 0)) > intent.began:
+                # The step that stores its checkpoint may also release it, and discard it.
+                found.setdefault((subject, what), Change(subject, what, step, ""))
             moot = what != COMMITTED and subject[:2] not in self.subscriptions
             assert (subject, what) in found or moot, f"a call succeeded without {what}: {subject}"
         steps = {change.step for change in found.values() if change.what != GONE or not change.excuse}
@@ -699,8 +705,13 @@ class Model:
 
     def overdue(self):
         """What the service has yet to do by itself."""
+        behind = [queue for queue, subscriber in self._view.subscribers.items() if subscriber.catching_up]
+        for queue in behind:  # it may wait for room, but only while its subscriber has enough to read
+            ready = sum(name[:2] == queue and copy.place == QUEUED for name, copy in self.copies.items())
+            if ready <= catch_up.IDS_PER_STEP:
+                yield f"{queue} has not caught up"
         for name, copy in self.copies.items():
-            if (copy.place == SCHEDULED and not copy.held_back) or copy.delivered:
+            if (copy.place == SCHEDULED and name[:2] not in behind) or copy.delivered:
                 yield f"{name} is still {copy.place}"
             elif copy.place == QUEUED and (
                 copy.expired_at < self._clock.now or name[:2] not in self._view.queues
