@@ -204,7 +204,7 @@ class Watching(Part):
                 if each.stored
             ],
             "in_doubt": [
-                {**branch._asdict(), "age": wall - sessions.decisions[branch[:3]].decided_at}
+                {**branch._asdict(), "age": wall - sessions.decisions.by_commit[branch[:3]].decided_at}
                 for branch in sessions.unfinished()
             ],
         }

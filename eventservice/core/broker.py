@@ -35,7 +35,7 @@ from eventservice.core.records import (
 )
 from eventservice.core.routing import PayloadReader
 from eventservice.core.schema import SERVICE_KEY, Rows, Store, rows_under, u32
-from eventservice.core.session import Sessions
+from eventservice.core.sessions import Sessions
 from eventservice.core.settings import DEFAULTS, Limits, Network, Values, check_exposure, networks
 from eventservice.core.timers import CLOCK_JUMP_SECONDS, NEVER, Timer, Timers
 from eventservice.errors import DAMAGE_CURE, Cause, CommandError, NoSuchChannel, Refused, UsageError
@@ -175,8 +175,7 @@ class Broker:
             elif key.startswith(schema.SESSIONS):
                 self.sessions.load(SessionRecord.decode(row))
             elif key.startswith(schema.DECISIONS):
-                decision = Decision.decode(row)
-                self.sessions.decisions[decision.name, decision.epoch, decision.number] = decision
+                self.sessions.decisions.load(Decision.decode(row))
             elif key.startswith(schema.TOMBSTONES):
                 self.tombstones.append(int.from_bytes(key[-4:]))
             elif key == schema.EPOCHS_KEY:

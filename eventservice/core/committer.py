@@ -12,7 +12,7 @@ from eventservice.core.history import HistoryLimit
 from eventservice.core.large import LargeCommits
 from eventservice.core.prepared import PreparedTransactions
 from eventservice.core.schema import DEAD_LETTERS, Rows
-from eventservice.core.session import Sessions
+from eventservice.core.sessions import Sessions
 from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
 from eventservice.errors import Cause, Refused
 

@@ -21,7 +21,7 @@ from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import CONSUMED
 from eventservice.core.prepared import decode_work, encode_work, room_for
 from eventservice.core.schema import DEAD_LETTERS, LARGE, Rows, u32
-from eventservice.core.session import Sessions
+from eventservice.core.sessions import Sessions
 from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
 
 # Weights count deliveries, each about 5 µs of work.

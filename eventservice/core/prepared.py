@@ -19,7 +19,7 @@ from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.ledger import CONSUMED
 from eventservice.core.queue import Queue
 from eventservice.core.schema import PREPARED
-from eventservice.core.session import Sessions
+from eventservice.core.sessions import Sessions
 from eventservice.core.timers import NEVER, Timer
 from eventservice.core.transaction import IDLE, MAX_UNCOMMITTED_BYTES
 from eventservice.errors import Cause, Refused

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from eventservice.core import clients, session
+from eventservice.core import clients, decisions, sessions
 from eventservice.core.event import PendingEvent
 from eventservice.core.notification import filter as filters
 from eventservice.core.records import Branch
@@ -89,7 +89,7 @@ def send(world, handle, number, **work):
 
 
 def test_at_the_limit_a_session_that_holds_nothing_makes_way_and_stays_fenced(world, monkeypatch):
-    monkeypatch.setattr(session, "MAX_SESSIONS", 3)
+    monkeypatch.setattr(sessions, "MAX_SESSIONS", 3)
     world.make("news")
     subscriber, _ = world.service.open_session("subscriber", "g/news", None)
     in_doubt, _ = world.service.open_session("in doubt", "", None)
@@ -124,7 +124,7 @@ def test_idle_sessions_go_by_themselves(world):
 
 
 def test_a_commit_that_is_forgotten_is_never_called_rolled_back(world, monkeypatch):
-    monkeypatch.setattr(session, "DECIDED_RANGES_KEPT", 2)
+    monkeypatch.setattr(decisions, "DECIDED_RANGES_KEPT", 2)
     handle, _ = world.service.open_session("w", "", None)
 
     def outcomes(*numbers):

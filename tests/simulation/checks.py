@@ -67,7 +67,7 @@ def check_reload(broker, disk):
             "filters": {k: f.record for k, f in broker.directory.filters.items() if f.channel.persistent},
             # What was skipped on volatile channels is counted only in memory.
             "sessions": {k: replace(s.record, skipped=0) for k, s in broker.sessions.by_token.items()},
-            "decisions": broker.sessions.decisions,
+            "decisions": broker.sessions.decisions.by_commit,
             "prepared": {xid for xid, each in broker.prepared.by_xid.items() if each.stored},
         }
 
