@@ -170,6 +170,12 @@ class Service:
         with open_admin(self.home) as admin:
             return getattr(admin, method)(**arguments)
 
+    def listing(self, *, limit=100, **query):
+        """A row for each delivery, as `esevent list` gets them."""
+        rows = []
+        self.admin("stream_events", limit=limit, emit=rows.extend, **query)
+        return rows
+
     def run(self, command, *arguments, status=0, **options):
         """Run an installed command, and check its exit status unless that is None."""
         options = {"capture_output": True, "text": True, "timeout": 120, "env": self.env, **options}

@@ -48,6 +48,12 @@ class InProcess:
     def admin(self, method, **arguments):
         return Admin(self.service, Home(Path("unused")), None).call(method, arguments)
 
+    def listing(self, *, limit=100, **query):
+        """A row for each delivery, as `esevent list` gets them."""
+        rows = []
+        self.admin("stream_events", limit=limit, emit=rows.extend, **query)
+        return rows
+
     @property
     def group(self):
         return self.broker.groups.get("g", GroupRecord("g"))

@@ -7,7 +7,7 @@ emits its progress, as shares of the whole.
 import math
 from typing import Any
 
-from eventservice.admin.base import Json, Part, Steps, streamed, unlocked
+from eventservice.admin.base import Json, Part, Steps, streamed
 from eventservice.admin.selection import PAGE, Selection, runs_of
 from eventservice.core.channel import Channel
 from eventservice.core.commit import Commit
@@ -20,12 +20,6 @@ from eventservice.core.schema import SCHEDULED
 
 
 class Browsing(Part):
-    @unlocked
-    def events(self, *, limit: int | None = 100, **query: Any) -> list[Json]:
-        found: list[Json] = []
-        self.stream_events(limit=limit, emit=found.extend, **query)
-        return found
-
     @streamed
     def stream_events(
         self,

@@ -18,8 +18,8 @@ Operator = dict[str, str]  # user, sudo_user and host, as far as they are known
 
 # Every other admin call counts as a change, so a new one is logged unless it is added here.
 READ_ONLY = frozenset({
-    "channels", "clients", "events", "export_configuration", "own_status", "reference", "settings",
-    "snapshot", "status", "stream_events", "transactions",
+    "channels", "clients", "export_configuration", "own_status", "reference", "settings", "snapshot",
+    "status", "stream_events", "transactions",
 })  # fmt: skip
 MAX_FIELD_LENGTH = 4000
 

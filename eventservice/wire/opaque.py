@@ -156,11 +156,6 @@ def any_at(depth: int) -> Descriptor:
     return d.union_by_key(typecode, OpaqueAny, d.refusing(Unsupported, "an any has no layout"))
 
 
-def layout_count() -> int:
-    """How many layouts are in memory, cached or in use."""
-    return len(d.arms_by_key)
-
-
 def kind_of(value: OpaqueAny) -> int:
     """The TCKind of what the any holds, with aliases resolved."""
     return value._d.type.unaliased().kind.value

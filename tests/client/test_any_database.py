@@ -80,7 +80,7 @@ def prepared(service):
 
 
 def reasons(service):
-    return [row["reason"] for row in service.admin("events", path="g/in", dead=True)]
+    return [row["reason"] for row in service.listing(path="g/in", dead=True)]
 
 
 @pytest.fixture

@@ -261,9 +261,7 @@ def test_work_that_cannot_be_prepared_is_a_failed_delivery(service, client, url,
 
     assert client.process("g/in", handler, name="w", database=url, until_idle=0) == (3, 3)
     assert billed() == [0, 4, 5]
-    swallowed, deferred, committed = (
-        row["reason"] for row in service.admin("events", path="g/in", dead=True)
-    )
+    swallowed, deferred, committed = (row["reason"] for row in service.listing(path="g/in", dead=True))
     assert "swallowed an SQL error" in swallowed
     assert "UniqueViolation" in deferred
     assert "two-phase" in committed
@@ -288,7 +286,7 @@ def test_an_sql_error_that_the_handler_lets_out_is_a_failed_delivery(service, cl
     service.set(redeliver=1)
     client.push("g/in", "no number")
     assert client.process("g/in", bill, name="w", database=url, until_idle=0) == (0, 1)
-    assert "InvalidTextRepresentation" in service.admin("events", path="g/in", dead=True)[0]["reason"]
+    assert "InvalidTextRepresentation" in service.listing(path="g/in", dead=True)[0]["reason"]
 
 
 def test_a_handler_that_costs_its_own_connection_fails(service, client, url, billed):
@@ -399,7 +397,7 @@ def test_errors_that_an_event_causes_are_not_taken_for_an_outage(service, client
         bill(event, tx)
 
     assert client.process("g/in", handler, name="w", database=url, until_idle=0) == (5, 5)
-    reasons = [row["reason"] for row in service.admin("events", path="g/in", dead=True)]
+    reasons = [row["reason"] for row in service.listing(path="g/in", dead=True)]
     assert [words for words, reason in zip(statements, reasons, strict=True) if words not in reason] == []
     assert billed() == [0, 1, 2, 3, 4]
 

@@ -16,7 +16,7 @@ NINE = [n for n in TEN if n != 3]
 
 
 def letters(service, path="g/in"):
-    return service.admin("events", path=path, dead=True)
+    return service.listing(path=path, dead=True)
 
 
 def redo(service, path="g/in"):

@@ -297,7 +297,7 @@ def test_a_volatile_or_missing_target_stops_the_worker_and_costs_no_event(servic
         client.process("g/in", lambda event, tx: tx.push("g/volatile", event), name="w")
     with pytest.raises(NoSuchChannel, match="g/typo"):
         client.process("g/in", lambda event, tx: tx.push("g/typo", event), name="w")
-    assert [row["failures"] for row in service.admin("events", path="g/in")] == [0]
+    assert [row["failures"] for row in service.listing(path="g/in")] == [0]
 
 
 def test_a_handlers_failure_is_printed_when_logging_is_not_set_up(client, script):
@@ -319,7 +319,7 @@ def test_a_crash_after_a_checkpoint_resumes_from_it(service, client, script, dra
         print(tuple(service.process("g/in", handler, name="w", until_idle=0)))
     """
     assert script(code).wait(60) == -signal.SIGKILL
-    wait_until(lambda: service.admin("events", path="g/in")[0]["failures"])
+    wait_until(lambda: service.listing(path="g/in")[0]["failures"])
     assert drain() == [0, 1]
     service.restart()
     assert script(code).stdout.read() == "(1, 0)\n"
@@ -358,7 +358,7 @@ def test_on_a_signal_a_worker_finishes_what_it_holds_and_leaves(service, client,
     """)
     assert (worker.stdout.read(), worker.wait()) == ("(2, 0)\n", 0)
     assert drain() == [0, 1]
-    assert [row["failures"] for row in service.admin("events", path="g/in")] == [0, 0, 0]
+    assert [row["failures"] for row in service.listing(path="g/in")] == [0, 0, 0]
 
 
 def test_a_worker_can_be_stopped_while_the_service_is_away(service, client, background):

@@ -114,7 +114,7 @@ def test_a_failed_event_backs_off_while_later_ones_pass(service, session):
     session.commit(work(1, [event.id for event in session.receive(10, 0)]))
     assert seen(session.receive(10, 30_000)) == [("a", 1)]
     assert (session.rollback(True, "second"), session.rollback(True, "nothing is held")) == (True, False)
-    assert [row["reason"] for row in service.admin("events", path="g/in", dead=True)] == ["second"]
+    assert [row["reason"] for row in service.listing(path="g/in", dead=True)] == ["second"]
 
 
 def test_the_clock_starts_at_a_send_and_a_checkpoint_restarts_it(service, session):

@@ -148,7 +148,7 @@ def test_what_espull_cannot_write_stays_queued_and_uncounted(service, client):
             "espull", "g/out", status=1, capture_output=False, stdout=full, stderr=subprocess.PIPE
         )
     assert "No space left" in result.stderr
-    assert [row["failures"] for row in service.admin("events", path="g/out")] == [0]
+    assert [row["failures"] for row in service.listing(path="g/out")] == [0]
 
 
 @pytest.mark.parametrize("kind", ["pipe", "socket"])

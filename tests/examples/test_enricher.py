@@ -29,6 +29,6 @@ def test_cpp_extracts_the_struct_that_python_has_completed(service, tmp_path):
         "order 1 priced: 10 bolt at 25, 2 hinge at 499, total 1248 (priced by pricing)",
         "order 4 priced: 10 crane at 400000000, total 4000000000 (priced by pricing)",
     ]
-    unknown, too_dear = (each["reason"] for each in service.admin("events", path=source.key, dead=True))
+    unknown, too_dear = (each["reason"] for each in service.listing(path=source.key, dead=True))
     assert unknown == "no price for unicorn"
     assert "event.data['total'] is a ulong, which cannot hold 4400000000" in too_dear

@@ -108,7 +108,7 @@ def test_the_worker_bills_each_order_once_whatever_is_killed(service, run):
 
     assert worker.process.poll() is None
     assert invoices == [f"invoice for {order}" for order in orders]
-    [letter] = service.admin("events", path="shop/orders", dead=True)
+    [letter] = service.listing(path="shop/orders", dead=True)
     assert letter["reason"] == "an order must be a string"
 
 

@@ -96,5 +96,5 @@ def test_bitronix_recovers_a_jvm_that_is_killed_on_either_side_of_its_decision(s
     invoices.begin()
     assert (rows(), sorted(invoices.drain())) == (orders, [f"invoice for {order}" for order in orders])
     assert (in_doubt(), prepared(url)) == ([], [])
-    [letter] = service.admin("events", path=source.key, dead=True)
+    [letter] = service.listing(path=source.key, dead=True)
     assert letter["reason"] == "an order must be a string"

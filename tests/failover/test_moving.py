@@ -14,7 +14,7 @@ LOCKS = "select granted from pg_locks join pg_stat_activity using (pid) where da
 
 
 def contents(service):
-    listing = service.admin("events", path="g/c", limit=10_000)
+    listing = service.listing(path="g/c", limit=10_000)
     return listing, service.ledger()["accepted"], service.admin("settings")["wtime"]
 
 

@@ -232,5 +232,5 @@ def test_the_examples_bill_each_order_once_across_a_kill(service, tmp_path):
 
     assert supplier.lines()[-1] == "committed 120"
     assert target.ledger()["accepted"] == source.ledger()["consumed"] == source.ledger()["accepted"] - 1
-    [letter] = service.admin("events", path=source.key, dead=True)
+    [letter] = service.listing(path=source.key, dead=True)
     assert letter["reason"] == "an order must be a string"

@@ -67,7 +67,7 @@ def with_undelivered_event(service):
     channel.subscribe(consumer._this())
     wait_until(lambda: consumer.offered)
     service.admin("switch_channels", group="g", names=["c"], stopped=True)
-    wait_until(lambda: service.admin("events", path="g/c")[0]["state"] != "held")
+    wait_until(lambda: service.listing(path="g/c")[0]["state"] != "held")
     consumer.react = lambda _: None
     return consumer
 

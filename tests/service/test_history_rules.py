@@ -617,7 +617,7 @@ def test_a_dead_letter_is_not_early(verb):
     worker = Worker(world, "w", "g/c" if verb == "redo" else "g/other")
     where = {"name": "w"} if verb == "redo" else {"to": "g/other", "dead": True}
     world.admin(f"{verb}_events", path="g/c", **where)
-    (row,) = world.admin("events", path=where.get("to", "g/c"))
+    (row,) = world.listing(path=where.get("to", "g/c"))
     assert (row["state"], row["reason"]) == ("delayed", "")
     assert_due_at(world, 100, worker.drain)
 

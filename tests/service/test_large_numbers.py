@@ -37,5 +37,5 @@ def test_a_listing_has_each_event_once_however_many_are_held(persistent):
     assert ids == list(range(ids[0], ids[0] + 3000))
     assert persistent or len(pages) <= 2 * MAX_PASSES  # each one costs a look at all that are held
 
-    rows = world.admin("events", path="g/c", limit=None)
+    rows = world.listing(path="g/c", limit=None)
     assert [(row["id"], row["state"] == "held") for row in rows] == [(each, each in held) for each in ids]

@@ -63,7 +63,7 @@ def test_what_a_pull_supplier_hands_over_beyond_edsize_is_a_dead_letter(service)
     assert [consumer.pull() for consumer in consumers] == [1, 1]
     service.restart()
     assert (channel.ledger()["dead"], channel.ledger()["dead_letters"]) == (1, 2)
-    assert "-edsize" in service.admin("events", path="g/c", dead=True)[0]["reason"]
+    assert "-edsize" in service.listing(path="g/c", dead=True)[0]["reason"]
     service.run("esevent", "redo", "g/c", "--dead", "--all")
     assert [len(consumer.pull()) for consumer in consumers] == [2_050_000] * 2
 

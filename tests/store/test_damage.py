@@ -31,7 +31,7 @@ def received(service, path="g/c", name="reader"):
 
 
 def dead_letters(service):
-    return [(row["id"], row["reason"]) for row in service.admin("events", path="g/c", dead=True)]
+    return [(row["id"], row["reason"]) for row in service.listing(path="g/c", dead=True)]
 
 
 def alter(service, old, new):

@@ -74,7 +74,7 @@ def check_session(old):
     service, store_id = old.service, old.facts["store_id"]
     ledger = service.ledger("shop/orders")
     assert [ledger[state] for state in ("accepted", "consumed", "dead", "queued")] == [305, 1, 1, 303]
-    (letter,) = service.admin("events", path="shop/orders", dead=True)
+    (letter,) = service.listing(path="shop/orders", dead=True)
     assert letter["reason"] == "no order number"
     service.run("esevent", "redo", "shop/orders", "--dead", "--all")
 
@@ -103,7 +103,7 @@ def check_subscriptions(old):
 def check_filters(old):
     (info,) = old.saved("filter").get_all_constraints()
     assert info.constraint_expression.constraint_expr == "$n > 0"
-    assert all(row["expires_at"] for row in old.service.admin("events", path="net/alarms"))
+    assert all(row["expires_at"] for row in old.service.listing(path="net/alarms"))
     assert notify.drain(old.saved("filtered")) == [3, 2, 1]  # by priority
     old.saved("alarm supplier").push_structured_events([notify.event(n, n=n) for n in (0, 2, 4)])
     assert notify.drain(old.saved("filtered")) == [2]

@@ -11,7 +11,7 @@ from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.errors import Cause
-from eventservice.wire import budget, opaque
+from eventservice.wire import budget, descriptors, opaque
 from eventservice.wire.layout import MAX_DEPTH
 from eventservice.wire.typecode import Kind
 from tests.harness import refused
@@ -224,7 +224,7 @@ def test_a_full_cache_forgets_without_harming_events_in_hand_or_stored(monkeypat
     for index in range(2, 1000):
         assert wire.to_python(received(*numbered_type(index))) == numbered_value(index)
     gc.collect()
-    assert opaque.layout_count() < 200
+    assert len(descriptors.arms_by_key) < 200  # the layouts in memory, cached or in use
     assert wire.to_python(stored(in_hand)) == numbered_value(0)
     assert wire.to_python(wire.to_any(payload)) == numbered_value(1)
 
