@@ -197,9 +197,10 @@ class Committer:
                 self.large.step_ended(commit)
 
     def fail(self, commit: Commit, error: Exception) -> None:
-        commit.error = error
+        # A volatile slice needs no write. If it stalled, a new subscriber could get only the rest.
+        commit.error = None if commit.decided and not commit.records else error
         if commit.decided:
-            pass  # it will be written again
+            pass  # if it has failed, it will be written again
         elif not commit.retried:
             for queue, deliveries, _ in commit.acks:
                 queue.requeue(deliveries)

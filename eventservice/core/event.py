@@ -1,7 +1,7 @@
 """An event before its commit (PendingEvent), and after it in one queue (Delivery). Both are plain data."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol, Self
 
 from eventservice.core.ledger import RefCount
 from eventservice.core.schema import DAMAGED, DELIVERY_EXTRA, DELIVERY_ROW, HAS_EXTRA, RETRY_ALONE
@@ -25,6 +25,12 @@ class Target(NamedTuple):
     discard_rank: int = 0
 
 
+class SizedTargets(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Target]: ...
+
+
 class PendingEvent:
     wanted = True  # False if the supplier's own filters dropped it
     rejection = ""  # if set, it is stored as a dead letter with this reason
@@ -33,7 +39,7 @@ class PendingEvent:
     replayed = 0
     only = 0  # if set, the one subscription that may get it
     router: object = ()  # the one that worked out `targets`
-    targets: Sequence[Target] = ()
+    targets: SizedTargets = ()
     charge = 0  # the bytes reserved for it
 
     def __init__(

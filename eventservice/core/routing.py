@@ -1,7 +1,8 @@
 """Which queues get an event, and at what rank. A Router never changes, so it can run outside the lock."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -107,23 +108,39 @@ class Route:
         self._lifetimes = lifetimes
         self._priority = qos.get("Priority", priorities.default if priorities else 0)
         self._timeout = qos.get("Timeout", lifetimes.default if lifetimes else 0)
-        self.reads_payloads = bool(test or priorities or lifetimes)
+        self._matched_priority: int | None = None
+        self._matched_timeout: int | None = None
+        self._mapped: dict[tuple[int | None, int | None], Route] = {}
+        self.maps = bool(priorities or lifetimes)
+        self.reads_payloads = bool(test) or self.maps
         ranked = self._priority or self._timeout or self.discard in (PRIORITY_ORDER, LIFO_ORDER)
         self.plain = not (self.reads_payloads or ranked)
 
-    def target(self, event: PendingEvent, contents: FilterInput | None, wall: float) -> Target:
+    def mapped(self, contents: FilterInput) -> "Route":
+        """This route, with what its mapping filters make of an event. Events that match alike share one."""
+        priority = self._priorities.match(contents) if self._priorities else None
+        timeout = self._lifetimes.match(contents) if self._lifetimes else None
+        if (priority, timeout) not in self._mapped:
+            route = copy(self)
+            route._matched_priority, route._matched_timeout, route._mapped = priority, timeout, {}
+            self._mapped[priority, timeout] = route
+        return self._mapped[priority, timeout]
+
+    def target(self, priority: int | None, expires_at: float, ordered: bool, wall: float) -> Target:
         # A matching mapping constraint overrides the event's own value, which overrides every default.
-        priority = self._priority if event.priority is None else event.priority
-        expires_at = event.expires_at or expiry(wall, self._timeout)
-        if contents and self._priorities and (matched := self._priorities.match(contents)) is not None:
-            priority = matched
-        if contents and self._lifetimes and (matched := self._lifetimes.match(contents)) is not None:
-            expires_at = expiry(wall, matched)
+        if self._matched_priority is not None:
+            priority = self._matched_priority
+        elif priority is None:
+            priority = self._priority
+        if self._matched_timeout is not None:
+            expires_at = expiry(wall, self._matched_timeout)
+        elif not expires_at:
+            expires_at = expiry(wall, self._timeout)
         if expires_at == NEVER:
             expires_at = 0
 
         rank = PLAIN_RANK
-        if event.order_key or event.replayed:
+        if ordered:
             pass  # these keep the order of their commits
         elif self._order == DEADLINE_ORDER:
             rank = int(expires_at * 1000) or PLAIN_RANK
@@ -131,6 +148,24 @@ class Route:
             rank -= priority
         discard_rank = {PRIORITY_ORDER: PLAIN_RANK + priority, LIFO_ORDER: NEWEST_FIRST}.get(self.discard, 0)
         return Target(self.queue_id, rank, expires_at, discard_rank)
+
+
+class Targets:
+    """An event's targets, made as they are read. An open transaction would else hold an object for each."""
+
+    __slots__ = ("_event", "_routes")
+
+    def __init__(self, routes: Sequence[Route], event: PendingEvent, wall: float) -> None:
+        self._routes = routes
+        self._event = event.priority, event.expires_at, bool(event.order_key or event.replayed), wall
+
+    def __len__(self) -> int:
+        return len(self._routes)
+
+    def __iter__(self) -> Iterator[Target]:
+        priority, expires_at, ordered, wall = self._event
+        for route in self._routes:
+            yield route.target(priority, expires_at, ordered, wall)
 
 
 class Router:
@@ -187,8 +222,12 @@ class Router:
                 if self._consumers_read:
                     seen = contents = contents or self._reader.filter_input(event.payload)
                     routes = [routes[place] for place in self._index.candidates(seen)]
-                    routes = [route for route in routes if not route.test or route.test(seen)]
+                    routes = [
+                        route.mapped(seen) if route.maps else route
+                        for route in routes
+                        if not route.test or route.test(seen)
+                    ]
                 if event.only:
                     routes = [route for route in routes if route.queue_id == event.only]
-                event.targets = [route.target(event, contents, wall) for route in routes]
+                event.targets = Targets(routes, event, wall)
             event.router = self

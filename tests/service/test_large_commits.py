@@ -1,13 +1,16 @@
 """Commits that are written in slices, with a crash or a failing disk at every step. Slices are made tiny."""
 
+import tracemalloc
+
 import pytest
 
 from eventservice.admin.repair import salvage
 from eventservice.core import large, schema
 from eventservice.core.event import PendingEvent
-from eventservice.core.session import Work, key_digest
+from eventservice.core.session import SourceOptions, Work, key_digest
 from eventservice.core.timers import RETRY_SECONDS
 from eventservice.errors import Cause, Damaged, Refused
+from eventservice.filters import FilterInput
 from eventservice.service.callers import Undelivered
 from eventservice.store.memory import MemoryStore
 from tests.in_process import InProcess, Worker
@@ -206,6 +209,17 @@ def test_nobody_subscribes_to_the_rest_of_a_stalled_commit():
     assert world.outcome()
 
 
+def test_nobody_subscribes_to_the_rest_of_a_commit_to_a_volatile_channel():
+    world = InProcess(Disk(), persistent=False)
+    early, supplier = world.connect(), world.supplier()
+    world.store.refusal = lambda *_: world.channel.ledger.accepted and Cause.WRITE_FAILED
+    world.push(supplier, *JOBS)
+    world.store.mend()
+    late = world.connect()
+    world.advance(RETRY_SECONDS)
+    assert (world.pull(early, 100), world.pull(late, 100)) == (JOBS, [])
+
+
 def test_a_stalled_commits_channel_can_be_removed():
     world = stalled()
     world.change(world.broker.remove_channels, [world.broker.channel("g/out")])
@@ -261,6 +275,37 @@ def test_a_nearly_full_disk_takes_it_in_one_piece_or_not_at_all(fits):
         assert caught.value.cause is Cause.DISK_FULL
     world.store.mend()
     assert world.outcome() == fits
+
+
+# ---- Memory ----
+
+
+class Reader:
+    @staticmethod
+    def filter_input(payload):
+        return FilterInput(int(payload), False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "constraint", "bytes_per_delivery"),
+    [({"priority": 1}, "", 3), ({"expires_at": 2e9}, "", 3), ({}, "$ >= 0", 15)],
+    ids=["priority", "timeout", "filter"],
+)
+def test_an_open_transaction_holds_little_for_each_subscriber(fields, constraint, bytes_per_delivery):
+    world, count = InProcess(reader=Reader), 200
+    for number in range(count):
+        Worker(world, f"subscriber {number}", options=SourceOptions(constraint=constraint))
+    sender = Worker(world, "sender", "")
+    events = [("g/c", PendingEvent(b"%d" % number, **fields)) for number in range(count)]
+    world.service.session_send(sender.handle, events[:1])  # which makes the router
+    tracemalloc.start()
+    try:
+        world.service.session_send(sender.handle, events[1:])
+        used = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert used < bytes_per_delivery * count * count
+    assert {len(event.targets) for _, event in events} == {count}
 
 
 # ---- Keys ----
