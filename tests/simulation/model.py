@@ -193,7 +193,6 @@ class Model:
         self._unclaimed = []
         self._key_stored = {}  # the time before which its event cannot have been stored, and after which
         self._key_forgotten = {}  # the step
-        self._discarded = {}  # by CopyId, on volatile channels: the step
         self._stored = {}  # by event number: the step at which it was first seen
         self.events = {}
         self.copies = {}
@@ -408,8 +407,6 @@ class Model:
             self._unclaimed.append(Change(name, what, step, excuse))
         else:
             assert excuse, f"nothing explains that {name} has the fate {fate} in history"
-        if excuse == "discarded" and not self._specs[copy.event.path].persistent:
-            self._discarded[name] = step
         if excuse == "moved" or (what == GONE and not fate and self._erasing(copy.event.path)):
             self.past.erased(name.channel, copy.id)
         if what in (GONE, DEAD) and (reader := self.reader_of(name[:2]) or self._replaced.get(name[:2])):
@@ -589,9 +586,6 @@ class Model:
             if intent.covers(change):
                 found.setdefault((change.subject, change.what), change)
         for subject, what in intent.changes:
-            if isinstance(what, bytes) and (step := self._discarded.get(subject, 0)) > intent.began:
-                # The step that stores its checkpoint may also release it, and discard it.
-                found.setdefault((subject, what), Change(subject, what, step, ""))
             moot = what != COMMITTED and subject[:2] not in self.subscriptions
             assert (subject, what) in found or moot, f"a call succeeded without {what}: {subject}"
         steps = {change.step for change in found.values() if change.what != GONE or not change.excuse}
@@ -681,7 +675,8 @@ class Model:
         """All earlier events of its key have ended, or are with the same consumer."""
         for other, each in self._of_key(name, copy):
             with_it = each.out and each.holder == consumer and not self.is_prepared(other)
-            ended = self.is_writing() and any((other, GONE) in intent.changes for intent in self._intents)
+            ending = other.event in self.transfers or any((other, GONE) in i.changes for i in self._intents)
+            ended = ending and self.is_writing()
             assert each.arrived >= copy.arrived or with_it or ended or self._excuse(other, each, GONE), (
                 f"{name} came before {other}"
             )

@@ -20,6 +20,7 @@ from greenlet import getcurrent
 from eventservice import log
 from eventservice.admin.admin import Admin
 from eventservice.core import large, schema
+from eventservice.core.channel import Channel
 from eventservice.core.records import ChannelRecord
 from eventservice.core.timers import NEVER
 from eventservice.errors import Cause
@@ -189,6 +190,8 @@ class World:
                 stack.enter_context(patch.object(log, level, self._log))
             for name, sizes in SIZES.items():
                 stack.enter_context(patch(f"eventservice.{name}", random.choice(sizes)))
+            for name in ("dispose", "redo"):
+                stack.enter_context(patch.object(Channel, name, self._after_a_look(getattr(Channel, name))))
             stack.callback(self._end_threads)
             self._set_up()
             director = scheduler.spawn(self._direct, "director")
@@ -196,6 +199,16 @@ class World:
                 scheduler.step()
                 self._check()
         return self
+
+    def _after_a_look(self, verb):
+        """A volatile event can change twice in one step, and the second change would hide the first."""
+
+        def looking(channel, *arguments):
+            if not channel.persistent and channel.ledger.size and not self.process.dead:
+                self.model.observe()
+            return verb(channel, *arguments)
+
+        return looking
 
     def _end_threads(self):
         self._kill()
