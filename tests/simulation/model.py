@@ -320,9 +320,9 @@ class Model:
             senders = [e for intent in self._intents for e in intent.events if e.key and e.key_id == key]
             assert senders, "a key is remembered that no call has sent"
             self._key_stored[key] = min(event.born_at for event in senders)
-        for number in {
-            name.event for name in view.copies.keys() - before.copies.keys() - self.returning.keys()
-        }:
+        added = view.copies.keys() - before.copies.keys() - self.returning.keys()
+        # An event that nobody wanted at its push is first seen when it comes from history.
+        for number in {name.event for name in added if not view.stamps[name][1]}:
             if (event := self.events[number]).key and number not in self._stored:
                 assert event.key_id in fresh, f"event {number} was stored though its key was known"
                 fresh.remove(event.key_id)
