@@ -7,6 +7,7 @@ that it publishes, and those that it ends stay in flight. Loading restores both.
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from eventservice.core.backoff import Failure
 from eventservice.core.channel import Channel
 from eventservice.core.commit import Commit, Move, Runtime
 from eventservice.core.consumer import Consumer
-from eventservice.core.event import Delivery, PendingEvent
+from eventservice.core.event import Delivery, PendingEvent, Target
 from eventservice.core.ledger import CONSUMED
 from eventservice.core.queue import Queue
 from eventservice.core.schema import PREPARED
@@ -27,7 +28,7 @@ from eventservice.errors import Cause, Refused
 MAX_XID_BYTES = 300  # it is part of a key in the store
 MAX_PREPARED = 100_000
 _EVENT_FIELDS = ("priority", "expires_at", "wanted", "order_key", "due_rank", "replayed", "only", "rejection")
-_event_fields, _position = attrgetter(*_EVENT_FIELDS), attrgetter("key")
+_event_fields, _position, _targets = attrgetter(*_EVENT_FIELDS), attrgetter("key"), attrgetter("targets")
 
 
 class Preparer(NamedTuple):
@@ -219,6 +220,7 @@ def encode_work(work: Commit, **head: Any) -> bytes:
     for channel_id, events in work.publishes.items():
         publishes.append([channel_id, [[len(e.payload), e.key.hex(), *_event_fields(e)] for e in events]])
         parts += [event.payload for event in events]
+        head.setdefault("targets", []).extend(map(len, map(_targets, events)))
     for queue, deliveries, _ in work.acks:
         head["queue"] = queue.id
         head.setdefault("acked", []).extend(map(bytes.hex, map(_position, deliveries)))
@@ -244,8 +246,9 @@ def decode_work(row: bytes, channels: Mapping[int, Channel]) -> tuple[Commit, di
 
     work = Commit({})
     work.actor, work.needs_consumer = head["actor"], head["needs_consumer"]
+    counts = iter(head.get("targets", ()))  # rows of earlier releases have none
     for channel_id, described in head["publishes"]:
-        events = [_event(next_bytes(size), *rest) for size, *rest in described]
+        events = [_event(next_bytes(size), next(counts, 0), *rest) for size, *rest in described]
         if channel_id in channels:
             channels[channel_id].reserve(events)
             work.publishes[channel_id] = events
@@ -276,7 +279,14 @@ def channels_named(row: bytes) -> set[int]:
     return {head["source"], *(channel_id for channel_id, _ in head["publishes"])} - {0}
 
 
-def _event(payload: bytes, key: str, *values: Any) -> PendingEvent:
+@lru_cache
+def _unrouted(count: int) -> Sequence[Target]:
+    """Stands in for so many targets while room is reserved. The commit routes its events again."""
+    return (Target(0),) * count
+
+
+def _event(payload: bytes, targets: int, key: str, *values: Any) -> PendingEvent:
     event = PendingEvent(payload, key=bytes.fromhex(key))
     vars(event).update(zip(_EVENT_FIELDS, values, strict=True))
+    event.targets = _unrouted(targets)
     return event

@@ -148,6 +148,18 @@ def test_a_crash_after_any_write_leaves_all_or_nothing():
     assert min(outcomes.count(False), outcomes.count(True)) >= 10
 
 
+@pytest.mark.parametrize("xid", [None, "x"], ids=["large", "prepared"])
+def test_a_restart_keeps_the_room_that_a_stored_commit_needs_for_each_subscriber(xid):
+    world = World()
+    world.store.fail_slices_after(0)
+    Worker(world, "sender", "").commit(sent=keyed(RESULTS), xid=xid)
+    before = world.broker.disk.reserved, world.store.kept_free
+    assert min(before) > 0
+    world.store = Disk(world.store.rows())
+    world.restart()
+    assert (world.broker.disk.reserved, world.store.kept_free) == before
+
+
 def test_a_command_on_a_crashed_store_sees_the_whole_commit():
     world, rows = half_applied()
     world.store = Disk(rows)

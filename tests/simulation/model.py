@@ -407,7 +407,7 @@ class Model:
             self._unclaimed.append(Change(name, what, step, excuse))
         else:
             assert excuse, f"nothing explains that {name} has the fate {fate} in history"
-        if excuse == "moved" or (what == GONE and not fate and self._erasing(copy.event.path)):
+        if what == GONE and (self._was_moved(name) or (not fate and self._erasing(copy.event.path))):
             self.past.erased(name.channel, copy.id)
         if what in (GONE, DEAD) and (reader := self.reader_of(name[:2]) or self._replaced.get(name[:2])):
             if fate == ledger.CONSUMED:
@@ -646,7 +646,7 @@ class Model:
             ]
             kept = {self.copies[other].event.order_key or other for other in overtaken}  # one blocks its key
             assert len(kept) <= len(self.peekers.get(queue, ())), f"{name} overtook {overtaken}"
-            copy.out, copy.holder = True, consumer
+            copy.out, copy.holder, copy.condemned = True, consumer, False
             copy.handed += 1
         return names
 
@@ -676,7 +676,8 @@ class Model:
         for other, each in self._of_key(name, copy):
             with_it = each.out and each.holder == consumer and not self.is_prepared(other)
             ending = other.event in self.transfers or any((other, GONE) in i.changes for i in self._intents)
-            ended = ending and self.is_writing()
+            # One whose reply was lost had let the next go ahead. It is back only to become a dead letter.
+            ended = (ending and self.is_writing()) or (each.condemned and each.out)
             assert each.arrived >= copy.arrived or with_it or ended or self._excuse(other, each, GONE), (
                 f"{name} came before {other}"
             )
