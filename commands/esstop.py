@@ -1,10 +1,10 @@
 """Stop the service."""
 
 import os
-import select
 import signal
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import click
 
@@ -50,9 +50,7 @@ def main(home: Home, orderly: str) -> None:
 def _alive(pid: int) -> bool:
     """The lock is released a moment before the process ends and frees its port."""
     try:
-        process = os.pidfd_open(pid)
+        status = Path(f"/proc/{pid}/status").read_bytes()
     except OSError:
         return False
-    ended = select.select([process], [], [], 0)[0]
-    os.close(process)
-    return not ended
+    return not (b"\nState:\tZ" in status and b"\nThreads:\t1\n" in status)
