@@ -199,7 +199,9 @@ class SessionServant(Servant[Session], ES__POA.Session):
 
     def backlog(self) -> int:
         _, consumer = self.service.run(self.service.find_reader, self._handle())
-        return consumer.channel.backlog(consumer.queue)
+        channel, queue = consumer.channel, consumer.queue
+        catching_up = queue.id in channel.schedule.held_back  # first, since its end adds to the queue
+        return max(self.service.run(channel.backlog, queue), int(catching_up))
 
     def close(self) -> None:
         self.change(self.service.broker.sessions.close)

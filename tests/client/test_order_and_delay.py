@@ -190,6 +190,15 @@ def test_a_file_may_hold_a_cosevent_proxy(service, client, tmp_path):
     assert client.consumer("g/news", keep=file).pull().data == 1
 
 
+def test_a_worker_is_not_idle_while_history_is_being_searched_for_it(service, client, taken):
+    service.make("g/news")
+    taken("g/news", name="absent")
+    client.push_many("g/news", [{"n": n} for n in range(20_000)])
+    seen = []
+    client.process("g/news", lambda e, _: seen.append(e.data), until_idle=0, since="1h", where="$n == 19999")
+    assert seen == [{"n": 19_999}]
+
+
 def test_a_new_subscription_starts_in_history(service, client, taken):
     service.make("g/news")
     taken("g/news", name="first")
