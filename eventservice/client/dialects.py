@@ -264,18 +264,15 @@ def is_driver_error(error: BaseException) -> bool:
 
 def dialect_of(connection: Any) -> Dialect | None:
     """Asks the database, because a connection may be any driver's, or wrapped."""
-    standard = Dialect(connection)
     try:
         try:
-            version = str(standard.rows("select version()")[0][0])
+            version = str(Dialect(connection).rows("select version()")[0][0])
             return (PostgreSQL if "PostgreSQL" in version else MariaDB)(connection)
         except Exception as error:
             connection.rollback()  # raises if the connection is lost
             if not is_driver_error(error):
                 raise
-        with suppress(Exception):
-            standard.rows("select sqlite_version()")
-            return SQLite(connection)
-        return None
+            # SQLite has no version(), and could not answer another question while its file is locked.
+            return SQLite(connection) if "sqlite" in type(error).__module__ else None
     finally:
         connection.rollback()
