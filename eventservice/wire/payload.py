@@ -49,7 +49,7 @@ class _Recent:
     def add(self, payloads: Sequence[bytes], values: Sequence[Raw]) -> None:
         """All that came in one argument of the current call."""
         # A guess at the memory. A sequence of small numbers takes up to ten times as much.
-        size = 2 * sum(map(len, payloads)) + 100 * budget.last_spent()
+        size = 2 * sum(map(len, payloads)) + 100 * budget.last_spent() + 1000 * len(payloads)
         if size <= RECENT_BYTES:
             if self._size + size > RECENT_BYTES:
                 self.forget_old()

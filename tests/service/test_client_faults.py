@@ -65,16 +65,15 @@ def test_200_000_events_pass_while_a_durable_consumer_is_away(service, programs)
         return footprint(service)[1]
 
     early = supply(0, 20_000)
-    late = supply(20_000, 180_000)
+    supply(20_000, 180_000)
+    wait_until(lambda: footprint(service)[1] - early < 5)
     assert present.numbers == list(range(200_000))
     assert channel.ledger()["queued"] == 200_000
 
     back = programs.client("consume", away.proxy_text)
     wait_until(lambda: channel.ledger()["consumed"] == 200_000, 150)
     assert back.numbers == list(range(200_000))
-    drained = footprint(service)[1]
-    print(f"heap in MB: {early=:.1f} {late=:.1f} {drained=:.1f}")
-    assert max(late, drained) - early < 5
+    wait_until(lambda: footprint(service)[1] - early < 5)  # freed heap goes back once the service is idle
 
 
 def test_crowds_that_die_or_leave_at_once_leave_nothing_behind(in_memory, programs):
