@@ -342,8 +342,11 @@ class Model:
             return replace(event, forced=True), "caught up"
         assert self.transfers.get(name.event) == path, f"nothing explains that {name} has come again"
         if not replayed:
-            left = [n for n, (place, _) in view.copies.items() if n.event == name.event and place != DEAD]
-            assert {n.channel for n in left} == {name.channel}, f"a moved event is in two channels: {left}"
+            # A copy that a catch-up has made is another event, with an id of its own.
+            ids = {n: (n.channel, stamp[0]) for n, stamp in (self._before.stamps | view.stamps).items()}
+            gone = {ids[n] for n in ids.keys() - view.copies.keys() if n.event == name.event}
+            left = [n for n, (place, _) in view.copies.items() if ids[n] in gone and place != DEAD]
+            assert gone and not left, f"{name} was moved, and is still in its former channel: {left}"
         self._count("replayed" if replayed else "moved in")
         return replace(event, born_at=began if replayed == COPY else event.born_at), "transferred"
 

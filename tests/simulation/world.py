@@ -285,11 +285,11 @@ class World:
 
     def _hurry_timers(self, rows):
         """Setting the wall clock makes timers run early. The worst moment for that is during a write."""
-        if "early timers" not in self.features or self.paused or self.draining:
+        if self.paused or self.draining:
             return
-        hurried = self.random.random() < 0.3
+        hurried = "early timers" in self.features and self.random.random() < 0.3
         for channel in self.service.broker.channels.values():
-            # Few writes store a key, so each of those is tried.
+            # Few writes store a key, so each of those is tried, in every run.
             if hurried or any(
                 row == b"" and key.startswith(channel.keys.remembered) for key, row in rows.items()
             ):
