@@ -362,7 +362,7 @@ class Model:
         if reader := self.reader_of(name[:2]):
             reader.had.add(name.event)
             reader.consumed.discard(name.event)
-        if replayed != COPY and name.queue != DEAD_LETTERS:
+        if replayed != COPY and name.queue != DEAD_LETTERS and name not in self.returning:
             self.past.pushed(name.channel, event_id, event)
         subscription, ltime = self.subscriptions.get(name[:2]), self._specs[event.path].ltime
         if copy := self.returning.pop(name, None):
