@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from eventservice.proof import system
 from tests.fork_server import NO_FORK
 from tests.harness import ROOT, Service, orb
 from tests.postgres import Postgres
@@ -96,3 +97,9 @@ def in_memory():
         finally:
             service.kill()
         assert "internal_error" not in service.log, service.log
+
+
+def pytest_sessionstart():
+    """A port is free while its service is down, so parallel workers must not choose from the same ones."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    system.PORTS = system.PORTS[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]

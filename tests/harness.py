@@ -65,6 +65,11 @@ def cpu_share(service):
     return (ticks() - before) / os.sysconf("SC_CLK_TCK") / 0.5
 
 
+decodes_unions = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="a stock omniORBpy client crashes on a union's TypeCode"
+)
+
+
 def freeze(pid):
     """SIGSTOP. Its threads stop one by one, and until then may still answer."""
 

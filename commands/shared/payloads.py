@@ -8,8 +8,6 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from omniORB import CORBA
-
 from eventservice import wire
 from eventservice.values import Enumerator, Opaque, Struct, Union, Value
 
@@ -20,7 +18,7 @@ MAX_DECIMAL_BITS = 10_000  # Python refuses to write much longer numbers in deci
 
 def start_reader(codeset: str) -> None:
     """`wire.inspect` needs an ORB. This one has no POA, and so does not listen."""
-    CORBA.ORB_init(["-ORBnativeCharCodeSet", codeset, "-ORBtraceLevel", "0", *wire.ORB_OPTIONS])
+    wire.start_orb("-ORBnativeCharCodeSet", codeset, "-ORBtraceLevel", "0", *wire.ORB_OPTIONS)
 
 
 def read(payload_in_hex: str) -> Value:

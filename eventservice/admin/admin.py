@@ -43,12 +43,11 @@ class Admin(Configuring, Documents, Watching, Browsing, Moving, Copying):
 
         With the service down, the caller must have started the ORB with the service's addresses and code set.
         """
-        from omniORB import CORBA
-
         from eventservice.stubs import ES
+        from eventservice.wire import start_orb
 
         key = path if path in FACTORY_TYPES else self._channel(path).key
-        orb = CORBA.ORB_init([])
+        orb = start_orb()
         poa = orb.resolve_initial_references("omniINSPOA")
         repository_id = FACTORY_TYPES.get(key, ES.EventChannel._NP_RepositoryId)
         return str(orb.object_to_string(poa.create_reference_with_id(key.encode(), repository_id)))

@@ -86,7 +86,7 @@ class Link:
         self.addresses = parse_addresses(address)
         self.current = self.addresses[0]
         self.timeout = timeout or (60 if len(self.addresses) == 1 else 10)
-        self.orb = CORBA.ORB_init(list(ORB_OPTIONS))  # returns the application's ORB if it has one
+        self.orb = wire.start_orb(*ORB_OPTIONS)
         bare = Remote(self, ES.Service, None)
         self.service = Remote(self, ES.Service, retry.call(bare.call, "full_reference"))
         self.codeset: str = retry.call(self.service.call, "code_set")

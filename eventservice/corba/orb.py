@@ -71,7 +71,7 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
     watch_exceptions()
     survive_garbled_names()
     giop.library._ZN7omniORB14setLogFunctionEPFvPKcE(_on_orb_message)
-    orb = CORBA.ORB_init([*words, *wire.ORB_OPTIONS])
+    orb = wire.start_orb(*words, *wire.ORB_OPTIONS)
     giop.make_transport_lock_recursive()
     return orb
 

@@ -10,6 +10,7 @@ from eventservice.wire.editing import Editable
 from eventservice.wire.ior import prefer_utf8
 from eventservice.wire.opaque import OpaqueAny, kind_of, make_any
 from eventservice.wire.operations import operation_of, patch_skeleton
+from eventservice.wire.orb import ORB_OPTIONS, start_orb
 from eventservice.wire.payload import (
     Unreadable,
     forget_old,
@@ -24,9 +25,6 @@ from eventservice.wire.payload import (
 )
 from eventservice.wire.python_data import from_python, plain, to_python
 from eventservice.wire.refusal import log_orb_refusals
-
-# Without it, the ORB turns invalid UTF-8 into U+FFFD in silence.
-ORB_OPTIONS = ("-ORBvalidateUTF8", "1")
 
 __all__ = [
     "ORB_OPTIONS",
@@ -49,6 +47,7 @@ __all__ = [
     "prefer_utf8",
     "remember",
     "repository_id",
+    "start_orb",
     "to_any",
     "to_python",
     "to_structured",

@@ -1,6 +1,7 @@
 """service.process, without databases."""
 
 import signal
+import sys
 import threading
 import time
 
@@ -298,6 +299,12 @@ def test_a_volatile_or_missing_target_stops_the_worker_and_costs_no_event(servic
     with pytest.raises(NoSuchChannel, match="g/typo"):
         client.process("g/in", lambda event, tx: tx.push("g/typo", event), name="w")
     assert [row["failures"] for row in service.listing(path="g/in")] == [0]
+
+
+def test_the_orbs_own_thread_has_started_before_a_short_program_can_end(spawn):
+    """If it first ran after Python had ended, the program would crash as it left."""
+    code = "import threading, eventservice.wire as w; w.start_orb(); print(threading.active_count())"
+    assert spawn(sys.executable, "-c", code).stdout.read() == "2\n"
 
 
 def test_a_handlers_failure_is_printed_when_logging_is_not_set_up(client, script):

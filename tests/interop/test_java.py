@@ -11,7 +11,7 @@ from eventservice.client import connect
 from eventservice.errors import Cause
 from tests import java
 from tests.examples.test_examples import Example
-from tests.harness import orb, wait_until
+from tests.harness import decodes_unions, orb, wait_until
 
 import CosEventComm
 import CosNotification
@@ -156,6 +156,7 @@ def test_java_reads_an_object_that_python_has_changed(service, jvm):
     assert jvm("pull", consumer, "bean_annotated") == "intact"
 
 
+@decodes_unions
 def test_another_orb_can_read_javas_unions(service, jvm):
     channel = service.make()
     supplier, consumer = channel.supplier().proxy, channel.consumer()

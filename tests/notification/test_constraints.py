@@ -10,6 +10,7 @@ import pytest
 from eventservice import wire
 from tests import notify
 from tests.cpp import program
+from tests.harness import decodes_unions
 from tests.notify import consumer, event, new_filter, supplier
 
 import CosEventComm
@@ -115,6 +116,7 @@ def test_on_pythons_dates_and_decimals(service):
     check(service, [*rows, ("$amount > 19.5", [], True)], push)
 
 
+@decodes_unions
 def test_on_a_type_from_cpp(service, alarms):
     command = [alarms, "supply-any", service.url("g/c")]
     check(service, ON_A_REPORT + ON_IDL_TYPES, lambda _: subprocess.run(command, check=True))

@@ -26,7 +26,11 @@ print(time.monotonic() - start)
         ("os.fsync(plain), os.fdatasync(plain)", 2),
         ("os.write(dsync, b'a'), os.pwrite(dsync, b'a', 0), os.pwrite(sync, b'a', 0)", 3),
         ("os.writev(dsync, [b'a', b'b']), os.pwritev(dsync, [b'a', b'b'], 0)", 2),
-        ("os.pwritev(plain, [b'a', b'b'], 0, 2), os.pwritev(dsync, [b'a'], 0, 4)", 2),  # RWF_(D)SYNC
+        pytest.param(
+            "os.pwritev(plain, [b'a', b'b'], 0, os.RWF_DSYNC), os.pwritev(dsync, [b'a'], 0, os.RWF_SYNC)",
+            2,
+            marks=pytest.mark.skipif(not hasattr(os, "RWF_DSYNC"), reason="this Python lacks pwritev2"),
+        ),
     ],
 )
 @pytest.mark.xdist_group("bench_disk")  # they build one file
