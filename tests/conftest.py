@@ -14,6 +14,11 @@ from tests.stock_clients import programs  # noqa: F401  (a fixture)
 
 os.environ.pop("ES_STORE", None)  # a developer's own system must stay out of the tests
 orb()  # before any test can start the ORB with other options
+# A port looks free to other workers while its service is down.
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    system.PORTS = system.PORTS[
+        int(worker.removeprefix("gw")) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    ]
 
 # The start of a process, or what it inherits, is part of what these test.
 NEVER_FORKED = (
@@ -97,9 +102,3 @@ def in_memory():
         finally:
             service.kill()
         assert "internal_error" not in service.log, service.log
-
-
-def pytest_sessionstart():
-    """A port is free while its service is down, so parallel workers must not choose from the same ones."""
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    system.PORTS = system.PORTS[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]

@@ -17,4 +17,7 @@ def _filtered(stage: Stage) -> Sides:
 
 
 _GOALS = (Goal("event_us", 1.3, ONE, at_most=True, side=MANY),)
-ROWS = [Row("filters", "Persistent, a filter each", "filters", ("rate", "event_us"), _filtered, _GOALS)]
+# A run is long, because the first call to each subscriber also makes its reference.
+ROWS = [
+    Row("filters", "Persistent, a filter each", "filters", ("rate", "event_us"), _filtered, _GOALS, seconds=4)
+]
