@@ -273,6 +273,7 @@ def dialect_of(connection: Any) -> Dialect | None:
             if not is_driver_error(error):
                 raise
             # SQLite has no version(), and could not answer another question while its file is locked.
-            return SQLite(connection) if "sqlite" in type(error).__module__ else None
+            is_sqlite = "sqlite" in type(error).__module__ or "no such function" in str(error)
+            return SQLite(connection) if is_sqlite else None
     finally:
         connection.rollback()

@@ -6,7 +6,7 @@ import shutil
 import signal
 import sqlite3
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
 
 import psycopg
@@ -16,6 +16,7 @@ import sqlalchemy
 from sqlalchemy import orm
 
 from eventservice.client import DatabaseUnusable, Fenced, Keyed
+from eventservice.client.dialects import SQLite, dialect_of
 from tests.databases import KINDS, open_url, server_of, sql
 from tests.harness import freeze, wait_until
 from tests.postgres import PASSWORD, Postgres
@@ -170,6 +171,26 @@ def bill_and_arm(event, tx):
 
 
 # ---- Ways to connect ----
+
+
+def test_sqlite_is_recognised_through_a_driver_of_another_name():
+    class DatabaseError(Exception):
+        """As sqlcipher3 has its own."""
+
+    class Cursor(sqlite3.Cursor):
+        def execute(self, *arguments):
+            try:
+                return super().execute(*arguments)
+            except sqlite3.Error as error:
+                raise DatabaseError(*error.args) from None
+
+    class Connection(sqlite3.Connection):
+        def cursor(self):
+            return Cursor(self)
+
+    DatabaseError.__module__ = "sqlcipher3.dbapi2"
+    with closing(Connection(":memory:")) as connection:
+        assert isinstance(dialect_of(connection), SQLite)
 
 
 class Base(orm.DeclarativeBase):
