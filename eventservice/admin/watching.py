@@ -205,7 +205,7 @@ class Watching(Part):
             ],
             "in_doubt": [
                 {**branch._asdict(), "age": wall - sessions.decisions.by_commit[branch[:3]].decided_at}
-                for branch in sessions.unfinished()
+                for branch in sessions.decisions.unfinished()
             ],
         }
 
@@ -230,4 +230,4 @@ class Watching(Part):
 
     @exclusive
     def finish(self, *, branches: list[list[str | int]]) -> None:
-        self._broker.sessions.finish_branches([Branch._make(branch) for branch in branches])
+        self._broker.sessions.decisions.finish([Branch._make(branch) for branch in branches])

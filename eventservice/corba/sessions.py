@@ -280,11 +280,12 @@ class ServiceServant(SingletonServant, ES__POA.Service):
 
     def unfinished(self, store_id: str) -> list[Any]:
         self._check(store_id, [])
-        return [ES.Branch(*branch) for branch in self.read(lambda broker: broker.sessions.unfinished())]
+        branches = self.read(lambda broker: broker.sessions.decisions.unfinished())
+        return [ES.Branch(*branch) for branch in branches]
 
     def finish(self, store_id: str, finished: Sequence[Any]) -> None:
         self._check(store_id, finished)
-        self.change(lambda broker: broker.sessions.finish_branches([_branch(branch) for branch in finished]))
+        self.change(lambda broker: broker.sessions.decisions.finish([_branch(branch) for branch in finished]))
 
     def _check(self, store_id: str, branches: Sequence[Any]) -> None:
         if (

@@ -246,7 +246,7 @@ def decode_work(row: bytes, channels: Mapping[int, Channel]) -> tuple[Commit, di
 
     work = Commit({})
     work.actor, work.needs_consumer = head["actor"], head["needs_consumer"]
-    counts = iter(head.get("targets", ()))  # rows of earlier releases have none
+    counts = iter(head.get("targets", ()))  # older rows have none
     for channel_id, described in head["publishes"]:
         events = [_event(next_bytes(size), next(counts, 0), *rest) for size, *rest in described]
         if channel_id in channels:

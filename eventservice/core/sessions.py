@@ -243,9 +243,3 @@ class Sessions:
 
     def resolve(self, branch: Branch) -> bool | None:
         return self.decisions.resolve(branch, self.by_name.get(branch.name), self.epochs.forgotten)
-
-    def unfinished(self) -> list[Branch]:
-        return self.decisions.unfinished()
-
-    def finish_branches(self, finished: Sequence[Branch]) -> None:
-        self.decisions.finish(finished)

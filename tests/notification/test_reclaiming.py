@@ -133,7 +133,7 @@ def test_a_commit_that_is_forgotten_is_never_called_rolled_back(world, monkeypat
     def commit(*numbers):
         for number in numbers:
             send(world, handle, number, databases=["db"])
-            world.change(world.broker.sessions.finish_branches, [Branch("w", 1, number, "db")])
+            world.change(world.broker.sessions.decisions.finish, [Branch("w", 1, number, "db")])
 
     commit(1, 2, 4)
     world.restart()

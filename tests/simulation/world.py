@@ -441,7 +441,7 @@ class World:
         owed.clear()
         self.model.permits.update(("remove channel", path) for path in self.specs)
         service.run_exclusive(broker.remove_channels, list(broker.channels.values()))
-        service.run_exclusive(broker.sessions.finish_branches, broker.sessions.unfinished())
+        service.run_exclusive(broker.sessions.decisions.finish, broker.sessions.decisions.unfinished())
         self.scheduler.now += 100  # a session's name is kept for 30 times -keytime
         self._eventually(self._leftovers)
 
