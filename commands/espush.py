@@ -74,8 +74,7 @@ def main(
     except LookupError:
         raise UsageError(f"--encoding does not know {encoding!r}; try utf-16, cp932 or latin-1") from None
     parse = lines.parse_structured if structured else lines.parse_json if as_json else lambda _, text: text
-    pushed = stored = last_line = 0
-
+    pushed = stored = last_line = last_sent = 0
     ordinals = count(1)
 
     def event_of(number: int, text: str) -> "Outgoing":
@@ -100,6 +99,7 @@ def main(
                 waiting = [prepared]
                 while waiting:
                     run = waiting.pop()
+                    last_sent = run[-1][0]
                     try:
                         stored += service.send([event for _, event in run])
                     except (CORBA.IMP_LIMIT, CORBA.NO_RESOURCES):
@@ -107,16 +107,18 @@ def main(
                             raise
                         waiting += run[len(run) // 2 :], run[: len(run) // 2]  # push as much as fits
                     else:
-                        pushed, last_line = pushed + len(run), run[-1][0]
-        except (lines.BadLine, CORBA.SystemException) as error:
+                        pushed, last_line = pushed + len(run), last_sent
+        except (lines.BadLine, CORBA.SystemException, KeyboardInterrupt) as error:
             outcome = (
                 f"pushed {counted(stored, 'event')}, up to line {last_line}" if pushed else "pushed nothing"
             )
             if isinstance(error, lines.BadLine):
                 raise CommandError(f"{error} ({outcome})") from None
-            if error.completed != CORBA.COMPLETED_NO:
-                outcome += f" for certain, and perhaps up to line {run[-1][0]}"
-            raise CommandError(f"{path}: {errors.explain(error)} ({outcome})") from None
+            interrupted = isinstance(error, KeyboardInterrupt)
+            if last_sent > last_line and getattr(error, "completed", None) != CORBA.COMPLETED_NO:
+                outcome += f" for certain, and perhaps up to line {last_sent}"
+            problem = "interrupted" if interrupted else f"{path}: {errors.explain(error)}"
+            raise CommandError(f"{problem} ({outcome})") from None
         finally:
             if stored < pushed:
                 note(f"espush: skipped {pushed - stored} of {counted(pushed, 'event')}: {path} knows the key")

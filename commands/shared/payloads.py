@@ -13,7 +13,7 @@ from eventservice.values import Enumerator, Opaque, Struct, Union, Value
 
 MAX_LINE_LENGTH = 100
 BYTES_PER_LINE = 16
-MAX_DECIMAL_BITS = 10_000  # Python refuses to write much longer numbers in decimal
+DECIMAL_LIMIT = 10**4300  # Python refuses to read or write longer numbers in decimal
 
 
 def start_reader(codeset: str) -> None:
@@ -79,7 +79,7 @@ def _scalar(value: Value) -> str:
         return f"<{value.description}>"
     if isinstance(value, bytes | Decimal):
         return str(value)
-    if isinstance(value, int) and value.bit_length() > MAX_DECIMAL_BITS:
+    if isinstance(value, int) and abs(value) >= DECIMAL_LIMIT:
         return hex(value)
     return json.dumps(value, ensure_ascii=False)
 
@@ -96,11 +96,7 @@ def _key(key: Any) -> str:
 def fit_to_json(data: Any) -> Any:
     """What JSON has no form for becomes text, and octets become {"hex": ...}."""
     of = type(data)
-    if (
-        of is str
-        or (of is int and data.bit_length() <= MAX_DECIMAL_BITS)
-        or (of is float and math.isfinite(data))
-    ):
+    if of is str or (of is int and abs(data) < DECIMAL_LIMIT) or (of is float and math.isfinite(data)):
         return data
     if isinstance(data, dict):
         return {key if type(key) is str else _key(key): fit_to_json(item) for key, item in data.items()}

@@ -61,6 +61,25 @@ def test_a_terminal_gets_no_control_characters():
         assert line_of(data, as_json=False, for_terminal=True).isprintable()
 
 
+def test_espull_prints_a_long_integer_as_espush_reads_it_whatever_is_beside_it():
+    for number, text in (1 - 10**4300, "-" + "9" * 4300), (10**4300, f'"{10**4300:#x}"'):
+        for neighbour in (0, b""):
+            assert line_of([number, neighbour], as_json=True, for_terminal=False).startswith(f"[{text}, ")
+
+
+def test_an_interrupted_espush_says_what_it_pushed(service, spawn):
+    pusher = spawn(BIN / "espush", "g/out", stderr=subprocess.PIPE)
+    for count in (1, 2):
+        print("x", file=pusher.stdin, flush=True)
+        wait_until(lambda n=count: service.ledger("g/out")["accepted"] == n)
+    pusher.send_signal(signal.SIGINT)
+    assert pusher.wait(30) == 1
+    assert pusher.stderr.read() in (
+        "espush: interrupted (pushed 2 events, up to line 2)\n",
+        "espush: interrupted (pushed 1 event, up to line 1 for certain, and perhaps up to line 2)\n",
+    )
+
+
 def test_keys(service, drain):
     assert push(service, "a\na\n", "--key", "file") == ""
     assert "skipped 2 of 3 events" in push(service, "a\n\na\nb\n", "--key", "file")
