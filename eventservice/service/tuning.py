@@ -19,7 +19,9 @@ MIN_CLIENTS = 4  # with fewer, the second core gains more than it costs
 IDLE, BUSY = 0.05, 0.3  # these and the next two are shares of a core
 WORTH_MOVING = 0.4
 NEARLY_ALONE = 0.85
-YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, every batch of events starts several
+# At Python's first threshold of 700, every batch of events would start several collections. At its second of
+# 10, one would then stop all calls for 0.1 s during a large fan-out. The third keeps full ones as rare.
+GC_THRESHOLDS = (20_000, 0, 60)
 TRIM_AFTER_THREADS = 50  # have ended
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 KEPT_HEAP = 32 << 20  # of free memory while busy; else each copy of a large event would fault in new pages
@@ -65,7 +67,7 @@ class Tuning:
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
             self._shrink_stacks()
         gc.freeze()  # what has been loaded stays, so the collector need not walk it again
-        gc.set_threshold(YOUNG_OBJECTS)
+        gc.set_threshold(*GC_THRESHOLDS)
 
     def _shrink_stacks(self) -> None:
         """Each client has a thread. With the usual 8 MB stacks, `ulimit -v` of 4 GB would admit only 200."""
