@@ -115,7 +115,9 @@ def line_of(data: Any, *, as_json: bool, for_terminal: bool) -> str:
     if isinstance(data, Structured):
         data = vars(data)
     with suppress(TypeError, ValueError):  # most data needs no fitting, which takes as long as encoding
-        if (line := _encode_json(data)).isprintable():
+        line = _encode_json(data)
+        # JSON escapes all of ASCII's control characters but DEL, and `isprintable` is slow on long text.
+        if "\x7f" not in line if line.isascii() else line.isprintable():
             return line
     plain = payloads.fit_to_json(data)
     line = _encode_json(plain)
