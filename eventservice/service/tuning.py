@@ -25,6 +25,7 @@ GC_THRESHOLDS = (20_000, 0, 60)
 TRIM_AFTER_THREADS = 50  # have ended
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 KEPT_HEAP = 32 << 20  # of free memory while busy; else each copy of a large event would fault in new pages
+TRIM_SECONDS = 5  # while busy; the gaps in the heap would otherwise add up
 SMALL_STACK = 2 << 20  # as glibc gives threads on x86-64 under `ulimit -s unlimited`
 
 
@@ -59,7 +60,7 @@ class Tuning:
         self._pin: Pin | None = None
         self._last: tuple[float, float, dict[int, float]] = time.monotonic(), time.process_time(), {}
         self._most_threads = 0
-        self._busy = False
+        self._busy, self._next_trim = False, 0.0
         self._libc = ctypes.CDLL(None)
         self._libc.mallopt(M_ARENA_MAX, 1)  # glibc trims only its main arena fully
         self._libc.mallopt(M_TRIM_THRESHOLD, KEPT_HEAP)
@@ -79,8 +80,9 @@ class Tuning:
     def review(self) -> None:
         """Call a few times a second."""
         was_busy, self._busy = self._busy, self._review_cores() >= IDLE
-        if was_busy and not self._busy:
+        if was_busy and (not self._busy or time.monotonic() > self._next_trim):
             self._libc.malloc_trim(0)
+            self._next_trim = time.monotonic() + TRIM_SECONDS
         threads = os.stat("/proc/self/task").st_nlink
         if threads <= self._most_threads - TRIM_AFTER_THREADS:  # glibc would keep what they had used
             gc.collect()
