@@ -1,8 +1,10 @@
 """examples/cpp/recorder.cc at each point of failure. The test stops it there with SQLite's own locks."""
 
+import re
 import sqlite3
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +36,9 @@ class Recorder:
         self.rows()
         self.channel.supplier().push("order")
         wait_until(self.channel.util.prepared_ids)
+        # The prepare's reply may still be on its way. SQLite locks this byte when it begins to commit.
+        committing = re.compile(rf"WRITE +{self.example.process.pid} \S+ {1 << 30} ")
+        wait_until(lambda: committing.search(Path("/proc/locks").read_text()))
 
     def check_recorded_once(self):
         wait_until(lambda: self.channel.ledger()["consumed"])
