@@ -75,8 +75,9 @@ def test_a_link_into_a_volatile_channel_is_held_to_the_quota(service):
     into.connect_push_supplier(None)
     source.subscribe(into)
     supplier = source.supplier()
-    for _ in range(15):
-        supplier.push("x" * 10_000)
+    supplier.push(*["x" * 10_000] * 8)
+    wait_until(lambda: not source.ledger()["queued"])  # the source has the same quota
+    supplier.push(*["x" * 10_000] * 7)
     wait_until(lambda: "action=pushed_back" in service.log)
     assert 80_000 < target.ledger()["bytes"] <= 100_000
 
