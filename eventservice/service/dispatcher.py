@@ -120,6 +120,8 @@ class Dispatcher:
         proxy, consumer = self.proxy, self._consumer
         self._forget_changes()
         self._streaming = consumer.queue.waiting > 1
+        if self._streaming:  # it is a stream, so one stall of the disk must not end this for long
+            self._next_trial = 0.0
         if not self.current or proxy.record.suspended:
             return None
         wanted = run_length or self.batch_size
