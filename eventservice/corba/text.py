@@ -22,6 +22,13 @@ def survive_garbled_names() -> None:
     So its own decoding gets U+FFFD in place of an error. Everyone else's stays strict.
     """
     codecs.register_error("strict", _replace_for_orb)
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """Python 3.13 prints a traceback when the ORB looks up such an exception id. The call fails anyway."""
+    if failure.exc_type is not UnicodeDecodeError:
+        sys.__unraisablehook__(failure)
 
 
 def _replace_for_orb(error: UnicodeError) -> tuple[str, int]:
