@@ -420,12 +420,12 @@ class StockConsumer(Puller):
 
     def act(self):
         replaced = [key for key in self.former if key not in self.world.service.broker.directory.proxies]
-        if self.ready and replaced and self.random.random() < 0.5:
+        if self.leaving:  # first, since the model has forgotten what this proxy is owed
+            self.leave()
+        elif self.ready and replaced and self.random.random() < 0.5:
             self.die(replaced[-1])
         elif self.ready and self.sometimes("succession", 0.4):
             self.die(self.random.choice([self.key, *self.former[:1], "", "", ""]))
-        elif self.leaving:
-            self.leave()
         elif self.ready:
             self.work()
         else:
@@ -879,7 +879,7 @@ class Operator(Client):
 
     def replay(self, spec):
         channel, present = self.world.service.broker.channel(spec.path), self.model.copies
-        ended = {event_id for number, _, event_id in self.model.past.entries() if number == channel.id}
+        ended = {event_id for (number, _, event_id), _ in self.model.past.entries() if number == channel.id}
         busy = {name.event for name in (*present, *self.model.returning)}
         originals = self.model.past.originals[channel.id]
         ids = {

@@ -83,6 +83,7 @@ class Process:
         self.disk = disk
         self.dead = False
         self.broken = False  # a write's outcome is unknown, so the store refuses everything
+        self.doomed = False  # it is broken, or will be when the write under way returns
         self.writing = None  # the thread whose rows can be read, and are not yet applied to memory
         self.lock_holder = None
         self.on_write = lambda rows: None  # as one begins
@@ -129,13 +130,14 @@ class Process:
             disk.was_full = True
             raise Refused(Cause.DISK_FULL)
         fault = disk.faults.pop() if disk.faults else None
+        self.doomed = fault not in (None, Cause.WRITE_FAILED)
         if fault is None or (fault is Cause.OUTCOME_UNKNOWN and random.random() < 0.5):
             disk.write(rows, grows=grows)
             self.writing, disk.write_began = getcurrent(), began
             self.wait(seconds=random.random() * disk.sync_seconds)
         if fault:
             disk.failures += 1
-            self.broken = fault is not Cause.WRITE_FAILED
+            self.broken = self.doomed
             raise Refused(fault)
 
     def close(self):

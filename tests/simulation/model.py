@@ -147,8 +147,8 @@ class Intent:
     happened: int = 0  # the step at which it did
 
     def covers(self, change):
-        if change.what == ADDED:
-            return any(event.number == change.subject.event for event in self.events)
+        if change.what == ADDED:  # one with an excuse is from history or another channel, not from this call
+            return not change.excuse and any(event.number == change.subject.event for event in self.events)
         return change.step >= self.began and (change.subject, change.what) in self.changes
 
 

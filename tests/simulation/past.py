@@ -56,7 +56,8 @@ class Past:
         self.had = defaultdict(set)  # by (channel, queue): event numbers
 
     def entries(self):
-        return set(self._ended_at)
+        """Each with its time, since an event that is put back and ends again has a new entry."""
+        return set(self._ended_at.items())
 
     def crowded(self):
         self._trimmable.update(self._ended_at)

@@ -403,7 +403,7 @@ class World:
 
     def _stop_faults(self):
         self.scheduler.step_seconds, self.disk.full, self.disk.faults = 0.0001, False, []
-        self.scheduler.wait(lambda: not (self.process.broken or self.process.dead))
+        self.scheduler.wait(lambda: not (self.process.doomed or self.process.dead))
 
     def _unfinished(self):
         prepared = [f"{xid} is still prepared" for xid in self.service.broker.prepared.by_xid]
