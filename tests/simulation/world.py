@@ -354,7 +354,8 @@ class World:
             self._load()
             self.model.restarted()
         self.model.observe()
-        self.disk.was_full &= bool(self.service._writer._writing)
+        # What a write of unknown outcome has trimmed shows only after the restart.
+        self.disk.was_full &= bool(self.service._writer._writing) or self.process.broken
         if checks.history_is_too_large(self.service.broker):
             self.model.past.crowded()
         if process.dead:
