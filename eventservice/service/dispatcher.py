@@ -125,12 +125,10 @@ class Dispatcher:
         wanted = run_length or self.batch_size
         pacing = 0 if run_length or wanted == 1 else proxy.qos.get("PacingInterval", 0) / TICKS_PER_SECOND
         try:
-            if consumer.may_be_blocked:
-                self._service.flush()  # its last acks may be what the next events wait for
             if self._resume:
                 taken = self._take_or_listen(self._resume, wanted, pacing)
             else:
-                taken = self._service.receive(consumer, consumer.take, wanted, seconds, pacing=pacing)
+                taken = self._service.receive(consumer, self._look, wanted, seconds, pacing=pacing)
             now = self._runtime.now()
             if 0 <= now - self._taken_at < STREAMING_SECONDS / 2 and now > self._next_trial:
                 self._streaming, self._next_trial = True, now + TRIAL_SECONDS
@@ -145,11 +143,18 @@ class Dispatcher:
                 return None
             raise
 
+    def _look(self, max_events: int, peek: bool) -> list[Delivery]:
+        consumer = self._consumer
+        if consumer.may_be_blocked:
+            self._service.flush()  # its last acks may be what the next events wait for
+            self._service.check_lease()
+        return consumer.take(max_events, peek)
+
     def _take_or_listen(self, resume: Call, wanted: int, pacing: float) -> list[Delivery]:
         """It keeps its thread only while a paced batch fills."""
         consumer = self._consumer
         seconds = pacing if consumer.queue.has_ready else 0
-        taken = self._service.receive(consumer, consumer.take, wanted, seconds, pacing=seconds)
+        taken = self._service.receive(consumer, self._look, wanted, seconds, pacing=seconds)
         consumer.leave(resume)  # which wakes the next consumer, if events are left
         if not taken:
             consumer.call = resume

@@ -1,5 +1,8 @@
 """A subscription's only consumer gets events in the order of their commits, with order keys or without."""
 
+from dataclasses import replace
+from unittest import mock
+
 from eventservice.core.event import PendingEvent
 from eventservice.core.queue import WINDOW
 from eventservice.service.dispatcher import Dispatcher
@@ -30,3 +33,20 @@ def test_a_push_consumer_gets_a_keys_next_event_before_later_ones():
     while taken := dispatcher.next(taken, 1, 0):
         got += [each.payload for each in taken]
     assert got == pushed
+
+
+def test_a_waiting_push_consumer_gets_a_keys_next_event_first_while_its_ack_is_unwritten():
+    world = InProcess()
+    dispatcher = Dispatcher(world.service, world.connect(mode="push", callback="IOR:"))
+    push(world, ["a"])
+    taken, committer = dispatcher.next((), 1, 0), world.broker.committer
+
+    def push_ahead_of_the_ack(timeout):
+        """As when the push's write had begun before the ack came."""
+        acks, committer.pending = committer.pending, []
+        push(world, ["a", ""])
+        committer.pending += acks
+
+    signal = mock.Mock(get=push_ahead_of_the_ack)
+    world.service.platform = replace(world.service.platform, signal=lambda: signal)
+    assert [each.payload for each in dispatcher.next(taken, 2, 1)] == [b"0", b"1"]
