@@ -171,6 +171,9 @@ class Transfer:
             elif found.entries or deliveries_at(found.places):  # otherwise it has just been consumed
                 self.counts["unreadable"] += 1
         self._service.route(self._target, [item.event for item in items])
+        return self._wanted(items)
+
+    def _wanted(self, items: list[Item]) -> list[Item]:
         wanted = [item for item in items if item.event.targets]
         self.counts["unwanted"] += len(items) - len(wanted)
         return wanted
@@ -227,8 +230,15 @@ class Transfer:
                 return
             actor = MOVED_TO + self._target.path
             commit = source.dispose(leaving.items(), REMOVED, actor) if leaving else Commit({})
-            commit.publishes, commit.needs_consumer = {self._target.id: events}, True
-            self._service.commit(commit)
+            commit.publishes = {self._target.id: events}
+            commit.needs_consumer = commit.needs_targets = True
+            try:
+                self._service.commit(commit)
+            except Refused:
+                if all(event.targets for event in events):
+                    raise
+                self._send(self._wanted(items))  # the target's filters have changed meanwhile
+                return
         self.counts["queued"] += len(items)
         self._last_id = items[-1].found.event.id if items else self._last_id
 

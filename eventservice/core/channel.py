@@ -224,6 +224,12 @@ class Channel:
         )
         return self.router
 
+    def wants_all(self, events: Sequence[PendingEvent]) -> bool:
+        """Whether each has a queue to go to. Those whose targets are out of date are routed again."""
+        router = self.router or self.make_router()
+        router.route([each for each in events if each.router is not router], self.runtime.wall())
+        return all(each.targets for each in events)
+
     # ---- Admitting events ----
 
     def check_open(self) -> None:

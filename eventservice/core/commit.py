@@ -54,6 +54,7 @@ class Commit:
     in_one_piece = False  # it must be applied whole by the time that it is done, however large it is
     grows = False  # as `Store.write` takes it; publishing implies it
     needs_consumer = False  # whatever -chkcon says
+    needs_targets = False  # it is refused if filters would drop any of its events
     retried = False  # nobody waits for it, so its acks and moves are tried again if the write fails
 
     # The outcome.

@@ -165,6 +165,8 @@ class Committer:
                 return Refused(Cause.NO_CONSUMER)
             if events and events[0].only and events[0].only not in channel.queues:
                 return Refused(Cause.ROLLED_BACK, "the subscriber has left")
+            if work.needs_targets and not channel.wants_all(events):
+                return Refused(Cause.ROLLED_BACK, "the subscribers or their filters have changed")
         if commit.moves and (source := self._channels.get(commit.source)):
             for move in commit.moves:
                 if move.source is source.dead_letters and not source.is_live(move.target):

@@ -20,6 +20,7 @@ HELD_BACK = 1 << 61  # live events of a subscription that is still catching up f
 BY_WALL_CLOCK = 1 << 62
 MAX_DELAY_SECONDS = 10 * 366 * 86_400
 PER_TURN = 1000
+IN_FLIGHT_SECONDS = 0.1  # between looks at a queue whose events a commit holds
 
 
 def rank_after(timers: Timers, seconds: float, not_before: int = 0) -> int:
@@ -87,6 +88,8 @@ class Schedule:
     def _release_due(self) -> None:
         moves, left = [], PER_TURN
         for subscription, queue in self.queues.items():
+            if queue.in_flight:  # they come back if their commit fails
+                self.timer.start_in(IN_FLIGHT_SECONDS)
             for start in (0, BY_WALL_CLOCK) if queue.length else ():
                 due: list[Delivery] = []
                 for count in (1, 32, left + 1):  # read no more than may be due

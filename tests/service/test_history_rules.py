@@ -1,6 +1,7 @@
 """What history keeps, how it gives way, and subscribers that start in it or come back to it."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -13,7 +14,8 @@ from eventservice.core.proxy import ABSENT, CLOSED, UNREACHABLE
 from eventservice.core.records import PERSISTENT, Succession
 from eventservice.core.schema import rows_under
 from eventservice.core.session import SourceOptions
-from eventservice.errors import Cause, Damaged, Disconnected, Refused
+from eventservice.errors import Cause, CommandError, Damaged, Disconnected, Refused
+from eventservice.filters import FilterInput
 from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import InProcess, Worker
 
@@ -564,6 +566,47 @@ def test_a_move_leaves_an_event_whose_delivery_changed_place_meanwhile():
     outcome = world.admin("move_events", path="g/c", to="g/to")
     assert (outcome["queued"], outcome["held"]) == (1, 1)
     assert (world.channel.ledger.counts[QUEUED], target.ledger.counts[QUEUED], world.problems()) == (1, 1, [])
+
+
+@pytest.mark.parametrize("verb", ["move", "copy"])
+def test_a_transfer_leaves_an_event_that_the_target_stops_wanting_meanwhile(verb):
+    world = InProcess(ptp=True, reader=mock.Mock(filter_input=lambda data: FilterInput(int(data), False)))
+    target, commit = world.make("to"), world.service.commit
+    Worker(world, "w", "g/to")
+    world.push(world.supplier(), b"1", b"2", b"3")
+
+    def set_a_filter_and_commit(work):
+        world.service.commit = commit
+        world.service.without_lock(Worker, world, "w", "g/to", SourceOptions(constraint="$ != 2"))
+        commit(work)
+
+    world.service.commit = set_a_filter_and_commit
+    outcome = world.admin(f"{verb}_events", path="g/c", to="g/to")
+    assert (outcome["queued"], outcome["unwanted"], outcome["refused"]) == (2, 1, None)
+    assert (target.ledger.accepted, target.reserved) == (2, 0)
+    assert Worker(world, "w", "g/to").drain() == [b"1", b"3"]
+    assert Worker(world, "source").drain() == ([b"2"] if verb == "move" else [b"1", b"2", b"3"])
+    assert world.problems() == []
+
+
+@pytest.mark.parametrize("verb", ["move", "remove"])
+def test_a_delayed_event_arrives_though_it_came_due_during_an_operators_failed_write(verb):
+    world = InProcess(ptp=True)
+    world.make("to", ptp=True)
+    worker = Worker(world, "w")
+    send_delayed(world, b"delayed", 5)
+
+    def fail_slowly(rows, *, grows):
+        world.time += 6
+        world.service.run(world.channel.schedule.timer.fire)
+        raise Refused(Cause.WRITE_FAILED)
+
+    options = {"to": "g/to"} if verb == "move" else {"dead": False}
+    with mock.patch.object(world.store, "write", fail_slowly), suppress(CommandError, Refused):
+        world.admin(f"{verb}_events", path="g/c", **options)
+    assert world.time == 6
+    world.advance(1)
+    assert worker.drain() == [b"delayed"]
 
 
 def assert_due_at(world, due, take):
