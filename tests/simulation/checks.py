@@ -31,9 +31,9 @@ def contents(channel, store):
         copies[name], stamps[name] = (place, b""), (delivery.id, delivery.replayed)
         if delivery.checkpoint_size:
             copies[name] = place, store.get_many([keys.checkpoint(delivery.origin, delivery.id)])[0]
-    remembered = {
-        (channel.path, key[len(keys.remembered) :]) for key, _ in rows_under(store, keys.remembered)
-    }
+    known = [key for key, _ in rows_under(store, keys.remembered)]
+    dated = {key: by_age for by_age, key in rows_under(store, keys.remembered_by_age)} if known else {}
+    remembered = {(channel.path, key[len(keys.remembered) :]): dated.get(key) for key in known}
     entries = {}
     for _, row in rows_under(store, keys.history):
         entries |= _entries(row)

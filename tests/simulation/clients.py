@@ -909,8 +909,13 @@ class Operator(Client):
 
     def admin(self, verb, spec, method, **arguments):
         def command(_):
+            process = self.world.process
             self.model.permits[verb, spec.path] += 1
-            return self.world.admin.call(method, arguments)
+            try:
+                return self.world.admin.call(method, arguments)
+            finally:
+                if self.model.transfers and not process.dead:
+                    self.world.await_slices()
 
         try:
             return self.call(command)

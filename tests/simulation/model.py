@@ -51,7 +51,7 @@ class View(NamedTuple):
     """What the service holds."""
 
     copies: dict  # CopyId -> (place, checkpoint)
-    keys: set  # (channel's path, digest)
+    keys: dict  # (channel's path, digest) -> what tells when it was stored
     commits: dict  # a session's token -> the number of its last commit
     queues: set  # (channel, queue) of the subscriptions
     stamps: dict  # CopyId -> (the event's id, its `replayed`)
@@ -60,7 +60,7 @@ class View(NamedTuple):
 
     @classmethod
     def empty(cls):
-        return cls({}, set(), {}, set(), {}, {}, {})
+        return cls({}, {}, {}, set(), {}, {}, {})
 
 
 def number_of(payload):
@@ -310,12 +310,13 @@ class Model:
         return names
 
     def _observe_keys(self, view, before, step, restarted):
-        for key in before.keys - view.keys:
+        # A key may expire in a write of unknown outcome, and be stored again as the restart applies a slice.
+        for key, _ in before.keys.items() - view.keys.items():
             spec, self._key_forgotten[key] = self._specs[key[0]], step
             wiped = (restarted and not spec.persistent) or self.permits["remove channel", key[0]]
             age = self._clock.now - self._key_stored.pop(key)
             assert wiped or age >= spec.settings["keytime"] - ROUNDING, f"a key was forgotten after {age} s"
-        fresh = view.keys - before.keys
+        fresh = {key for key, _ in view.keys.items() - before.keys.items()}
         for key in fresh:
             senders = [e for intent in self._intents for e in intent.events if e.key and e.key_id == key]
             assert senders, "a key is remembered that no call has sent"
