@@ -354,7 +354,8 @@ class World:
             self._load()
             self.model.restarted()
         self.model.observe()
-        self.disk.was_full &= bool(self.service._writer._writing)
+        # What a write of unknown outcome has trimmed shows only after the restart.
+        self.disk.was_full &= bool(self.service._writer._writing) or self.process.broken
         if checks.history_is_too_large(self.service.broker):
             self.model.past.crowded()
         if process.dead:
@@ -403,7 +404,7 @@ class World:
 
     def _stop_faults(self):
         self.scheduler.step_seconds, self.disk.full, self.disk.faults = 0.0001, False, []
-        self.scheduler.wait(lambda: not (self.process.broken or self.process.dead))
+        self.scheduler.wait(lambda: not (self.process.doomed or self.process.dead))
 
     def _unfinished(self):
         prepared = [f"{xid} is still prepared" for xid in self.service.broker.prepared.by_xid]
