@@ -19,7 +19,9 @@ from eventservice.service.api import Service
 
 IDLE_SECONDS = 3600
 STOPPING_SECONDS = 0.1  # the longest rest while the service stops, when volatile events have to drain
+# While events come faster than one in this time, a push consumer's thread pauses to let them collect.
 STREAMING_SECONDS = 0.001
+MAX_PAUSE = 4  # times that; reached with twice as many subscribers, since each has a thread to wake
 TRIAL_SECONDS = 0.05  # between tries at streaming, which only delay a supplier that waits for its consumer
 ROOMY = 1000  # events; a shorter channel could overflow while a run builds
 MAX_UNWRITTEN = 256  # acks share other callers' writes; this bounds the repeats after a crash
@@ -36,7 +38,7 @@ class Dispatcher:
         self.proxy = proxy
         self.record = proxy.record
         self.changed = service.platform.signal()  # not empty once anything about the proxy has changed
-        self._streaming = False
+        self._pause = 0  # in units of STREAMING_SECONDS
         self._next_trial = 0.0
         self._setbacks = 0
         self._taken_at = NEVER  # when it took the events that it is pushing
@@ -91,18 +93,18 @@ class Dispatcher:
 
         A `run_length` of 0 asks for a batch, as the proxy's QoS sets it.
         """
-        streaming = self._service.run(self._ack, delivered, run_length) if delivered else False
+        pause = self._service.run(self._ack, delivered, run_length) if delivered else 0
         if self._resume and delivered and self._consumer.queue.has_ready:
             return []  # so that others get the thread
-        if streaming and not self._resume:
-            self._service.platform.sleep(STREAMING_SECONDS)
+        if pause and not self._resume:
+            self._service.platform.sleep(pause * STREAMING_SECONDS)
         taken = self._service.run(self._take, run_length, seconds)
         if taken is None:
             self.rest(seconds)
         return taken or []
 
-    def _ack(self, delivered: Sequence[Delivery], run_length: int) -> bool:
-        """Returns whether to let a run build. Waking for each event of a stream costs more than its push."""
+    def _ack(self, delivered: Sequence[Delivery], run_length: int) -> int:
+        """Returns how long to let a run build. Waking for each event costs more than its push."""
         channel, queue = self.proxy.channel, self._consumer.queue
         self._answered()
         commit = self._consumer.ack(delivered)
@@ -113,15 +115,17 @@ class Dispatcher:
             self._runtime.defer(commit)
         wanted = run_length or self.batch_size
         discards = channel.discard_above or (channel.router or channel.make_router()).has_bounds
-        return self._streaming and queue.waiting < wanted and channel.max_queued >= ROOMY and not discards
+        return self._pause if queue.waiting < wanted and channel.max_queued >= ROOMY and not discards else 0
 
     def _take(self, run_length: int, seconds: float) -> list[Delivery] | None:
         """None if it may not work. It must not then wait for events, and use up others' wake-ups."""
         proxy, consumer = self.proxy, self._consumer
         self._forget_changes()
-        self._streaming = consumer.queue.waiting > 1
-        if self._streaming:  # it is a stream, so one stall of the disk must not end this for long
-            self._next_trial = 0.0
+        if consumer.queue.waiting > max(self._pause, 1):
+            self._pause = min(self._pause + 1, len(proxy.channel.queues) // 2, MAX_PAUSE) or 1
+            self._next_trial = 0.0  # it is a stream, so one stall of the disk must not end this for long
+        else:
+            self._pause = 0
         if not self.current or proxy.record.suspended:
             return None
         wanted = run_length or self.batch_size
@@ -133,7 +137,7 @@ class Dispatcher:
                 taken = self._service.receive(consumer, self._look, wanted, seconds, pacing=pacing)
             now = self._runtime.now()
             if 0 <= now - self._taken_at < STREAMING_SECONDS / 2 and now > self._next_trial:
-                self._streaming, self._next_trial = True, now + TRIAL_SECONDS
+                self._pause, self._next_trial = self._pause or 1, now + TRIAL_SECONDS
             self._taken_at = now
             return taken
         except Disconnected:
