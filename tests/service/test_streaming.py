@@ -2,29 +2,32 @@
 
 from dataclasses import replace
 
+import pytest
+
 from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import InProcess
 
-GAP = 0.0003  # seconds between a supplier's events
-
 
 class Stream:
-    def __init__(self, *, waits_for_consumer):
+    def __init__(self, subscribers=1):
         self.world = world = InProcess(persistent=False)
-        self.stalled = waits_for_consumer
-        self.pauses = 0
+        self.gap = 0.0003  # seconds between the supplier's events
+        self.stalled = False  # so nothing comes during a pause
+        self.pauses = []
+        for _ in range(subscribers - 1):
+            world.connect()
         self._supplier = world.supplier()
         self._dispatcher = Dispatcher(world.service, world.connect(mode="push", callback="IOR:", form="any"))
         self._taken = []
         world.service.platform = replace(world.service.platform, sleep=self._pause)
 
     def _push(self):
-        self.world.time += GAP
+        self.world.time += self.gap
         self.world.push(self._supplier, b"event")
 
     def _pause(self, seconds):
-        self.pauses += 1
-        for _ in range(0 if self.stalled else int(seconds / GAP)):
+        self.pauses.append(seconds)
+        for _ in range(0 if self.stalled else int(seconds / self.gap)):
             self._push()
 
     def deliver(self, runs):
@@ -38,7 +41,7 @@ class Stream:
 
 
 def test_a_stream_is_delivered_in_runs_again_soon_after_a_stall():
-    stream = Stream(waits_for_consumer=False)
+    stream = Stream()
     assert stream.deliver(5)[-1] == 4
     stream.stalled = True
     assert stream.deliver(1) == [1]
@@ -47,6 +50,18 @@ def test_a_stream_is_delivered_in_runs_again_soon_after_a_stall():
 
 
 def test_a_supplier_that_waits_for_its_consumer_is_seldom_delayed():
-    stream = Stream(waits_for_consumer=True)
+    stream = Stream(subscribers=8)
+    stream.stalled = True
     assert set(stream.deliver(1000)) == {1}
-    assert 0 < stream.pauses < 10
+    assert 0 < sum(stream.pauses) < 0.01
+
+
+@pytest.mark.parametrize(("subscribers", "longest"), [(1, 0.001), (4, 0.002), (50, 0.004)])
+def test_the_pause_grows_with_the_subscribers_and_ends_when_the_stream_slows(subscribers, longest):
+    stream = Stream(subscribers)
+    stream.deliver(10)
+    assert max(stream.pauses) == longest
+    stream.gap = 0.002
+    stream.deliver(2)
+    stream.pauses.clear()
+    assert (stream.deliver(10), stream.pauses) == ([1] * 10, [])
