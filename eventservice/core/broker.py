@@ -324,7 +324,8 @@ class Broker:
     def _apply_settings(self, channels: Iterable[Channel]) -> None:
         settings = self.settings = DEFAULTS | self.record.settings
         self.allowed = networks(settings["allow"])
-        self.disk.limit, self.memory.limit = settings["quota"], min(settings["quota"], MAX_IN_MEMORY)
+        self.disk.set_limit(settings["quota"])
+        self.memory.set_limit(min(settings["quota"], MAX_IN_MEMORY))
         self.history_limit.keepsize = settings["keepsize"]
         if self.history_limit.size:
             self.history_limit.timer.start_in(0)

@@ -253,7 +253,7 @@ class Channel:
             if largest > self.limits.edsize:
                 raise Refused(Cause.EVENT_TOO_LARGE)
             queued = self.ledger.counts[QUEUED] + self.reserved
-            if queued > self.max_queued or quota.used + quota.reserved > quota.limit:
+            if queued > self.max_queued or quota.used + quota.reserved > quota.push_limit:
                 self.check_room(size, credit)
             if not self.queues and (self.limits.chkcon or needs_consumer):
                 raise Refused(Cause.NO_CONSUMER)
@@ -292,13 +292,14 @@ class Channel:
             credit and credit.source is self and excess <= self.freed_by([*credit.acked, *credit.rejected])[0]
         ):
             return Cause.CHANNEL_FULL
-        if quota.used + quota.reserved > quota.limit and not (
-            credit
-            and credit.source.quota is quota
-            and size + credit.spent <= credit.source.freed_by(credit.acked)[1]
-        ):
-            return Cause.OVER_QUOTA
-        return None
+        wanted = quota.used + quota.reserved
+        if wanted <= quota.push_limit:
+            return None
+        if credit and credit.acked and credit.source.quota is quota:
+            freed = credit.source.freed_by(credit.acked)[1]
+            if wanted - freed <= quota.limit or size + credit.spent <= freed:
+                return None
+        return Cause.OVER_QUOTA
 
     @property
     def counted(self) -> int:

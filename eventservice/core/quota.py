@@ -5,6 +5,7 @@ from dataclasses import dataclass
 ROW_BYTES = 100  # charged on disk for a delivery or a remembered key; part of the store's format
 MAX_IN_MEMORY = 1 << 30  # bytes of volatile events
 NEARLY_FULL = 0.8
+HEADROOM_PER_MIB = 1024  # bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -15,8 +16,13 @@ class Quota:
     row_bytes: int
     index_bytes: int  # for each index entry of a delivery
     limit: int = 0
+    push_limit: int = 0  # for a commit that consumes nothing
     used: int = 0
     reserved: int = 0  # for events that are not yet committed
+
+    def set_limit(self, limit: int) -> None:
+        """Links and workers may store more than they free. If pushes could take all, they would be stuck."""
+        self.limit, self.push_limit = limit, limit - (limit >> 20) * HEADROOM_PER_MIB
 
 
 def disk_quota() -> Quota:

@@ -13,7 +13,7 @@ from eventservice.core.session import Work, key_digest
 from eventservice.errors import Cause, Refused
 from tests.callbacks import PullSupplier
 from tests.harness import freeze, refused, to_any, wait_until
-from tests.in_process import InProcess
+from tests.in_process import InProcess, Worker
 
 import CosNotification
 import CosNotifyChannelAdmin
@@ -82,6 +82,23 @@ def test_a_link_into_a_volatile_channel_is_held_to_the_quota(service):
     assert 80_000 < target.ledger()["bytes"] <= 100_000
 
 
+def test_a_link_to_several_subscribers_drains_a_store_that_suppliers_have_filled(service):
+    service.set(quota="1M")
+    source, target = service.make(ptp=True), service.make("g/out")
+    consumers, supplier, sent = [target.consumer() for _ in range(3)], source.supplier(), []
+    for size in (50_000, 1000, 0):
+        with refused(Cause.OVER_QUOTA):
+            while True:
+                supplier.push("x" * size)
+                sent.append(size)
+    into = target.object.for_suppliers().obtain_push_consumer()
+    into.connect_push_supplier(None)
+    source.subscribe(into)
+    for size in sent:
+        assert [len(consumer.pull()) for consumer in consumers] == [size] * 3
+        assert service.admin("status")["stored_bytes"] <= 1 << 20
+
+
 def at_quota(size):
     world = InProcess(ptp=True)
     world.change(world.broker.configure, service=replace(world.broker.record, settings={"quota": size}))
@@ -114,6 +131,19 @@ def test_only_what_a_commit_consumes_makes_room_for_what_it_sends(ending, ahead)
     assert refusal_of(forward, 1, ending) is Cause.OVER_QUOTA
     forward(2, "confirmed")
     assert (world.broker.disk.used, world.broker.disk.reserved) == (20_200, 0)
+
+
+def test_a_worker_that_enlarges_events_can_drain_a_full_store():
+    world = at_quota(1 << 20)
+    world.make("out", ptp=True)
+    supplier, worker, last = world.supplier(), Worker(world, "w"), Worker(world, "last", "g/out")
+    for _ in range(3):
+        with pytest.raises(Refused, match=Cause.OVER_QUOTA.meaning):
+            while True:
+                world.push(supplier, bytes(100))
+        worker.commit(worker.receive(1), [("g/out", PendingEvent(bytes(800)))])
+        assert world.broker.disk.used <= 1 << 20
+        assert last.drain() == [bytes(800)]
 
 
 @pytest.mark.parametrize("subscribers", [1, 4])
