@@ -38,7 +38,7 @@ def _pressure_on(broker: Broker, channel: Channel, *, largest: bool) -> Pressure
         more_room = ["essetcnfchnl", "-s", *where, "-edmax", str(more)] if more > edmax else []
     elif used >= quota * NEARLY_FULL and largest:
         typical = channel.ledger.size / max(queued + channel.ledger.counts[DEAD], 1)
-        full = quota - used < typical or used >= quota * 0.99
+        full = quota - channel.quota.headroom - used < typical or used >= quota * 0.99
         problem = f"{used} of {quota} bytes are used, {channel.ledger.size} by this channel"
         more = min(max(quota, used) * 2, MAX_QUOTA)
         # Volatile events have a bound of their own, which no setting raises.

@@ -27,7 +27,7 @@ def survive_garbled_names() -> None:
 
 def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
     """Python 3.13 prints a traceback when the ORB looks up such an exception id. The call fails anyway."""
-    if failure.exc_type is not UnicodeDecodeError:
+    if failure.exc_type is not UnicodeDecodeError or "PyDict_GetItemString" not in str(failure.err_msg):
         sys.__unraisablehook__(failure)
 
 

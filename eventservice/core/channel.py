@@ -1,5 +1,6 @@
 """A channel's events: its queues, its ledger, what it admits, and what it removes by itself."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, takewhile
@@ -253,8 +254,8 @@ class Channel:
             if largest > self.limits.edsize:
                 raise Refused(Cause.EVENT_TOO_LARGE)
             queued = self.ledger.counts[QUEUED] + self.reserved
-            if queued > self.max_queued or quota.used + quota.reserved > quota.push_limit:
-                self.check_room(size, credit)
+            if queued > self.max_queued or quota.used + quota.reserved + quota.headroom > quota.limit:
+                self.check_room(size, credit, self._headroom(credit))
             if not self.queues and (self.limits.chkcon or needs_consumer):
                 raise Refused(Cause.NO_CONSUMER)
         except Exception:
@@ -276,14 +277,20 @@ class Channel:
             quota.reserved += size
         return size, largest
 
-    def check_room(self, size: int, credit: Credit | None) -> None:
-        """Raise unless what is reserved fits, or the commit that adds `size` bytes frees as much."""
-        while cause := self._lack_of_room(size, credit):
+    def _headroom(self, credit: Credit | None) -> int:
+        """The bytes to leave free. In a chain of workers, a busy stage must leave some for an idle one."""
+        if not (credit and credit.acked and credit.source.quota is self.quota):
+            return self.quota.headroom
+        return self.quota.headroom // 2 if self.ledger.counts[QUEUED] else 0
+
+    def check_room(self, size: int, credit: Credit | None, headroom: int = 0) -> None:
+        """Raise unless what is reserved fits once the commit is applied, or it frees the `size` it adds."""
+        while cause := self._lack_of_room(size, credit, headroom):
             if not self.runtime.make_room():
                 self.runtime.pressure.start_in(TIDY_SECONDS)
                 raise Refused(cause)
 
-    def _lack_of_room(self, size: int, credit: Credit | None) -> Cause | None:
+    def _lack_of_room(self, size: int, credit: Credit | None, headroom: int) -> Cause | None:
         quota = self.quota
         excess = self.ledger.counts[QUEUED] + self.reserved - self.max_queued
         if excess > 0:
@@ -292,14 +299,14 @@ class Channel:
             credit and credit.source is self and excess <= self.freed_by([*credit.acked, *credit.rejected])[0]
         ):
             return Cause.CHANNEL_FULL
-        wanted = quota.used + quota.reserved
-        if wanted <= quota.push_limit:
-            return None
-        if credit and credit.acked and credit.source.quota is quota:
-            freed = credit.source.freed_by(credit.acked)[1]
-            if wanted - freed <= quota.limit or size + credit.spent <= freed:
-                return None
-        return Cause.OVER_QUOTA
+        excess = quota.used + quota.reserved + headroom - quota.limit
+        if excess > 0 and not (
+            credit
+            and credit.source.quota is quota
+            and min(excess, size + credit.spent) <= credit.source.freed_by(credit.acked)[1]
+        ):
+            return Cause.OVER_QUOTA
+        return None
 
     @property
     def counted(self) -> int:
@@ -311,11 +318,13 @@ class Channel:
         """The queued events and the bytes that acking these would be sure to free."""
         stored = self.refcounts([each.id for each in deliveries if each.shared and not each.refcount])
         events = size = 0
+        seen: Counter[int] = Counter()  # a move takes an event from all its queues
         for delivery in deliveries:
             refcount = delivery.refcount or stored.get(delivery.id) or RefCount(1)
+            seen[delivery.id] += 1
             events += refcount.queued == 1
             size += self.quota.row_bytes + delivery.checkpoint_size
-            if refcount.queued + refcount.dead == 1:
+            if refcount.queued + refcount.dead == seen[delivery.id]:
                 size += self.quota.event_bytes + delivery.size
         return events, size
 

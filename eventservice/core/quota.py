@@ -16,13 +16,13 @@ class Quota:
     row_bytes: int
     index_bytes: int  # for each index entry of a delivery
     limit: int = 0
-    push_limit: int = 0  # for a commit that consumes nothing
+    headroom: int = 0  # the part of the limit that pushes leave free
     used: int = 0
     reserved: int = 0  # for events that are not yet committed
 
     def set_limit(self, limit: int) -> None:
         """Links and workers may store more than they free. If pushes could take all, they would be stuck."""
-        self.limit, self.push_limit = limit, limit - (limit >> 20) * HEADROOM_PER_MIB
+        self.limit, self.headroom = limit, (limit >> 20) * HEADROOM_PER_MIB
 
 
 def disk_quota() -> Quota:

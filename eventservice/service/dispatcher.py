@@ -19,14 +19,35 @@ from eventservice.service.api import Service
 
 IDLE_SECONDS = 3600
 STOPPING_SECONDS = 0.1  # the longest rest while the service stops, when volatile events have to drain
-# While events come faster than one in this time, a push consumer's thread pauses to let them collect.
-STREAMING_SECONDS = 0.001
-MAX_PAUSE = 4  # times that; reached with twice as many subscribers, since each has a thread to wake
+STREAMING_SECONDS = 0.001  # events that come closer together than this are a stream
+MAX_PAUSE_STEPS = 4
 TRIAL_SECONDS = 0.05  # between tries at streaming, which only delay a supplier that waits for its consumer
 ROOMY = 1000  # events; a shorter channel could overflow while a run builds
 MAX_UNWRITTEN = 256  # acks share other callers' writes; this bounds the repeats after a crash
 MAX_RECONNECTS = 3  # after each answer or wait
 HALTS = (Cause.CHANNEL_STOPPED, Cause.SERVICE_STOPPING)
+
+
+class Pause:
+    """Lets a stream's events collect. Waking a thread for each one costs more than its push."""
+
+    def __init__(self) -> None:
+        self.steps = 0  # of STREAMING_SECONDS; 0 while there is no stream
+        self._next_trial = 0.0
+
+    def adjust(self, waiting: int, newest_age: float, subscribers: int) -> None:
+        """By how many events the last pause has collected, and whether they were still coming at its end."""
+        if waiting <= max(self.steps, 1):
+            self.steps = 0
+            return
+        longest = min(subscribers // 2, MAX_PAUSE_STEPS) if newest_age < STREAMING_SECONDS else 1
+        self.steps = max(min(self.steps + 1, longest), 1)
+        self._next_trial = 0.0  # one stall of the disk must not end the pauses for long
+
+    def try_it(self, now: float) -> None:
+        """A consumer that keeps up with a stream never finds events waiting, so only a trial can tell."""
+        if not self.steps and now > self._next_trial:
+            self.steps, self._next_trial = 1, now + TRIAL_SECONDS
 
 
 class Dispatcher:
@@ -38,8 +59,7 @@ class Dispatcher:
         self.proxy = proxy
         self.record = proxy.record
         self.changed = service.platform.signal()  # not empty once anything about the proxy has changed
-        self._pause = 0  # in units of STREAMING_SECONDS
-        self._next_trial = 0.0
+        self._pause = Pause()
         self._setbacks = 0
         self._taken_at = NEVER  # when it took the events that it is pushing
         self._reconnects = 0
@@ -97,14 +117,14 @@ class Dispatcher:
         if self._resume and delivered and self._consumer.queue.has_ready:
             return []  # so that others get the thread
         if pause and not self._resume:
-            self._service.platform.sleep(pause * STREAMING_SECONDS)
+            self._service.platform.sleep(pause)
         taken = self._service.run(self._take, run_length, seconds)
         if taken is None:
             self.rest(seconds)
         return taken or []
 
-    def _ack(self, delivered: Sequence[Delivery], run_length: int) -> int:
-        """Returns how long to let a run build. Waking for each event costs more than its push."""
+    def _ack(self, delivered: Sequence[Delivery], run_length: int) -> float:
+        """Returns the seconds to pause for."""
         channel, queue = self.proxy.channel, self._consumer.queue
         self._answered()
         commit = self._consumer.ack(delivered)
@@ -115,17 +135,14 @@ class Dispatcher:
             self._runtime.defer(commit)
         wanted = run_length or self.batch_size
         discards = channel.discard_above or (channel.router or channel.make_router()).has_bounds
-        return self._pause if queue.waiting < wanted and channel.max_queued >= ROOMY and not discards else 0
+        may_pause = queue.waiting < wanted and channel.max_queued >= ROOMY and not discards
+        return self._pause.steps * STREAMING_SECONDS if may_pause else 0
 
     def _take(self, run_length: int, seconds: float) -> list[Delivery] | None:
         """None if it may not work. It must not then wait for events, and use up others' wake-ups."""
         proxy, consumer = self.proxy, self._consumer
         self._forget_changes()
-        if consumer.queue.waiting > max(self._pause, 1):
-            self._pause = min(self._pause + 1, len(proxy.channel.queues) // 2, MAX_PAUSE) or 1
-            self._next_trial = 0.0  # it is a stream, so one stall of the disk must not end this for long
-        else:
-            self._pause = 0
+        waiting = consumer.queue.waiting
         if not self.current or proxy.record.suspended:
             return None
         wanted = run_length or self.batch_size
@@ -136,8 +153,10 @@ class Dispatcher:
             else:
                 taken = self._service.receive(consumer, self._look, wanted, seconds, pacing=pacing)
             now = self._runtime.now()
-            if 0 <= now - self._taken_at < STREAMING_SECONDS / 2 and now > self._next_trial:
-                self._pause, self._next_trial = self._pause or 1, now + TRIAL_SECONDS
+            newest_age = self._runtime.wall() - taken[-1].accepted_at if taken else NEVER
+            self._pause.adjust(waiting, newest_age, len(proxy.channel.queues))
+            if 0 <= now - self._taken_at < STREAMING_SECONDS / 2:
+                self._pause.try_it(now)
             self._taken_at = now
             return taken
         except Disconnected:
@@ -151,9 +170,12 @@ class Dispatcher:
 
     def _look(self, max_events: int, peek: bool) -> list[Delivery]:
         consumer = self._consumer
-        if consumer.may_be_blocked:
+        searching = consumer.selector and consumer.behind  # a filter looks at a page at a time
+        if consumer.may_be_blocked and not searching:
             self._service.flush()  # its last acks may be what the next events wait for
             self._service.check_lease()
+            if not self.changed.empty():  # it may have been suspended meanwhile
+                raise Refused(Cause.CANCELLED)
         return consumer.take(max_events, peek)
 
     def _take_or_listen(self, resume: Call, wanted: int, pacing: float) -> list[Delivery]:

@@ -50,3 +50,19 @@ def test_a_waiting_push_consumer_gets_a_keys_next_event_first_while_its_ack_is_u
     signal = mock.Mock(get=push_ahead_of_the_ack)
     world.service.platform = replace(world.service.platform, signal=lambda: signal)
     assert [each.payload for each in dispatcher.next(taken, 2, 1)] == [b"0", b"1"]
+
+
+def test_a_push_consumer_that_is_suspended_while_its_acks_are_written_takes_nothing():
+    world = InProcess()
+    dispatcher = Dispatcher(world.service, proxy := world.connect(mode="push", callback="IOR:"))
+    dispatcher.attach()
+    push(world, ["a", "a"])
+    taken, flush = dispatcher.next((), 1, 0), world.service.flush
+
+    def flush_and_suspend():
+        flush()
+        world.service.without_lock(world.change, proxy.suspend, True)
+
+    with mock.patch.object(world.service, "flush", flush_and_suspend):
+        assert dispatcher.next(taken, 1, 0) == []
+    assert proxy.record.suspended

@@ -99,8 +99,8 @@ def test_a_link_to_several_subscribers_drains_a_store_that_suppliers_have_filled
         assert service.admin("status")["stored_bytes"] <= 1 << 20
 
 
-def at_quota(size):
-    world = InProcess(ptp=True)
+def at_quota(size, *, ptp=True):
+    world = InProcess(ptp=ptp)
     world.change(world.broker.configure, service=replace(world.broker.record, settings={"quota": size}))
     return world
 
@@ -144,6 +144,52 @@ def test_a_worker_that_enlarges_events_can_drain_a_full_store():
         worker.commit(worker.receive(1), [("g/out", PendingEvent(bytes(800)))])
         assert world.broker.disk.used <= 1 << 20
         assert last.drain() == [bytes(800)]
+
+
+def fill(world, size):
+    supplier = world.supplier()
+    for each in (size, 1):
+        with suppress(Refused):
+            while True:
+                world.push(supplier, bytes(each))
+
+
+def enlarge(worker, target):
+    (held,) = worker.receive(1)
+    worker.commit([held], [(target, PendingEvent(bytes(held.size + 100)))])
+
+
+def test_the_first_worker_of_a_chain_leaves_room_for_the_second():
+    world = at_quota(1 << 20)
+    for name in ("middle", "end"):
+        world.make(name, ptp=True)
+    first, second = Worker(world, "first"), Worker(world, "second", "g/middle")
+    fill(world, 5000)
+    with suppress(Refused):
+        while True:
+            enlarge(first, "g/middle")
+    enlarge(second, "g/end")
+    assert Worker(world, "last", "g/end").drain() == [bytes(5200)]
+
+
+def test_room_that_was_reserved_stays_when_a_worker_uses_the_headroom():
+    world = at_quota(1 << 20)
+    for name in ("idle", "out"):
+        world.make(name, ptp=True)
+    sender = Worker(world, "sender", "g/idle")
+    world.service.session_send(sender.handle, [("g/out", PendingEvent(b"sent ahead"))])
+    fill(world, 5000)
+    enlarge(Worker(world, "w"), "g/out")
+    sender.commit(sent_ahead=1)
+    assert Worker(world, "last", "g/out").drain() == [bytes(5100), b"sent ahead"]
+
+
+def test_events_of_several_subscribers_can_be_moved_in_a_full_store():
+    world = at_quota(50_000, ptp=False)
+    world.connect(), world.connect(), world.make("out", ptp=True)
+    fill(world, 5000)
+    queued = world.channel.ledger.accepted
+    assert world.admin("move_events", path="g/c", to="g/out")["queued"] == queued > 9
 
 
 @pytest.mark.parametrize("subscribers", [1, 4])

@@ -13,6 +13,7 @@ class Stream:
         self.world = world = InProcess(persistent=False)
         self.gap = 0.0003  # seconds between the supplier's events
         self.stalled = False  # so nothing comes during a pause
+        self.burst = 0  # if set, this many come early in a pause, and then no more
         self.pauses = []
         for _ in range(subscribers - 1):
             world.connect()
@@ -27,6 +28,10 @@ class Stream:
 
     def _pause(self, seconds):
         self.pauses.append(seconds)
+        if self.burst:
+            self.world.push(self._supplier, *[b"event"] * self.burst)
+            self.world.time += seconds * 1.1
+            return
         for _ in range(0 if self.stalled else int(seconds / self.gap)):
             self._push()
 
@@ -34,7 +39,8 @@ class Stream:
         """Returns the length of each run."""
         lengths = []
         for _ in range(runs):
-            self._push()
+            if not (self.burst and self.pauses):
+                self._push()
             self._taken = self._dispatcher.next(self._taken, 64, 0)
             lengths.append(len(self._taken))
         return lengths
@@ -65,3 +71,10 @@ def test_the_pause_grows_with_the_subscribers_and_ends_when_the_stream_slows(sub
     stream.deliver(2)
     stream.pauses.clear()
     assert (stream.deliver(10), stream.pauses) == ([1] * 10, [])
+
+
+def test_a_burst_does_not_lengthen_the_pause():
+    stream = Stream(subscribers=8)
+    stream.burst = 6
+    stream.deliver(20)
+    assert set(stream.pauses) == {0.001}
