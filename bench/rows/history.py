@@ -103,6 +103,13 @@ ROWS = [
     _rate("batch", "Batches of 100 structured events", "batch", batch=100),
     _rate("cycle", "pull_wait / begin / pull / commit", "cycle", "-ptp"),
     Row(
+        "history-64k",
+        "64 KB events",
+        "history_rates",
+        ("rate",),
+        partial(_rates, mode="push", flags=(), options={"size": 64_000}),
+    ),
+    Row(
         "history-size",
         "Persistent Point-To-Point",
         "history_size",
