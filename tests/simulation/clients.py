@@ -18,8 +18,8 @@ from eventservice.service.api import Service
 from eventservice.service.callers import Undelivered
 from eventservice.service.dispatcher import Dispatcher
 from tests.simulation.machine import EPOCH, Killed
-from tests.simulation.model import COLOURS, COMMITTED, DEAD, GONE, SCHEDULED, Intent, Pledge, number_of
-from tests.simulation.past import Reader
+from tests.simulation.model import COMMITTED, DEAD, GONE, SCHEDULED, Intent, Pledge, number_of
+from tests.simulation.past import COLOURS, Reader
 
 
 class Lost(Exception):
@@ -598,6 +598,8 @@ class Worker(Client):
         if self.subscription and self.session:
             self.session = f"{spec.name}-member{self.random.randrange(3)}"
         self.late = self.reads and spec.has_subscribers and self.sometimes("since", 0.6)
+        self.filters = self.reads and "session filters" in world.features
+        self.colours = {}  # its filter, by handle
         self.handle = self.queue = None
         self.number = 0
         self.held = {}  # CopyId by the event's id in its channel
@@ -613,11 +615,17 @@ class Worker(Client):
             self.last = None
         elif self.world.draining and not self.reads:
             self.scheduler.wait(lambda: self.world.over)
-        elif self.sometimes("leaving", 0.02):
+        elif self.sometimes("leaving", 0.02) or self.would_strand_events():
             self.change(lambda service: service.broker.sessions.close(service.find_session(self.handle)))
             self.handle = None
+        elif self.session and self.sometimes("session filters", 0.05):
+            self.open()
         else:
             self.work()
+
+    def would_strand_events(self):
+        """A shared subscription may have collected events for filters that are gone."""
+        return self.world.draining and self.subscription and self.colours[self.handle] is not None
 
     def failed(self, error):
         self.held, self.troubled = {}, True
@@ -627,14 +635,21 @@ class Worker(Client):
 
     def open(self):
         self.held, source = {}, self.spec.path if self.reads else ""
+        colour = (
+            self.random.randrange(COLOURS) if self.reads and self.sometimes("session filters", 0.7) else None
+        )
         options = SourceOptions(self.subscription)
         if self.late:
             self.session, self.subscription = self.name, ""
             if self.name not in self.world.starts:
                 self.scheduler.sleep(self.random.uniform(0, 10))
-                self.world.starts[self.name] = self.scheduler.now - self.random.uniform(0, 10)
-            options = SourceOptions(since=EPOCH + self.world.starts[self.name])
+                self.world.starts[self.name] = self.scheduler.now - self.random.uniform(0, 10), colour
+            since, colour = self.world.starts[self.name]
+            options = SourceOptions(since=EPOCH + since)
+        if colour is not None:
+            options = options._replace(constraint=f"$ == {colour}")
         self.handle, self.number = self.call(Service.open_session, self.session, source, None, options)
+        self.colours[self.handle] = colour
         self.world.openings.setdefault(self.handle.token, []).append((self.handle.epoch, self.model.step))
 
     def verb(self, verb, *arguments):
@@ -679,7 +694,14 @@ class Worker(Client):
         if self.subscription and self.spec.persistent and not self.spec.ptp:
             assert self.world.teams.setdefault(queue[0], queue) == queue, "members do not share one queue"
             self.world.count("shared a subscription")
-        names = self.model.handed(self.name, queue, received.payloads)
+        colour = self.colours[handle]
+        if self.filters and not self.spec.ptp and (owed := self.model.subscriptions.get(queue)):
+            owed.members, owed.shared = owed.members or {}, bool(self.subscription)
+            owed.members.setdefault(handle.token, (colour, self.model.step))
+        competes = self.spec.ptp or self.subscription  # else its backlog may be from an earlier filter
+        names = self.model.handed(self.name, queue, received.payloads, colour if competes else None)
+        if names and colour is not None:
+            self.world.count("filtered session" if self.spec.ptp or not competes else "filtered member")
         for name, delivery in zip(names, received.deliveries, strict=True):
             checkpoint = received.checkpoints.get(delivery.id, b"")
             copy = self.model.copies[name]
@@ -859,6 +881,8 @@ class Operator(Client):
             self.admin("remove dead" if dead else "remove", spec, "remove_events", path=spec.path, dead=dead)
         elif self.sometimes("moves", 0.4) and spec.persistent:
             self.move(spec)
+        elif self.sometimes("copies", 0.4) and len(world.specs) > 1:
+            self.copy(spec)
         elif self.sometimes("replay", 0.4) and spec.persistent:
             self.replay(spec)
         elif random.random() < 0.3:
@@ -876,6 +900,30 @@ class Operator(Client):
         ids = {copy.event.number: copy.id for copy in copies if copy.id not in redone}
         if targets := self.targets(spec):
             self.transfer("move_events", spec, ids, self.random.choice(targets))
+
+    def copy(self, spec):
+        model, dead = self.model, self.random.random() < 0.3
+        to = self.random.choice([path for path in self.world.specs if path != spec.path])
+
+        def present():
+            copies = [copy for copy in model.copies.values() if copy.event.path == spec.path]
+            unfit = {copy.id for copy in copies if copy.redone}  # some have lost their lifetime and priority
+            return {c.event.number: c.id for c in copies if (c.place == DEAD) == dead and c.id not in unfit}
+
+        ids = dict([each for each in present().items() if each[0] not in self.transferred][:3])
+        if not ids:
+            return
+        self.transferred.update(ids)
+        model.copying = dict.fromkeys(ids, (to, dead))
+        try:
+            told = self.admin(
+                "copy", spec, "copy_events", path=spec.path, to=to, dead=dead, ids=[*ids.values()]
+            )
+        finally:
+            model.copying = {}
+        assert told["queued"] == len(model.arrived & ids.keys()), f"a copy of {ids} has reported {told}"
+        left_out = dict(ids.items() & present().items()).keys() - model.arrived
+        assert told["refused"] or len(left_out) <= told["unwanted"], f"a copy has left out {left_out}: {told}"
 
     def replay(self, spec):
         channel, present = self.world.service.broker.channel(spec.path), self.model.copies
@@ -914,7 +962,7 @@ class Operator(Client):
             try:
                 return self.world.admin.call(method, arguments)
             finally:
-                if self.model.transfers and not process.dead:
+                if (self.model.transfers or self.model.copying) and not process.dead:
                     self.world.await_slices()
 
         try:

@@ -21,13 +21,12 @@ from eventservice.core.schema import DEAD_LETTERS, SHARED
 from eventservice.core.session import key_digest
 from eventservice.core.timers import NEVER
 from tests.simulation.machine import EPOCH
-from tests.simulation.past import ROUNDING, Past
+from tests.simulation.past import ROUNDING, Past, passes
 
 # Where a copy can be. Each is also the change that takes it there.
 QUEUED, SCHEDULED, DEAD = "queued", "scheduled", "dead"
 # Other changes. That of a checkpoint is its new bytes.
 ADDED, GONE, COMMITTED = "added", "gone", "committed"
-COLOURS = 3  # what filters select by
 # The rules that can explain a copy's end, by its fate in history. A call can claim only a consumed one.
 FATES = {
     ledger.CONSUMED: ("pushed",),
@@ -57,10 +56,12 @@ class View(NamedTuple):
     stamps: dict  # CopyId -> (the event's id, its `replayed`)
     archives: dict  # by the id of a persistent channel
     subscribers: dict  # by (channel, queue), on persistent MultiCast channels
+    paths: dict  # by a channel's id
+    filters: dict  # a session's token -> its constraint
 
     @classmethod
     def empty(cls):
-        return cls({}, {}, {}, set(), {}, {}, {})
+        return cls({}, {}, {}, set(), {}, {}, {}, {}, {})
 
 
 def number_of(payload):
@@ -104,7 +105,7 @@ class Event:
         return event
 
     def passes(self, colour):
-        return colour is None or self.number % COLOURS == colour
+        return passes(self.number, colour)
 
 
 @dataclass
@@ -136,6 +137,19 @@ class Subscription:
     since: float
     colour: int | None = None
     durable: bool = True
+    # If sessions filter it instead. By token: a colour, and a step since which the session has had it.
+    members: dict | None = None
+    shared: bool = False
+
+    def wants(self, event, began):
+        """Of an event whose commit began at this step. None if it may get it or not."""
+        if self.since >= began:
+            return None
+        if self.members is None:
+            return event.passes(self.colour)
+        answers = [event.passes(colour) for colour, since in self.members.values() if since < began]
+        # A shared one also collects for members that the model does not know of.
+        return any(answers) or (False if answers and not self.shared else None)
 
 
 @dataclass(eq=False)
@@ -201,6 +215,9 @@ class Model:
         self.permits = Counter()  # (verb, channel's path) of operators' calls that are under way
         self.past = Past(scheduler, specs, self.permits, count)
         self.transfers = {}  # by event number: the path that an operator is moving or replaying it to
+        self.copying = {}  # the same for a copy, with whether it is of a dead letter
+        self.arrived = set()  # the numbers of the events that either has brought
+        self._refiltered = 0  # the step at which a session last got another filter
         self._replaced = {}  # by (channel, queue): readers whose subscriptions the service has ended
         self._owners = {}  # by (channel, queue): the stock consumers
         self._lost = set()  # those of them that history has failed
@@ -250,6 +267,10 @@ class Model:
         for token, number in view.commits.items():
             if number != before.commits.get(token, 0):
                 self._unclaimed.append(Change((token, number), COMMITTED, step, ""))
+        for token, _ in view.filters.items() ^ before.filters.items():
+            self._refiltered = step
+            for subscription in self.subscriptions.values():
+                (subscription.members or {}).pop(token, None)
         self._observe_keys(view, before, step, restarted)
         inherited = self._inherited(step)
         for name in before.copies | view.copies:
@@ -331,9 +352,10 @@ class Model:
     def _came_again(self, name, state, step):
         """From history or from another channel, as a new event. Returns it, and the rule that explains it."""
         view, began, replayed = self._view, self._disk.write_began, self._view.stamps[name][1]
-        path, subscriber = view.archives[name.channel].path, self._before.subscribers.get(name[:2])
+        path, subscriber = view.paths[name.channel], self._before.subscribers.get(name[:2])
         event = replace(self.events[name.event], path=path, key="", prepared=False)
-        if replayed:
+        copied_to, was_dead = self.copying.get(name.event, ("", False))
+        if replayed or was_dead:
             event.expires_at, event.priority = NEVER, 0
         if state[0] != SCHEDULED:
             assert self._clock.now >= event.due, f"{name} has come again before it is due"
@@ -341,6 +363,10 @@ class Model:
         if replayed == COPY and subscriber and subscriber.catching_up:
             self.past.caught_up(name, subscriber.key)
             return replace(event, forced=True), "caught up"
+        self.arrived.add(name.event)
+        if copied_to == path:
+            self._count("copied")
+            return event, "copied"
         assert self.transfers.get(name.event) == path, f"nothing explains that {name} has come again"
         if not replayed:
             # A copy that a catch-up has made is another event, with an id of its own.
@@ -384,6 +410,8 @@ class Model:
             self.overdraft[event.path] += 1
             self._overdraw(event, event.size, events=1, rows=1)
         elif not subscription or subscription.since > event.born:  # no room was reserved for it
+            self._overdraw(event, rows=1)
+        elif subscription.members is not None and self._refiltered > event.born:
             self._overdraw(event, rows=1)
         self._overdraw(
             event,
@@ -612,14 +640,12 @@ class Model:
         # These can come and go within one step.
         fleeting = spec.discard_above or min(event.expires_at, event.born_at + spec.ltime) <= self._clock.now
         for queue, subscription in self.subscriptions.items():
-            if subscription.path == event.path and subscription.since < intent.began:
-                if event.passes(subscription.colour):
-                    assert queue in queues or (fleeting and not spec.persistent), (
-                        f"{queue} has not got {event}"
-                    )
-                else:
-                    self._count("filtered out")
-                    assert queue not in queues, f"{event} has passed the filter of {queue}"
+            wanted = subscription.wants(event, intent.began) if subscription.path == event.path else None
+            if wanted:
+                assert queue in queues or (fleeting and not spec.persistent), f"{queue} has not got {event}"
+            elif wanted is False:
+                self._count("filtered out")
+                assert queue not in queues, f"{event} has passed the filter of {queue}"
 
     # ---- Consumers ----
 

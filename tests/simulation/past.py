@@ -10,6 +10,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 ROUNDING = 0.001  # seconds; stored times are in ms
+COLOURS = 3  # what filters select by
+
+
+def passes(number, colour):
+    return colour is None or number % COLOURS == colour
 
 
 class Entry(NamedTuple):
@@ -36,6 +41,7 @@ class Subscriber(NamedTuple):
 class Reader:
     since: float
     owner: object = None  # the stock consumer, which must miss nothing; others start where history does
+    colour: int | None = None  # its filter
     had: set = field(default_factory=set)  # event numbers
     consumed: set = field(default_factory=set)
     calls: list = field(default_factory=list)  # when each of its owner's began and was answered
@@ -113,6 +119,7 @@ class Past:
         reader = self.readers[key]
         repeats = reader.consumed if reader.owner else reader.had
         assert name.event not in repeats, f"{name} was repeated from history"
+        assert passes(name.event, reader.colour), f"{name} has come from history past its filter"
         _, _, latest = self.originals[name.channel].get(name.event, (0, 0, reader.since))
         assert reader.owner or latest >= reader.since - ROUNDING, f"{name} is from before its start"
         self._count("resumed from history" if reader.owner else "started in history")
@@ -124,6 +131,7 @@ class Past:
                 first = 0 if reader.owner else self._archives[channel].complete_from
                 for number in self.originals[channel].keys() - reader.had:
                     event_id, earliest, _ = self.originals[channel][number]
-                    assert earliest <= reader.since + ROUNDING or event_id < first, (
+                    early = earliest <= reader.since + ROUNDING or event_id < first
+                    assert early or not passes(number, reader.colour), (
                         f"{subscriber.key} has a gap: event {number}"
                     )

@@ -18,7 +18,8 @@ SEEN = (
     "told True", "told False", "CHANNEL_FULL", "OVER_QUOTA", "DISK_FULL", "WRITE_FAILED",
     "kept in order", "prepared and finished", "session prepared", "finished by another",
     "shared a subscription", "postponed in order", "in history", "kept for -keep", "trimmed", "gave way",
-    "started in history", "replayed", "moved", "replaced", "succeeded",
+    "started in history", "replayed", "moved", "replaced", "succeeded", "copied", "filtered session",
+    "filtered member",
 )  # fmt: skip
 
 

@@ -42,15 +42,15 @@ from tests.simulation.clients import (
     Worker,
 )
 from tests.simulation.machine import Disk, Killed, Process, Scheduler
-from tests.simulation.model import COLOURS, DEAD, Model, View, number_of
-from tests.simulation.past import Reader, Subscriber
+from tests.simulation.model import DEAD, Model, View, number_of
+from tests.simulation.past import COLOURS, Reader, Subscriber
 
 FEATURES = (
     "broken connections", "cancels", "channel removal", "checkpoints", "databases", "expiry", "filters",
     "keys", "leaving", "lost replies", "pauses", "poison", "postpone", "priorities", "pull_wait", "rejects",
     "removal", "repeats", "rollbacks", "send-ahead", "stops",
     "operator's rollbacks", "pacing", "settings", "early timers", "delays", "order keys", "prepared",
-    "shared subscriptions", "since", "replay", "moves", "succession",
+    "shared subscriptions", "since", "replay", "moves", "succession", "session filters", "copies",
 )  # fmt: skip
 FAULTS = ("crash", "stop", "fill_disk", "fail_writes", "break_store")
 # Pages and turns are made small, so that a few events cross their edges.
@@ -148,7 +148,7 @@ class World:
         self.supplier_pause = random.choice([0, 0.3, 1])
         self.clients = []
         self.openings = {}  # by a session's token: each holder's epoch, and the model's step when it knew
-        self.starts = {}  # by a session's name: the time in history that it asks to start at
+        self.starts = {}  # by a session's name: the time in history that it asks to start at, and its filter
         self.teams = {}  # by a persistent channel's id: the queue of its shared subscription
         self.paused = self.draining = self.over = False
         self._peers = count(1)
@@ -323,6 +323,7 @@ class World:
                 )
                 checks.check_ledger(channel, *self._stored[channel.id][::2])
             copies, keys, stamps, archive = self._stored[channel.id]
+            view.paths[channel.id] = channel.path
             view.copies.update(copies)
             view.keys.update(keys)
             view.stamps.update(stamps)
@@ -334,15 +335,15 @@ class World:
                         subscriber = Subscriber(key, bool(record.resume_from), bool(record.catch_up))
                         view.subscribers[channel.id, record.id] = subscriber
                         self._note_reader(record, subscriber)
-        view.commits.update(
-            (token, each.record.committed) for token, each in broker.sessions.by_token.items()
-        )
+        for token, each in broker.sessions.by_token.items():
+            view.commits[token], view.filters[token] = each.record.committed, each.record.constraint
         return view
 
     def _note_reader(self, record, subscriber):
         """A subscription that starts in history may begin to fill before its client's call returns."""
-        if subscriber.catching_up and (since := self.starts.get(record.session)) is not None:
-            self.model.past.readers.setdefault(record.key, Reader(since))
+        if subscriber.catching_up and record.session in self.starts:
+            since, colour = self.starts[record.session]
+            self.model.past.readers.setdefault(record.key, Reader(since, colour=colour))
 
     def _check(self):
         assert not self._errors, self._errors[0]
