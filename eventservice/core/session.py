@@ -15,7 +15,7 @@ from eventservice.core.event import MAX_REASON, Delivery, PendingEvent
 from eventservice.core.ordering import overtakes
 from eventservice.core.proxy import Proxy
 from eventservice.core.records import Branch, SessionRecord, Succession
-from eventservice.core.schema import SESSIONS
+from eventservice.core.schema import SESSIONS, Rows
 from eventservice.core.timers import Timer
 from eventservice.core.transaction import IDLE, OPEN, WORK, OpenTransactions, Transaction
 from eventservice.errors import Cause, Disconnected, Fenced, Refused
@@ -95,9 +95,9 @@ class Session:
     def label(self) -> str:
         return f"session {self.record.name or self.record.token[:8]}"
 
-    def save(self, **changes: Any) -> None:
+    def save(self, rows: Rows | None = None, **changes: Any) -> None:
         record = replace(self.record, **changes)
-        self._runtime.write(Commit.of_records({self.row_key: record.encode()}))
+        self._runtime.write(Commit.of_records({self.row_key: record.encode(), **(rows or {})}))
         self.record = record
 
     # ---- Its holder ----
@@ -122,8 +122,8 @@ class Session:
         shares = bool(record.subscription) and not proxy.channel.record.ptp
         return record.name == proxy.record.session and shares == bool(proxy.record.member_of)
 
-    def fence(self, failure: Failure | None, **changes: Any) -> None:
-        self.save(epoch=self.record.epoch + 1, **changes)
+    def fence(self, failure: Failure | None, rows: Rows | None = None, **changes: Any) -> None:
+        self.save(rows, epoch=self.record.epoch + 1, **changes)
         if self.transaction.state is not IDLE:
             log.warning("fenced", client=self.label)
         if self.transaction.consumer:

@@ -9,7 +9,7 @@ from eventservice.core.clients import Clients
 from eventservice.core.commit import Commit, Runtime, SessionStep
 from eventservice.core.decisions import Changes, Decisions, rows_of, with_decided
 from eventservice.core.proxy import CLOSED, Proxy
-from eventservice.core.records import Branch, Decision, EpochRecord, SessionRecord
+from eventservice.core.records import Branch, Decision, EpochRecord, ProxyRecord, SessionRecord
 from eventservice.core.schema import EPOCHS_KEY, SESSIONS, Rows
 from eventservice.core.session import CRASHED, Session, SourceOptions
 from eventservice.core.timers import Timer
@@ -20,6 +20,21 @@ MAX_NAME_BYTES = 64  # a branch id must fit PostgreSQL's 200
 MAX_SESSIONS = 100_000
 OPENINGS_KEPT = 16
 IDLE_KEYTIMES = 30  # how much longer than -keytime a name is kept if its holder may still need it
+
+Refiltered = dict[Proxy, ProxyRecord]  # the records that proxies are to get, with other constraints
+
+
+def _rows_of(refiltered: Refiltered) -> Rows:
+    return {
+        proxy.row_key: record.encode() for proxy, record in refiltered.items() if proxy.channel.persistent
+    }
+
+
+def _refilter(refiltered: Refiltered) -> None:
+    """Once their rows are stored."""
+    for proxy, record in refiltered.items():
+        proxy.record = record
+        proxy.refilter()
 
 
 class Sessions:
@@ -72,7 +87,9 @@ class Sessions:
             if len(self.by_token) >= MAX_SESSIONS:
                 raise Refused(Cause.TOO_MANY_CLIENTS)
         # The reader comes first, so that a refusal fences nobody.
-        reader = self._reader(name, source, address, options) if source else None
+        reader, refiltered = self._reader(name, source, address, options) if source else (None, {})
+        # Filters change in the write that fences, or a holder that stays would miss events that it wants.
+        rows = _rows_of(refiltered)
         key = source.channel.key if source else ""
         reading: dict[str, Any] = {
             "source": key,
@@ -84,20 +101,22 @@ class Sessions:
             record = SessionRecord(
                 secrets.token_hex(12), name, first, first_epoch=first, decided_after=0, **reading
             )
-            self._runtime.write(
-                Commit.of_records({SESSIONS + record.token.encode(): record.encode()}, grows=not key)
-            )
+            rows[SESSIONS + record.token.encode()] = record.encode()
+            self._runtime.write(Commit.of_records(rows, grows=not key))
             session = self.load(record)
             self._idle_timer.start_in(self._keytime)
         else:
-            session.fence(CRASHED, **reading)
+            session.fence(CRASHED, rows, **reading)
             session.last_seen = self._runtime.now()
+        _refilter(refiltered)
         session.read_from(source, reader)
         if request is not None:
             session.openings = [*session.openings, (request, session.record.epoch)][-OPENINGS_KEPT:]
         return session, session.record.epoch
 
-    def _reader(self, name: str, source: Clients, address: str, options: SourceOptions) -> Proxy:
+    def _reader(
+        self, name: str, source: Clients, address: str, options: SourceOptions
+    ) -> tuple[Proxy, Refiltered]:
         channel, wall = source.channel, self._runtime.wall()
         if options.since and (channel.record.ptp or not channel.persistent):
             raise Refused(Cause.WRONG_MODEL)
@@ -107,12 +126,11 @@ class Sessions:
                 fields["catch_up"] = source.catch_up_since(options.since)
             return source.obtain("consumer", "pull", "session", connected_at=wall, address=address, **fields)
 
-        def filter_by(proxy: Proxy, constraints: list[str]) -> Proxy:
+        def filter_by(proxy: Proxy, constraints: list[str]) -> None:
             if constraints != proxy.record.constraints:
-                proxy.save(constraints=constraints)
-                proxy.refilter()
-            return proxy
+                refiltered[proxy] = replace(proxy.record, constraints=constraints)
 
+        refiltered: Refiltered = {}
         constraints = [options.constraint] if options.constraint else []
         shared = None
         if options.subscription and not channel.record.ptp:
@@ -135,7 +153,7 @@ class Sessions:
                 if each.is_read_by(shared) and not (name and each.record.name == name)
             }
             filter_by(source.wake(shared.record.key), sorted(wanted) if all(wanted) else [])
-        return reader
+        return reader, refiltered
 
     def reattach(self, session: Session, source: Clients) -> None:
         """Give a session its reader back, after a restart or a long silence."""
@@ -147,7 +165,10 @@ class Sessions:
             raise Refused(Cause.NO_SUCH_OBJECT)
         else:
             options = SourceOptions(record.subscription, record.constraint)
-            session.read_from(source, self._reader(record.name, source, session.peer, options))
+            reader, refiltered = self._reader(record.name, source, session.peer, options)
+            source.channel.save_parts(_rows_of(refiltered))
+            _refilter(refiltered)
+            session.read_from(source, reader)
 
     def close(self, session: Session) -> None:
         session.leave("the session was closed")
