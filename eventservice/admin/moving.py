@@ -168,10 +168,17 @@ class Transfer:
         for found, payload in zip(page, payloads, strict=True):
             if payload and not (isinstance(found.event, Delivery) and found.event.damaged):
                 items.append(Item(found, self._pending(found, payload)))
-            elif found.entries or deliveries_at(found.places):  # otherwise it has just been consumed
+            elif found.entries or not self._has_ended(found):
                 self.counts["unreadable"] += 1
         self._service.route(self._target, [item.event for item in items])
         return self._wanted(items)
+
+    def _has_ended(self, found: Found) -> bool:
+        """Or is about to: the write that consumes an event removes its rows while it is still in flight."""
+        places = list(map(self._selection.trail.follow, found.places))
+        if self._source.persistent:
+            return all(row is None for row in self._source.store.get_many([key for _, key in places]))
+        return not deliveries_at(places)
 
     def _wanted(self, items: list[Item]) -> list[Item]:
         wanted = [item for item in items if item.event.targets]
@@ -244,17 +251,20 @@ class Transfer:
 
     def _free(self, items: list[Item], leaving: dict[Queue, list[Delivery]]) -> list[Item]:
         """Those still in the source that no consumer holds. Adds their deliveries to `leaving`."""
-        current, free = deliveries_at(place for item in items for place in item.found.places), []
+        trail = self._selection.trail
+        located = [list(map(trail.follow, item.found.places)) for item in items]
+        current, free = deliveries_at(place for places in located for place in places), []
         # Read no reference count for a delivery in flight: the write that acks it may have deleted that.
-        flying = {key for item in items for queue, key in item.found.places if key in queue.in_flight}
+        flying = {key for places in located for queue, key in places if key in queue.in_flight}
         shared = {d.id for key, d in current.items() if d.shared and not (d.refcount or key in flying)}
         stored = self._source.refcounts(list(shared))
-        for item in items:
-            places = [(queue, key) for queue, key in item.found.places if key in current]
+        for item, known in zip(items, located, strict=True):
+            places = [(queue, key) for queue, key in known if key in current]
             order_key = item.found.event.order_key
-            busy = any(key in flying for _, key in places)
+            # One that has changed place may have another due time than the item.
+            busy = any(key in flying or trail.is_new(key) for _, key in places)
             if places and (count := current[places[0][1]].refcount or stored.get(item.found.event.id)):
-                # A delivery that has changed queues since it was found would stay behind.
+                # A delivery that has died or been redone since it was found would stay behind.
                 busy |= len(places) < (
                     count.dead if places[0][0] is self._source.dead_letters else count.queued
                 )

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 from eventservice.core.channel import Channel
 from eventservice.core.event import PLAIN_RANK, Delivery
 from eventservice.core.history import Entry
-from eventservice.core.queue import Queue
-from eventservice.core.schema import BUCKET_BITS, POSITION, u64
+from eventservice.core.queue import Place, Queue, Trail
+from eventservice.core.schema import BUCKET_BITS, POSITION, end_of, u64
 from eventservice.core.timers import YIELD_SECONDS
 from eventservice.errors import CommandError, UsageError
 from eventservice.filters import InvalidConstraint, compile_constraint
@@ -32,7 +32,7 @@ class Found(NamedTuple):
     """One event."""
 
     event: Delivery | Entry
-    places: Sequence[tuple[Queue, bytes]] = ()  # of its deliveries, if it is queued or dead
+    places: Sequence[Place] = ()  # of its deliveries, if it is queued or dead
     entries: Sequence[Entry] = ()  # if it is in history
 
 
@@ -61,6 +61,8 @@ class Selection:
             raise UsageError(f"--where: {error}") from None
         service.flush()
         self._newest = channel.ledger.next_id
+        self.trail = Trail(self._newest)
+        channel.trails.add(self.trail)
         self.has_gap = False  # history has lost some of the events that were asked for
         self._done = self._reported = 0.0  # fractions of the whole selection
         self._reported_at = service.platform.now()
@@ -85,7 +87,7 @@ class Selection:
             keys: dict[Queue, list[bytes]] = {}
             yield from self._locate(queues, keys, dead)
             total = sum(map(len, keys.values()))
-            candidates = (page for queue in queues for page in self._find(queue, keys[queue], PAGE))
+            candidates = (page for queue in keys for page in self._find(queue, sorted(keys[queue]), PAGE))
         else:
             total = sum(queue.length for queue in queues)
             candidates = (page for queue in queues for page in self._scan(queue))
@@ -100,19 +102,31 @@ class Selection:
                 yield queue, page
 
     def _scan(self, queue: Queue) -> Iterator[Page]:
-        cursor = queue.prefix
-        while not self.channel.removed and (page := queue.listing(cursor, PAGE)):
-            cursor = page[-1].key
-            page = [delivery for delivery in page if delivery.sequence < self._newest]
-            if not (page or queue.indexed):  # with no priorities, the rest is newer too
-                break
-            yield queue, page
+        """What the queue had at the start, wherever that is now."""
+        cursor, end, trail = queue.prefix, end_of(queue.prefix), self.trail
+        while not self.channel.removed and cursor != end:
+            listed = queue.listing(cursor, PAGE)
+            page = [delivery for delivery in listed if delivery.sequence < self._newest]
+            more = page or (listed and queue.indexed)  # with no priorities, the rest is newer too
+            start, cursor = cursor, listed[-1].key if more else end
+            # One that is in flight has no row while its move is being written.
+            others = {
+                key for key in (*trail.vacated(start, cursor), *queue.in_flight) if start < key <= cursor
+            }
+            others.difference_update(delivery.key for delivery in page)
+            if more:
+                yield queue, page
+            yield from self._find(queue, sorted(key for key in others if not trail.is_new(key)), PAGE)
 
     def _find(self, queue: Queue, keys: list[bytes], size: int) -> Iterator[Page]:
         for start in range(0, len(keys), size):
-            if not self.channel.removed:
-                found = queue.find_many(keys[start : start + size])
-                yield queue, [found[key] for key in sorted(found)]
+            places = [(queue, key) for key in keys[start : start + size]]
+            while places and not self.channel.removed:
+                places = list(map(self.trail.follow, places))
+                first = places[0][0]
+                found = first.find_many(key for each, key in places if each is first)
+                places = [place for place in places if place[0] is not first]
+                yield first, [found[key] for key in sorted(found)]
 
     def _locate(self, queues: list[Queue], keys: dict[Queue, list[bytes]], dead: bool) -> Iterator[Page]:
         """Put the positions of the ids in `keys`."""
@@ -123,12 +137,13 @@ class Selection:
                 queue.prefix + POSITION.pack(PLAIN_RANK, n) for n in self.ids if n < self._newest
             )
             found = {key: each.id for key, each in direct.items() if each.id == each.sequence}
-            wanted = self.ids - set(found.values())
-            for _, page in self._scan(queue) if wanted else ():
-                found |= {each.key: each.id for each in page if each.id in wanted}
-                yield queue, []
-            keys[queue] = sorted(found)
+            keys.setdefault(queue, []).extend(found)
             missing -= set(found.values())
+            wanted = self.ids - set(found.values())
+            for holder, page in self._scan(queue) if wanted else ():
+                keys.setdefault(holder, []).extend(each.key for each in page if each.id in wanted)
+                missing -= {each.id for each in page}
+                yield queue, []
         if missing:
             raise self._no_such(*(("dead letter", "--dead") if dead else ("queued event",)), missing=missing)
 
@@ -152,6 +167,7 @@ class Selection:
         )
         while not self.channel.removed and (batch := list(islice(events, PAGE))):
             self._done += 0.75 * sum(map(len, batch)) / len(places)
+            batch = [list(map(self.trail.follow, event)) for event in batch]
             current = deliveries_at(place for event in batch for place in event)
             there = ([place for place in event if place[1] in current] for event in batch)
             yield [Found(current[event[0][1]], event) for event in there if event]
@@ -233,7 +249,7 @@ def runs_of(events: Sequence[Delivery | Entry], limit: int) -> Iterator[slice]:
         yield slice(start, len(events))
 
 
-def deliveries_at(places: Iterable[tuple[Queue, bytes]]) -> dict[bytes, Delivery]:
+def deliveries_at(places: Iterable[Place]) -> dict[bytes, Delivery]:
     """By key, those that are still there."""
     keys: dict[Queue, list[bytes]] = {}
     for queue, key in places:

@@ -10,7 +10,7 @@ from eventservice.core.commit import Commit, Move
 from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent, Target
 from eventservice.core.history import FINAL, UNWANTED, HistoryDelta, HistoryLimit
 from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED, REMOVED, SEEN, RefCount
-from eventservice.core.queue import Queue
+from eventservice.core.queue import Place, Queue
 from eventservice.core.quota import NEARLY_FULL
 from eventservice.core.records import ProxyRecord, Succession
 from eventservice.core.schedule import HELD_BACK
@@ -41,6 +41,7 @@ class ChannelDelta:
         self._counts = ledger.counts.copy()
         self._added: dict[Queue, list[Delivery]] = {}
         self._gone: dict[Queue, list[Delivery]] = {}
+        self._moved: list[tuple[Delivery, Place]] = []  # that were queued, and still are
         self._refcounts: dict[int, RefCount] = {}  # the stored ones that it changes
         self._checkpoints: list[tuple[Delivery, int]] = []
         self._tidy_at = math.inf  # when the first new event or key expires
@@ -188,6 +189,8 @@ class ChannelDelta:
                 self._rows[keys.checkpoint(new.origin, new.id)] = self._channel.checkpoints([old])[old.id]
                 self._rows[keys.checkpoint(old.origin, old.id)] = None
             self._append(target, new, rank)
+            if DEAD_LETTERS not in (source.id, target.id):
+                self._moved.append((old, (target, new.key)))
 
     def _without_repeats(self, move: Move) -> list[Delivery]:
         """Several subscribers may leave one event to the same heir. Remove all its copies but the first."""
@@ -376,6 +379,9 @@ class ChannelDelta:
         # Last, since this may read a key's next events from the store, and would find the new ones there.
         for queue, deliveries in self._gone.items():
             queue.remove(deliveries)
+        for trail in channel.trails if self._moved else ():
+            for old, place in self._moved:
+                trail.note(old, place)
 
         if self._added and channel.limits.ltime:
             self._tidy_at = min(self._tidy_at, *(channel.expiry_of(each[0]) for each in self._added.values()))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain, islice, takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from eventservice import log
 from eventservice.core.backoff import Backoff
@@ -12,7 +13,7 @@ from eventservice.core.commit import Commit, Move, Runtime
 from eventservice.core.event import DAMAGED_REASON, PLAIN_RANK, SMALL_PAYLOAD, Delivery, PendingEvent
 from eventservice.core.history import History
 from eventservice.core.ledger import DEAD, DISCARDED, EXPIRED, QUEUED, REMOVED, Ledger, RefCount
-from eventservice.core.queue import Queue
+from eventservice.core.queue import Queue, Trail
 from eventservice.core.quota import Quota
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, Succession
 from eventservice.core.routing import (
@@ -89,6 +90,7 @@ class Channel:
         self.successions: dict[int, Succession] = {}  # by the id of an abandoned queue
         self.present_backlog: Callable[[], int | None] = lambda: None  # set by Clients
         self.abandoned: dict[int, Queue] = {}  # their subscribers have left, and they are being emptied
+        self.trails: WeakSet[Trail] = WeakSet()  # of the operators' commands that are under way
         self.router: Router | None = None  # None after any change that it depends on
         self.max_queued = 0  # where pushes are refused
         self.discard_above = 0  # a MaxQueueLength that discards instead
@@ -309,6 +311,8 @@ class Channel:
 
     def freed_by(self, deliveries: Sequence[Delivery]) -> tuple[int, int]:
         """The queued events and the bytes that acking these would be sure to free."""
+        if self.removed:  # its room has been given back already
+            return 0, 0
         stored = self.refcounts([each.id for each in deliveries if each.shared and not each.refcount])
         events = size = 0
         for delivery in deliveries:

@@ -359,6 +359,32 @@ class Queue:
         return int.from_bytes(key[-8:]) < self._ledger.next_id and len(key) == self._key_size
 
 
+Place = tuple[Queue, bytes]  # with a delivery's key
+
+
+class Trail:
+    """Where deliveries have gone since it was made. One that comes due or is postponed gets another place."""
+
+    def __init__(self, next_id: int) -> None:
+        self._next_id = next_id
+        self._moves: SortedDict[bytes, Place] = SortedDict()
+
+    def note(self, old: Delivery, place: Place) -> None:
+        if old.id < self._next_id:
+            self._moves[old.key] = place
+
+    def is_new(self, key: bytes) -> bool:
+        return int.from_bytes(key[-8:]) >= self._next_id
+
+    def vacated(self, start: bytes, stop: bytes) -> Iterable[bytes]:
+        return self._moves.irange(start, stop)
+
+    def follow(self, place: Place) -> Place:
+        while place[1] in self._moves:
+            place = self._moves[place[1]]
+        return place
+
+
 def keeps_order(queue_id: int) -> bool:
     """Whether order keys count in this queue."""
     return queue_id != DEAD_LETTERS and not queue_id & SCHEDULED
