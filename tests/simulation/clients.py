@@ -922,6 +922,7 @@ class Operator(Client):
         finally:
             model.copying = {}
         assert told["queued"] == len(model.arrived & ids.keys()), f"a copy of {ids} has reported {told}"
+        assert not told["unreadable"], f"a copy of {ids} has reported damage"
         left_out = dict(ids.items() & present().items()).keys() - model.arrived
         assert told["refused"] or len(left_out) <= told["unwanted"], f"a copy has left out {left_out}: {told}"
 

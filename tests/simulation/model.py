@@ -406,12 +406,11 @@ class Model:
         copy.place, copy.checkpoint = state
         event = copy.event
         self.copies[name] = copy
+        refiltered = subscription and subscription.members is not None and self._refiltered > event.born
         if copy.handed or event.forced:
             self.overdraft[event.path] += 1
             self._overdraw(event, event.size, events=1, rows=1)
-        elif not subscription or subscription.since > event.born:  # no room was reserved for it
-            self._overdraw(event, rows=1)
-        elif subscription.members is not None and self._refiltered > event.born:
+        elif not subscription or subscription.since > event.born or refiltered:  # no room was reserved for it
             self._overdraw(event, rows=1)
         self._overdraw(
             event,
