@@ -904,13 +904,8 @@ class Operator(Client):
     def copy(self, spec):
         model, dead = self.model, self.random.random() < 0.3
         to = self.random.choice([path for path in self.world.specs if path != spec.path])
-
-        def present():
-            copies = [copy for copy in model.copies.values() if copy.event.path == spec.path]
-            unfit = {copy.id for copy in copies if copy.redone}  # some have lost their lifetime and priority
-            return {c.event.number: c.id for c in copies if (c.place == DEAD) == dead and c.id not in unfit}
-
-        ids = dict([each for each in present().items() if each[0] not in self.transferred][:3])
+        fresh = [each for each in model.copyable(spec.path, dead).items() if each[0] not in self.transferred]
+        ids = dict(fresh[-3:])  # the newest, which may still be delayed
         if not ids:
             return
         self.transferred.update(ids)
@@ -923,7 +918,7 @@ class Operator(Client):
             model.copying = {}
         assert told["queued"] == len(model.arrived & ids.keys()), f"a copy of {ids} has reported {told}"
         assert not told["unreadable"], f"a copy of {ids} has reported damage"
-        left_out = dict(ids.items() & present().items()).keys() - model.arrived
+        left_out = dict(ids.items() & model.copyable(spec.path, dead).items()).keys() - model.arrived
         assert told["refused"] or len(left_out) <= told["unwanted"], f"a copy has left out {left_out}: {told}"
 
     def replay(self, spec):

@@ -314,6 +314,18 @@ class Model:
         stock = Counter(c.id for name, c in copies if name[:2] in self._replaced or self.reader_of(name[:2]))
         return sorted({copy.id for _, copy in copies if copy.place == DEAD and stock[copy.id] < 2})
 
+    def copyable(self, path, dead):
+        """Ids by event number. A redo ends the lifetime and priority of only some of an event's copies."""
+        copies = {name: copy for name, copy in self.copies.items() if copy.event.path == path}
+        redone = {copy.id for copy in copies.values() if copy.redone}
+        return {
+            name.event: copy.id
+            for name, copy in copies.items()
+            if (copy.place == DEAD) == dead
+            and (dead or name[:2] in self._view.queues)
+            and copy.id not in redone
+        }
+
     def _inherited(self, step):
         """A redo gives a replaced subscription's dead letters to its successor. Returns old and new names."""
         view, before, names = self._view, self._before, set()
@@ -388,7 +400,7 @@ class Model:
         self.past.had[name[:2]].add(name.event)
         if reader := self.reader_of(name[:2]):
             reader.had.add(name.event)
-            reader.consumed.discard(name.event)
+            reader.consumed.pop(name.event, None)
         if replayed != COPY and name.queue != DEAD_LETTERS and name not in self.returning:
             self.past.pushed(name.channel, event_id, event)
         subscription, ltime = self.subscriptions.get(name[:2]), self._specs[event.path].ltime
@@ -442,7 +454,7 @@ class Model:
             self.past.erased(name.channel, copy.id)
         if what in (GONE, DEAD) and (reader := self.reader_of(name[:2]) or self._replaced.get(name[:2])):
             if fate == ledger.CONSUMED:
-                reader.consumed.add(name.event)
+                reader.consumed[name.event] = (*name[:2], copy.id)
             elif (
                 name[:2] in self._replaced
                 and excuse in ("succeeded", "orphaned")

@@ -43,7 +43,7 @@ class Reader:
     owner: object = None  # the stock consumer, which must miss nothing; others start where history does
     colour: int | None = None  # its filter
     had: set = field(default_factory=set)  # event numbers
-    consumed: set = field(default_factory=set)
+    consumed: dict = field(default_factory=dict)  # by event number: the entry that says so
     calls: list = field(default_factory=list)  # when each of its owner's began and was answered
 
 
@@ -93,6 +93,8 @@ class Past:
         age, path = self._clock.now - self._ended_at.pop(key), archive.path
         if self._permits["remove", path] or self._permits["remove dead", path]:
             self.erased(key[0], key[2])
+            for reader in self.readers.values():  # a copy that the erasure has left may come to it again
+                reader.consumed = {number: each for number, each in reader.consumed.items() if each != key}
         elif not returning:
             rules = {
                 "kept for -keep": age >= self._specs[path].settings["keep"] - ROUNDING,
