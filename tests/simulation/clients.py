@@ -144,7 +144,8 @@ class Client:
     @contextmanager
     def preparing(self, work):
         """Yields a pledge, which is dropped unless it has been marked as stored."""
-        pledge = Pledge(f"xid{self.model.step}", work)
+        step = self.model.step
+        pledge = Pledge(f"xid{step}", work, step)
         self.model.pledges[pledge.xid] = pledge
         for event in work.events:
             event.prepared = True
@@ -160,7 +161,9 @@ class Client:
         if pledge.commit is None:
             pledge.commit = pledge.stored and self.random.random() < 0.8
         while True:
-            held = [change for change in work.changes if change[0] in model.copies]
+            # Once another has finished it, a replay may bring an event back under the same name.
+            there = {name for name, copy in model.copies.items() if copy.arrived < pledge.made}
+            held = [change for change in work.changes if change[0] in there]
             intent = Intent(work.events, held) if pledge.commit else Intent()
             intent = pledge.attempts.setdefault(self.world.process, intent)
             try:

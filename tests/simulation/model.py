@@ -172,6 +172,7 @@ class Pledge:
 
     xid: str
     work: Intent  # what its commit does
+    made: int  # a step
     stored: bool = False  # False until that is known
     commit: bool | None = None  # the decision, once someone has begun to finish it
     attempts: dict = field(default_factory=dict)  # the intent of those in each life of the service

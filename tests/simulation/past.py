@@ -56,6 +56,7 @@ class Past:
         self._archives = {}  # by channel id
         self._ended_at = {}  # by (channel, queue, event id): a time before the entry was written
         self._trimmable = set()  # of the same: history has been over its limit since
+        self._crowded_write = None  # as `began` in `observe`
         self.disk_was_full = False  # during the batch that is being written
         self.originals = defaultdict(dict)  # by channel and number: the id, and the bounds of its push's time
         self.readers = {}  # by proxy key
@@ -65,8 +66,11 @@ class Past:
         """Each with its time, since an event that is put back and ends again has a new entry."""
         return set(self._ended_at.items())
 
-    def crowded(self):
+    def crowded(self, write_began=None):
+        """A trim can also choose the rows of a write that has yet to be applied, if there is one."""
         self._trimmable.update(self._ended_at)
+        if write_began is not None:
+            self._crowded_write = write_began - ROUNDING
 
     def pushed(self, channel, event_id, event):
         self.originals[channel].setdefault(event.number, (event_id, event.born_at, self._clock.now))
@@ -81,6 +85,8 @@ class Past:
             for queue, event_id in archive.entries.keys() - old.keys():
                 assert self._specs[archive.path].settings["keep"], f"{archive.path} has history with -keep 0"
                 self._ended_at[channel, queue, event_id] = began
+                if began == self._crowded_write:
+                    self._trimmable.add((channel, queue, event_id))
                 entry = archive.entries[queue, event_id]
                 if entry.number and entry.is_original and not queue:  # nobody wanted it
                     self.pushed(channel, event_id, events[entry.number])

@@ -358,7 +358,7 @@ class World:
         # What a write of unknown outcome has trimmed shows only after the restart.
         self.disk.was_full &= bool(self.service._writer._writing) or self.process.broken
         if checks.history_is_too_large(self.service.broker):
-            self.model.past.crowded()
+            self.model.past.crowded(self.disk.write_began if self.process.writing else None)
         if process.dead:
             return
         if process.broken:
