@@ -10,6 +10,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 ROUNDING = 0.001  # seconds; stored times are in ms
+COLOURS = 3  # what filters select by
+
+
+def passes(number, colour):
+    return colour is None or number % COLOURS == colour
 
 
 class Entry(NamedTuple):
@@ -36,8 +41,9 @@ class Subscriber(NamedTuple):
 class Reader:
     since: float
     owner: object = None  # the stock consumer, which must miss nothing; others start where history does
+    colour: int | None = None  # its filter
     had: set = field(default_factory=set)  # event numbers
-    consumed: set = field(default_factory=set)
+    consumed: dict = field(default_factory=dict)  # by event number: the entry that says so
     calls: list = field(default_factory=list)  # when each of its owner's began and was answered
 
 
@@ -50,6 +56,7 @@ class Past:
         self._archives = {}  # by channel id
         self._ended_at = {}  # by (channel, queue, event id): a time before the entry was written
         self._trimmable = set()  # of the same: history has been over its limit since
+        self._crowded_write = None  # as `began` in `observe`
         self.disk_was_full = False  # during the batch that is being written
         self.originals = defaultdict(dict)  # by channel and number: the id, and the bounds of its push's time
         self.readers = {}  # by proxy key
@@ -59,8 +66,11 @@ class Past:
         """Each with its time, since an event that is put back and ends again has a new entry."""
         return set(self._ended_at.items())
 
-    def crowded(self):
+    def crowded(self, write_began=None):
+        """A trim can also choose the rows of a write that has yet to be applied, if there is one."""
         self._trimmable.update(self._ended_at)
+        if write_began is not None:
+            self._crowded_write = write_began - ROUNDING
 
     def pushed(self, channel, event_id, event):
         self.originals[channel].setdefault(event.number, (event_id, event.born_at, self._clock.now))
@@ -75,6 +85,8 @@ class Past:
             for queue, event_id in archive.entries.keys() - old.keys():
                 assert self._specs[archive.path].settings["keep"], f"{archive.path} has history with -keep 0"
                 self._ended_at[channel, queue, event_id] = began
+                if began == self._crowded_write:
+                    self._trimmable.add((channel, queue, event_id))
                 entry = archive.entries[queue, event_id]
                 if entry.number and entry.is_original and not queue:  # nobody wanted it
                     self.pushed(channel, event_id, events[entry.number])
@@ -87,6 +99,8 @@ class Past:
         age, path = self._clock.now - self._ended_at.pop(key), archive.path
         if self._permits["remove", path] or self._permits["remove dead", path]:
             self.erased(key[0], key[2])
+            for reader in self.readers.values():  # a copy that the erasure has left may come to it again
+                reader.consumed = {number: each for number, each in reader.consumed.items() if each != key}
         elif not returning:
             rules = {
                 "kept for -keep": age >= self._specs[path].settings["keep"] - ROUNDING,
@@ -113,6 +127,7 @@ class Past:
         reader = self.readers[key]
         repeats = reader.consumed if reader.owner else reader.had
         assert name.event not in repeats, f"{name} was repeated from history"
+        assert passes(name.event, reader.colour), f"{name} has come from history past its filter"
         _, _, latest = self.originals[name.channel].get(name.event, (0, 0, reader.since))
         assert reader.owner or latest >= reader.since - ROUNDING, f"{name} is from before its start"
         self._count("resumed from history" if reader.owner else "started in history")
@@ -124,6 +139,7 @@ class Past:
                 first = 0 if reader.owner else self._archives[channel].complete_from
                 for number in self.originals[channel].keys() - reader.had:
                     event_id, earliest, _ = self.originals[channel][number]
-                    assert earliest <= reader.since + ROUNDING or event_id < first, (
+                    early = earliest <= reader.since + ROUNDING or event_id < first
+                    assert early or not passes(number, reader.colour), (
                         f"{subscriber.key} has a gap: event {number}"
                     )
