@@ -104,15 +104,13 @@ class Selection:
     def _scan(self, queue: Queue) -> Iterator[Page]:
         """What the queue had at the start, wherever that is now."""
         cursor, end, trail = queue.prefix, end_of(queue.prefix), self.trail
+        trail.watch(queue.in_flight)
         while not self.channel.removed and cursor != end:
             listed = queue.listing(cursor, PAGE)
             page = [delivery for delivery in listed if delivery.sequence < self._newest]
             more = page or (listed and queue.indexed)  # with no priorities, the rest is newer too
             start, cursor = cursor, listed[-1].key if more else end
-            # One that is in flight has no row while its move is being written.
-            others = {
-                key for key in (*trail.vacated(start, cursor), *queue.in_flight) if start < key <= cursor
-            }
+            others = {key for key in trail.vacated(start, cursor) if key != start}
             others.difference_update(delivery.key for delivery in page)
             if more:
                 yield queue, page

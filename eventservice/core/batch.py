@@ -191,6 +191,8 @@ class ChannelDelta:
             self._append(target, new, rank)
             if DEAD_LETTERS not in (source.id, target.id):
                 self._moved.append((old, (target, new.key)))
+                for trail in self._channel.trails or ():
+                    trail.watch([old.key])
 
     def _without_repeats(self, move: Move) -> list[Delivery]:
         """Several subscribers may leave one event to the same heir. Remove all its copies but the first."""

@@ -368,6 +368,11 @@ class Trail:
     def __init__(self, next_id: int) -> None:
         self._next_id = next_id
         self._moves: SortedDict[bytes, Place] = SortedDict()
+        self._watched: SortedList[bytes] = SortedList()
+
+    def watch(self, keys: Iterable[bytes]) -> None:
+        """Their moves may be being written. They then have no row, and no new place yet."""
+        self._watched.update(keys)
 
     def note(self, old: Delivery, place: Place) -> None:
         if old.id < self._next_id:
@@ -377,7 +382,8 @@ class Trail:
         return int.from_bytes(key[-8:]) >= self._next_id
 
     def vacated(self, start: bytes, stop: bytes) -> Iterable[bytes]:
-        return self._moves.irange(start, stop)
+        """The keys in this range that a listing may have missed."""
+        return [*self._moves.irange(start, stop), *self._watched.irange(start, stop)]
 
     def follow(self, place: Place) -> Place:
         while place[1] in self._moves:
