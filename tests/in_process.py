@@ -1,6 +1,8 @@
 """The service in the test's own process, on a clock that the test moves. For what takes days over IIOP."""
 
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,10 +12,14 @@ from eventservice.core.backoff import Failure
 from eventservice.core.event import PendingEvent
 from eventservice.core.records import ChannelRecord, GroupRecord
 from eventservice.core.session import Work
+from eventservice.filters import FilterInput
 from eventservice.home import Home
 from eventservice.service.api import Service
 from eventservice.service.writer import Platform
 from eventservice.store.memory import MemoryStore
+
+# A reader for payloads that are numbers in ASCII, so that filters can test them.
+NUMBERS = SimpleNamespace(filter_input=lambda payload: FilterInput(int(payload), False))
 
 
 class InProcess:
@@ -75,6 +81,9 @@ class InProcess:
 
     def change(self, verb, *arguments, **keywords):
         return self.service.run_exclusive(verb, *arguments, **keywords)
+
+    def set_quota(self, size):
+        self.change(self.broker.configure, service=replace(self.broker.record, settings={"quota": size}))
 
     def make(self, name, **flags):
         return self.service.make_channel(ChannelRecord("g", name, **flags))

@@ -10,16 +10,15 @@ from eventservice.admin import selection
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import QUEUED
 from eventservice.errors import Cause, Refused
-from eventservice.filters import FilterInput
 from eventservice.service.dispatcher import Dispatcher
-from tests.in_process import InProcess, Worker
+from tests.in_process import NUMBERS, InProcess, Worker
 
 PAYLOADS = [b"1", b"2", b"3", b"4"]
 
 
 def busy_world(ptp):
     """A worker holds the second of two events, and two more are delayed."""
-    world = InProcess(ptp=ptp, reader=mock.Mock(filter_input=lambda data: FilterInput(int(data), False)))
+    world = InProcess(ptp=ptp, reader=NUMBERS)
     world.make("to", ptp=True)
     worker, events = Worker(world, "w"), list(map(PendingEvent, PAYLOADS))
     for event in events[2:]:
@@ -107,7 +106,7 @@ def test_an_event_that_is_being_consumed_is_not_reported_as_damaged():
 
 def test_a_link_gets_no_room_from_a_channel_that_has_been_removed():
     world = InProcess(ptp=True, persistent=False)
-    world.change(world.broker.configure, service=replace(world.broker.record, settings={"quota": 10_000}))
+    world.set_quota(10_000)
     far = world.supplier(world.make("to", ptp=True, persistent=False))
     link = Dispatcher(world.service, world.connect(mode="push", callback="IOR:"))
     world.push(world.supplier(), bytes(6000))

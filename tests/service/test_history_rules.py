@@ -15,9 +15,8 @@ from eventservice.core.records import PERSISTENT, Succession
 from eventservice.core.schema import rows_under
 from eventservice.core.session import SourceOptions
 from eventservice.errors import Cause, CommandError, Damaged, Disconnected, Refused
-from eventservice.filters import FilterInput
 from eventservice.service.dispatcher import Dispatcher
-from tests.in_process import InProcess, Worker
+from tests.in_process import NUMBERS, InProcess, Worker
 
 DAY = 86_400
 LARGE = bytes(5000)
@@ -570,7 +569,7 @@ def test_a_move_leaves_an_event_whose_delivery_changed_place_meanwhile():
 
 @pytest.mark.parametrize("verb", ["move", "copy"])
 def test_a_transfer_leaves_an_event_that_the_target_stops_wanting_meanwhile(verb):
-    world = InProcess(ptp=True, reader=mock.Mock(filter_input=lambda data: FilterInput(int(data), False)))
+    world = InProcess(ptp=True, reader=NUMBERS)
     target, commit = world.make("to"), world.service.commit
     Worker(world, "w", "g/to")
     world.push(world.supplier(), b"1", b"2", b"3")

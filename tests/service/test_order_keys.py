@@ -2,7 +2,6 @@
 
 import random
 from collections import defaultdict
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,13 +12,10 @@ from eventservice.core.ledger import QUEUED
 from eventservice.core.schedule import rank_at
 from eventservice.core.session import SourceOptions, Work
 from eventservice.errors import Cause, Refused
-from eventservice.filters import FilterInput
 from tests.callbacks import PushConsumer
 from tests.harness import wait_until
-from tests.in_process import InProcess, Worker
+from tests.in_process import NUMBERS, InProcess, Worker
 from tests.notify import event, supplier
-
-NUMBERS = SimpleNamespace(filter_input=lambda payload: FilterInput(int(payload), False))
 
 
 def send(world, number, key="", **fields):

@@ -2,7 +2,6 @@
 
 import tracemalloc
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 from omniORB import CORBA
@@ -101,7 +100,7 @@ def test_a_link_to_several_subscribers_drains_a_store_that_suppliers_have_filled
 
 def at_quota(size, *, ptp=True):
     world = InProcess(ptp=ptp)
-    world.change(world.broker.configure, service=replace(world.broker.record, settings={"quota": size}))
+    world.set_quota(size)
     return world
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from eventservice.core.session import SourceOptions
 from eventservice.errors import Cause, Refused
-from eventservice.filters import FilterInput
-from tests.in_process import InProcess, Worker
+from tests.in_process import NUMBERS, InProcess, Worker
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -18,7 +17,7 @@ def test_a_failed_open_leaves_the_holder_its_filter(ptp, subscription, restart):
         return Worker(world, "w", options=SourceOptions(subscription, constraint))
 
     for good_writes in count():
-        world = InProcess(ptp=ptp, reader=mock.Mock(filter_input=lambda data: FilterInput(int(data), False)))
+        world = InProcess(ptp=ptp, reader=NUMBERS)
         holder, wanted = open_with("$ == 1"), b"1"
         outcomes = [mock.DEFAULT] * good_writes + [Refused(Cause.WRITE_FAILED)]
         with mock.patch.object(world.store, "write", wraps=world.store.write, side_effect=outcomes):
