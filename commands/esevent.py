@@ -1,8 +1,12 @@
 """Browse queued events, dead letters and history; replay, move, copy, redo or remove them."""
 
 import functools
+import hashlib
+import json
+import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -99,7 +103,7 @@ def _selection(*, changes: bool = False) -> Decorator:
             if not changes:
                 function(home, query, as_json, selected)
             elif selected:
-                function(home, query, as_json)
+                function(home, query | {"job": _job_name(query)}, as_json)
             else:
                 raise UsageError(
                     "say which: give the ids that esevent list shows, --where, --since, or --all"
@@ -115,7 +119,13 @@ def _selection(*, changes: bool = False) -> Decorator:
             time_option("--since", "Pushed at or after TIME: ISO 8601, or an age such as 90m."),
             time_option("--until", "Pushed before TIME."),
             click.option("--after", type=click.IntRange(0), metavar="ID", help="With a higher id than this."),
-            *[click.option("--dry-run", is_flag=True, help="Only count them; change nothing.")] * changes,
+            *[
+                click.option("--dry-run", is_flag=True, help="Only count them; change nothing."),
+                click.option(
+                    "--restart", is_flag=True, help="Start again, even if an earlier run is unfinished."
+                ),
+            ]
+            * changes,
             json_option,
         ]
         decorated: Callable[..., None] = run
@@ -124,6 +134,14 @@ def _selection(*, changes: bool = False) -> Decorator:
         return decorated
 
     return decorate
+
+
+def _job_name(query: Query) -> str:
+    """The same for each run of one command. A hash, since --where may hold data that is to be erased."""
+    ctx = click.get_current_context()
+    typed = query | {name: ctx.meta[f"--{name}"] for name in ("since", "until")}
+    typed |= {"verb": ctx.command.name, "ids": sorted(query.get("ids", ())), "dry_run": 0, "restart": 0}
+    return hashlib.sha256(json.dumps(typed, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _start_reader(admin: "Admin", *, always: bool = False) -> None:
@@ -276,11 +294,47 @@ def _heading(row: Row) -> str:
 # ---- Changing ----
 
 
-def _change(home: Home, method: str, query: Query, label: str, *, routes: bool = False) -> Query:
-    with open_admin(home) as admin, progress("Counting" if "dry_run" in query else label, 1) as advance:
-        if routes or "where" in query:
-            _start_reader(admin)
-        return dict(getattr(admin, method)(emit=advance, **query))
+@contextmanager
+def _job(home: Home, method: str, query: Query, label: str, *, routes: bool = False) -> Iterator[Query]:
+    """Do the work, and give its counts to be reported. Until they are, the same command continues it."""
+    counting = "dry_run" in query
+    with open_admin(home) as admin:
+        try:
+            with progress("Counting" if counting else label, 1) as advance:
+                if routes or "where" in query:
+                    _start_reader(admin)
+                counts = dict(getattr(admin, method)(emit=advance, **query))
+        except (ServiceGone, KeyboardInterrupt) as error:
+            if counting:
+                raise
+            cause = "the service went away" if isinstance(error, ServiceGone) else "interrupted"
+            raise CommandError(f"{cause}; to finish, {_again(query)}") from None
+        if "earlier" in counts:
+            note(
+                f"This continues the run of {_clock(counts['begun_at'])}, which did "
+                f"{counted(counts['earlier'], 'event')}. Newer events are left for another run."
+            )
+        yield counts
+        if not (counting or counts.get("refused") or counts.get("no_room")):
+            _end_job(home, admin, query)
+
+
+def _again(query: Query) -> str:
+    return "run this again" + " without --restart" * ("restart" in query)
+
+
+def _end_job(home: Home, admin: "Admin", query: Query) -> None:
+    """The work is done, so nothing here may fail the command: its user would run it again."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    job = {"path": query["path"], "job": query["job"]}
+    try:
+        try:
+            admin.end_job(**job)
+        except ServiceGone:
+            with open_admin(home) as again:
+                again.end_job(**job)
+    except CommandError as error:
+        note(f"It is done, but that may not be on record ({error}). To repeat it, add --restart.")
 
 
 def _report(query: Query, counts: Query, as_json: bool, verb: str, done: str, what: str) -> None:
@@ -314,8 +368,10 @@ def redo(home: Home, query: Query, as_json: bool) -> None:
     """
     if query.keys() >= {"consumer", "name"}:
         raise UsageError("give --consumer or --name, not both")
-    path, counts = query["path"], _change(home, "redo_events", query, "Redoing")
-    _report(query, counts, as_json, "queue", "Queued", f"{counted(counts['redone'], 'dead letter')} again")
+    path = query["path"]
+    with _job(home, "redo_events", query, "Redoing") as counts:
+        what = f"{counted(counts['redone'], 'dead letter')} again"
+        _report(query, counts, as_json, "queue", "Queued", what)
     if counts["skipped"]:
         note(f"Skipped {counts['skipped']} that belong to other subscribers.")
     _left(query, counts["no_room"], f"{path} is full; raise -edmax, or let it drain")
@@ -332,24 +388,17 @@ def redo(home: Home, query: Query, as_json: bool) -> None:
 @_selection(changes=True)
 def remove(home: Home, query: Query, as_json: bool) -> None:
     """Erase events for good: they leave nothing in history. The ledger counts them as removed."""
-    counts = _change(home, "remove_events", query, "Removing")
-    what = counted(counts["removed"], _kind(query)) + " from history" * ("history" in query)
-    _report(query, counts, as_json, "remove", "Removed", what)
+    with _job(home, "remove_events", query, "Removing") as counts:
+        what = counted(counts["removed"], _kind(query)) + " from history" * ("history" in query)
+        _report(query, counts, as_json, "remove", "Removed", what)
     _left(query, counts["held"], _held(home))
 
 
 def _transfer(home: Home, query: Query, as_json: bool, verb: str, done: str, label: str) -> None:
-    try:
-        counts = _change(home, f"{verb}_events", query, label, routes=True)
-    except (ServiceGone, KeyboardInterrupt):
-        if verb == "move" or "dry_run" in query:
-            raise
-        raise CommandError(
-            "it was cut short; a second run would repeat the events that it has queued"
-        ) from None
-    count, target = counts.pop("queued"), query.get("to", query["path"])
-    what = f"{counted(count, 'dead letter' if 'dead' in query else 'event')} to {target}"
-    _report(query, {done.lower(): count} | counts, as_json, verb, done, what)
+    with _job(home, f"{verb}_events", query, label, routes=True) as counts:
+        count, target = counts.pop("queued"), query.get("to", query["path"])
+        what = f"{counted(count, 'dead letter' if 'dead' in query else 'event')} to {target}"
+        _report(query, {done.lower(): count} | counts, as_json, verb, done, what)
     if skipped := counts.get("skipped"):
         note(f"Skipped {skipped} that were replays, moved away or filtered out; ids select those.")
     if waiting := counts.get("waiting"):
@@ -359,8 +408,7 @@ def _transfer(home: Home, query: Query, as_json: bool, verb: str, done: str, lab
     if verb != "move" and counts["unwanted"]:
         note(f"Skipped {counts['unwanted']} that the filters on {target} do not let through.")
     if counts["refused"]:
-        resume = f" with --after {counts['last_id']}" if verb != "move" and counts["last_id"] else ""
-        raise CommandError(f"{target} refused the rest ({counts['refused']}); then run this again{resume}")
+        raise CommandError(f"{target} refused the rest ({counts['refused']}); then {_again(query)}")
     _left(query, counts["held"], f"they or earlier events of their order key are in use: {_held(home)}")
     _left(query, counts["unwanted"] * (verb == "move"), f"the filters on {target} would drop them")
     _left(query, counts["unreadable"], "their contents are damaged or gone")

@@ -1,6 +1,7 @@
 import io
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
@@ -58,7 +59,7 @@ def main(
 
     from eventservice.client import errors
     from eventservice.client.outgoing import milliseconds, outgoing
-    from eventservice_commands.shared import lines
+    from eventservice_commands.shared import lines, resuming
 
     if key == "" or (key and key_field is not None):
         raise UsageError("give either --key, not empty, or --key-field")
@@ -74,54 +75,95 @@ def main(
     except LookupError:
         raise UsageError(f"--encoding does not know {encoding!r}; try utf-16, cp932 or latin-1") from None
     parse = lines.parse_structured if structured else lines.parse_json if as_json else lambda _, text: text
-    pushed = stored = last_line = last_sent = 0
+    keyed = key is not None or key_field is not None
+    job = None if keyed else resuming.session_name(source, path, as_json, structured, order_field, atomic)
     ordinals = count(1)
 
+    def read(number: int, text: str) -> tuple[object, str | None, str | None]:
+        """A line's data, key and order key."""
+        data = parse(number, text)
+        members = data.fields if structured else data
+        its_key = None if key_field is None else _member(members, key_field, "--key-field")
+        return data, its_key, None if order_field is None else _member(members, order_field, "--order-field")
+
     def event_of(number: int, text: str) -> "Outgoing":
-        data, ordinal = parse(number, text), next(ordinals)
-        its_key = key and (key if ordinal == 1 else f"{key}#{ordinal}")
-        try:
-            members = data.fields if structured else data
-            if key_field is not None:
-                its_key = _member(members, key_field, "--key-field")
-            order_key = None if order_field is None else _member(members, order_field, "--order-field")
-            return outgoing(path, data, its_key, service.link.codeset, order_key, delay)
-        except ValueError as error:
-            raise lines.BadLine(number, f"cannot be pushed: {error}") from None
+        data, its_key, order_key = read(number, text)
+        if key:
+            its_key = key if (ordinal := next(ordinals)) == 1 else f"{key}#{ordinal}"
+        return outgoing(path, data, its_key, service.link.codeset, order_key, delay)
 
     def prepare(run: list["Line"]) -> list[tuple[int, "Outgoing"]]:
-        return [(number, event_of(number, text)) for number, text in run]
+        return lines.convert(event_of, run)
 
     with reach(home, address) as service:
-        reads = lines.read_lines(source, encoding, service.describe(path).largest_event)
+        largest = service.describe(path).largest_event
+        tally, file_push = _Tally(), None
         try:
+            if job:  # a file that had to be mended halfway would be another file, and start from the top
+                start = source.tell()
+                for run in lines.read_lines(source, encoding, largest):
+                    lines.convert(read, run)
+                source.seek(start)
+                file_push = resuming.FilePush(service.link, job)
+            reads = lines.read_lines(source, encoding, largest)
+            if file_push and file_push.done:
+                note("espush: going on from where an unfinished push of this file stopped")
+                reads = iter(()) if atomic else _without_first(file_push.done, reads)
             for prepared in map(prepare, _as_one(reads)) if atomic else _prepared_ahead(prepare, reads):
-                waiting = [prepared]
-                while waiting:
-                    run = waiting.pop()
-                    last_sent = run[-1][0]
-                    try:
-                        stored += service.send([event for _, event in run])
-                    except (CORBA.IMP_LIMIT, CORBA.NO_RESOURCES):
-                        if atomic or len(run) == 1:
-                            raise
-                        waiting += run[len(run) // 2 :], run[: len(run) // 2]  # push as much as fits
-                    else:
-                        pushed, last_line = pushed + len(run), last_sent
-        except (lines.BadLine, CORBA.SystemException, KeyboardInterrupt) as error:
-            outcome = (
-                f"pushed {counted(stored, 'event')}, up to line {last_line}" if pushed else "pushed nothing"
-            )
-            if isinstance(error, lines.BadLine):
-                raise CommandError(f"{error} ({outcome})") from None
+                tally.push((file_push or service).send, prepared, atomic)
+        except lines.BadLine as error:
+            raise CommandError(f"{error} ({tally})") from None
+        except (CORBA.SystemException, KeyboardInterrupt) as error:
+            outcome = str(tally)
+            if tally.last_sent > tally.last_line and getattr(error, "completed", None) != CORBA.COMPLETED_NO:
+                outcome += f" for certain, and perhaps up to line {tally.last_sent}"
             interrupted = isinstance(error, KeyboardInterrupt)
-            if last_sent > last_line and getattr(error, "completed", None) != CORBA.COMPLETED_NO:
-                outcome += f" for certain, and perhaps up to line {last_sent}"
             problem = "interrupted" if interrupted else f"{path}: {errors.explain(error)}"
-            raise CommandError(f"{problem} ({outcome})") from None
+            cure = "; run this again to push the rest" if job else ""
+            raise CommandError(f"{problem} ({outcome}){cure}") from None
         finally:
-            if stored < pushed:
-                note(f"espush: skipped {pushed - stored} of {counted(pushed, 'event')}: {path} knows the key")
+            if skipped := tally.pushed - tally.stored:
+                note(f"espush: skipped {skipped} of {counted(tally.pushed, 'event')}: {path} knows the key")
+        if file_push:
+            file_push.finish()
+
+
+@dataclass
+class _Tally:
+    """How much of the input has been pushed."""
+
+    pushed: int = 0
+    stored: int = 0
+    last_line: int = 0
+    last_sent: int = 0
+
+    def __str__(self) -> str:
+        if not self.pushed:
+            return "pushed nothing"
+        return f"pushed {counted(self.stored, 'event')}, up to line {self.last_line}"
+
+    def push(
+        self, send: Callable[[list["Outgoing"]], int], run: list[tuple[int, "Outgoing"]], atomic: bool
+    ) -> None:
+        """Unless it is `atomic`, push as much of the run as fits."""
+        from omniORB import CORBA
+
+        self.last_sent = run[-1][0]
+        try:
+            self.stored += send([event for _, event in run])
+        except (CORBA.IMP_LIMIT, CORBA.NO_RESOURCES):
+            if atomic or len(run) == 1:
+                raise
+            self.push(send, run[: len(run) // 2], atomic)
+            self.push(send, run[len(run) // 2 :], atomic)
+        else:
+            self.pushed, self.last_line = self.pushed + len(run), self.last_sent
+
+
+def _without_first(count: int, runs: Iterator[list["Line"]]) -> Iterator[list["Line"]]:
+    for run in runs:
+        yield run[count:]
+        count = max(count - len(run), 0)
 
 
 def _member(data: object, name: str, option: str) -> str:

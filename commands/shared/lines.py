@@ -5,10 +5,10 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, TypeVar
 
 from eventservice.client import Structured
 from eventservice_commands.shared import payloads
@@ -19,6 +19,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _PARTS = {"domain": str, "type": str, "name": str, "fields": dict, "header": dict, "body": object}
 
 Line = tuple[int, str]
+T = TypeVar("T")
 
 
 class BadLine(Exception):
@@ -52,6 +53,17 @@ def read_lines(source: io.BufferedIOBase, encoding: str, max_length: int) -> Ite
             yield lines
         if unfinished.tell() > max_length:
             raise BadLine(count + 1, too_long)
+
+
+def convert(function: Callable[[int, str], T], run: list[Line]) -> list[tuple[int, T]]:
+    """Apply the function to each line. A ValueError becomes a BadLine."""
+    converted = []
+    for number, text in run:
+        try:
+            converted.append((number, function(number, text)))
+        except ValueError as error:
+            raise BadLine(number, f"cannot be pushed: {error}") from None
+    return converted
 
 
 class _WouldChange(Exception):

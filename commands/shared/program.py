@@ -253,7 +253,8 @@ def option_c(name: str = "channel", **attributes: Any) -> Decorator:
 
 
 def time_option(name: str, meaning: str) -> Decorator:
-    def parse(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    def parse(ctx: click.Context, _: click.Parameter, text: str | None) -> float | None:
+        ctx.meta[name] = text  # an age gives another time at each run, so esevent knows its job by the text
         try:
             return None if text is None else parse_time(text)
         except ValueError as error:

@@ -1,13 +1,14 @@
 """Queued events, dead letters and history: listing, removing and redoing them.
 
 Each call takes the conditions of a Selection as further keywords; without any, it is about all. A change
-emits its progress, as shares of the whole.
+emits its progress, as shares of the whole, and also takes `job` and `restart`: see jobs.py.
 """
 
 import math
 from typing import Any
 
-from eventservice.admin.base import Json, Part, Steps, streamed
+from eventservice.admin.base import Json, Steps, streamed
+from eventservice.admin.jobs import Jobs
 from eventservice.admin.selection import PAGE, Selection, runs_of
 from eventservice.core.channel import Channel
 from eventservice.core.commit import Commit
@@ -19,7 +20,7 @@ from eventservice.core.schedule import seconds_until
 from eventservice.core.schema import SCHEDULED
 
 
-class Browsing(Part):
+class Browsing(Jobs):
     @streamed
     def stream_events(
         self,
@@ -76,24 +77,27 @@ class Browsing(Part):
         """They leave nothing in history. Events that a consumer holds are left."""
         counts = {"removed": 0, "held": 0}
         channel = self._channel(path)
-        selection = Selection(self._service, self._home, channel, **conditions)
+        job = self._begin(channel, channel, dry_run, conditions)
+        selection = job.selection
         for ended in selection.in_history() if history else ():
+            job.check()
             if ended and not dry_run:
                 commit = Commit({}, channel.id)
                 commit.erased = {found.event.id for found in ended}
-                self._service.commit(commit)
+                job.commit(commit, len(ended))
             counts["removed"] += len(ended)
             yield selection.progress()
         for queue, page in () if history else selection.pages(dead):
+            job.check()
             free = [delivery for delivery in page if delivery.key not in queue.in_flight]
             if free and not dry_run:
                 commit = channel.dispose([(queue, free)], REMOVED)
                 commit.erased = {delivery.id for delivery in free}
-                self._service.commit(commit)
+                job.commit(commit, len(free))
             counts["removed"] += len(free)
             counts["held"] += len(page) - len(free)
             yield selection.progress()
-        return counts
+        return counts | job.earlier
 
     @streamed
     def redo_events(
@@ -112,8 +116,10 @@ class Browsing(Part):
         counts = {"redone": 0, "orphaned": 0, "no_room": 0, "skipped": 0}
         channel = self._channel(path)
         subscriber = self._subscriber(channel, consumer, name)
-        selection = Selection(self._service, self._home, channel, **conditions)
+        job = self._begin(channel, channel, dry_run, conditions)
+        selection = job.selection
         for dead_letters, page in selection.pages(dead=True):
+            job.check()
             heirs = self._broker.clients_of(channel).heirs()
             chosen = heirs.get(subscriber.record.id) if subscriber else None
             wanted = []
@@ -124,13 +130,16 @@ class Browsing(Part):
                     counts["skipped"] += 1
                 else:
                     wanted.append((letter, queue))
-            letters = wanted[: max(channel.room_for_redo - counts["redone"] * dry_run, 0)]
+            room = (
+                0 if counts["no_room"] else channel.room_for_redo
+            )  # later ones must not overtake those left
+            letters = wanted[: max(room - counts["redone"] * dry_run, 0)]
             if letters and not dry_run:
-                self._service.commit(channel.redo(letters))
+                job.commit(channel.redo(letters), len(letters))
             counts["redone"] += len(letters)
             counts["no_room"] += len(wanted) - len(letters)
             yield selection.progress()
-        return counts
+        return counts | job.earlier
 
 
 def _waiting(selection: Selection, dead: bool, contents: bool) -> Steps[None]:

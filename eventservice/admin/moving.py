@@ -4,15 +4,18 @@ Payloads go as they are stored, a chunk in each commit. A move's commit also end
 The first refusal ends the work, so that running it again keeps the order.
 """
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from eventservice.admin.base import Json, Part, Steps, streamed
-from eventservice.admin.selection import PAGE, Found, Selection, deliveries_at, runs_of
+from eventservice.admin.base import Json, Steps, streamed
+from eventservice.admin.jobs import Job, Jobs
+from eventservice.admin.selection import PAGE, Found, deliveries_at, runs_of
 from eventservice.core.channel import Channel, Credit
 from eventservice.core.commit import Commit
 from eventservice.core.event import COPY, PLAIN_RANK, REPLAYED, Delivery, PendingEvent
 from eventservice.core.history import FINAL, MOVED_TO
+from eventservice.core.large import SLICE_WEIGHT
 from eventservice.core.ledger import CONSUMED, QUEUED, REMOVED
 from eventservice.core.proxy import Proxy
 from eventservice.core.queue import Queue
@@ -28,8 +31,8 @@ MAX_IDLE_POLLS = 100  # after which a target's consumers are no longer waited fo
 SMALLER_MAY_PASS = (Cause.CHANNEL_FULL, Cause.OVER_QUOTA, Cause.EVENT_TOO_LARGE)
 
 
-class Moving(Part):
-    """Each call takes the conditions of a Selection as further keywords, and returns a Transfer's outcome."""
+class Moving(Jobs):
+    """Each call takes a job's arguments as further keywords, and returns a Transfer's outcome."""
 
     @streamed
     def move_events(
@@ -38,17 +41,18 @@ class Moving(Part):
         source, target = self._channel(path), self._other(path, to)
         if source.persistent and not target.persistent:
             raise CommandError(f"{to} is volatile, so a restart would lose what was moved; use esevent copy")
-        selection = Selection(self._service, self._home, source, **conditions)
+        job = self._begin(source, target, dry_run, conditions)
+        selection = job.selection
         pages = selection.in_queue_order(dead) if source.record.ptp else selection.by_id(dead)
-        return (yield from Transfer(self._service, selection, target, dry_run, moves=True).run(pages))
+        return (yield from Transfer(self._service, job, target, dry_run, moves=True).run(pages))
 
     @streamed
     def copy_events(
         self, *, path: str, to: str, dead: bool = False, dry_run: bool = False, **conditions: Any
     ) -> Steps[Json]:
         source, target = self._channel(path), self._other(path, to)
-        selection = Selection(self._service, self._home, source, **conditions)
-        return (yield from Transfer(self._service, selection, target, dry_run).run(selection.by_id(dead)))
+        job = self._begin(source, target, dry_run, conditions)
+        return (yield from Transfer(self._service, job, target, dry_run).run(job.selection.by_id(dead)))
 
     @streamed
     def replay_events(
@@ -64,13 +68,14 @@ class Moving(Part):
         """For the channel `to`, or for the subscriber with this id or name."""
         source = self._channel(path)
         target = source if to is None else self._target(to)
-        selection = Selection(self._service, self._home, source, **conditions)
+        job = self._begin(source, target, dry_run, conditions)
+        selection = job.selection
         subscriber = self._subscriber(source, consumer, name)
         if not (subscriber or to or source.record.ptp):
             raise UsageError(
                 f"{path} is MultiCast, so say who gets them: --consumer ID, --name NAME or --to G/C"
             )
-        transfer = Transfer(self._service, selection, target, dry_run, only=subscriber)
+        transfer = Transfer(self._service, job, target, dry_run, only=subscriber)
         transfer.counts |= {"skipped": 0, "waiting": 0}
 
         def is_wanted(found: Found) -> bool:
@@ -115,7 +120,7 @@ class Transfer:
     def __init__(
         self,
         service: Service,
-        selection: Selection,
+        job: Job,
         target: Channel,
         dry_run: bool,
         *,
@@ -123,13 +128,14 @@ class Transfer:
         only: Proxy | None = None,
     ) -> None:
         self._service = service
-        self._selection = selection
-        self._source, self._target = selection.channel, target
+        self._job, self._selection = job, job.selection
+        self._source, self._target = job.selection.channel, target
         self._dry_run = dry_run
         self._moves = moves
         self._only = only.record.id if only else 0
         # An event is left if a consumer holds it, no subscriber wants it, or its payload is lost.
-        self.counts = {"queued": 0, "held": 0, "unwanted": 0, "unreadable": 0}
+        self.counts = {"queued": 0, "held": 0, "unwanted": 0, "unreadable": job.record.unreadable}
+        self._unreadable = [-1] * job.record.unreadable  # their ids, where they are known
         self._last_id = 0
         self._held_keys: set[str] = set()  # order keys whose later events must stay behind a held one
         self._consumed, self._idle_polls = 0, 0
@@ -142,7 +148,9 @@ class Transfer:
             for page in pages:
                 for run in runs_of([found.event for found in page], PAGE):
                     items = self._route(page[run])
-                    size = max(self._target.max_queued // 10, 1)
+                    # A job's commit is written in one piece, so it must stay small however many subscribe.
+                    most = SLICE_WEIGHT // (len(self._target.queues) or 1)
+                    size = max(min(self._target.max_queued // 10, most), 1)
                     for start in range(0, len(items), size):
                         yield from self._leave_room()
                         self._send(items[start : start + size])
@@ -153,7 +161,7 @@ class Transfer:
             refused = str(refusal)
         if self._source.removed:
             raise CommandError(f"{self._source.path} was removed after {self.counts['queued']} events")
-        return self.counts | {"last_id": self._last_id or None, "refused": refused}
+        return self.counts | {"last_id": self._last_id or None, "refused": refused} | self._job.earlier
 
     def _check_target(self) -> None:
         try:
@@ -170,6 +178,7 @@ class Transfer:
                 items.append(Item(found, self._pending(found, payload)))
             elif found.entries or not self._has_ended(found):
                 self.counts["unreadable"] += 1
+                self._unreadable.append(found.event.id)
         self._service.route(self._target, [item.event for item in items])
         return self._wanted(items)
 
@@ -221,6 +230,7 @@ class Transfer:
         """Commit them. If the target has room for only some, commit those, in order, and then raise."""
         if self._source.removed:
             return
+        self._job.check()
         leaving: dict[Queue, list[Delivery]] = {}
         if self._moves:
             items = self._free(items, leaving)
@@ -240,7 +250,7 @@ class Transfer:
             commit.publishes = {self._target.id: events}
             commit.needs_consumer = commit.needs_targets = True
             try:
-                self._service.commit(commit)
+                self._job.commit(commit, len(items), **self._progress(items[-1].found.event.id))
             except Refused:
                 if all(event.targets for event in events):
                     raise
@@ -248,6 +258,11 @@ class Transfer:
                 return
         self.counts["queued"] += len(items)
         self._last_id = items[-1].found.event.id if items else self._last_id
+
+    def _progress(self, last_id: int) -> dict[str, int]:
+        if self._moves:  # what is left in the source says it all
+            return {}
+        return {"last_id": last_id, "unreadable": bisect(self._unreadable, last_id)}
 
     def _free(self, items: list[Item], leaving: dict[Queue, list[Delivery]]) -> list[Item]:
         """Those still in the source that no consumer holds. Adds their deliveries to `leaving`."""

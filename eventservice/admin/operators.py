@@ -20,6 +20,7 @@ Operator = dict[str, str]  # user, sudo_user and host, as far as they are known
 READ_ONLY = frozenset({
     "channels", "clients", "export_configuration", "own_status", "reference", "settings", "snapshot",
     "status", "stream_events", "transactions",
+    "end_job",  # the job's own call has been logged
 })  # fmt: skip
 MAX_FIELD_LENGTH = 4000
 
@@ -51,7 +52,7 @@ def logged_call(call: Call, method: str, arguments: dict[str, Any], *, offline: 
         return call(method, arguments)
     write = partial(log_change, method, offline=offline)
     # A document can be megabytes long, and the result lists what it changed.
-    details = {name: value for name, value in arguments.items() if name not in ("emit", "document")}
+    details = {name: value for name, value in arguments.items() if name not in ("emit", "document", "job")}
     if method == "stop" or "emit" in arguments:  # the process may end before the call does
         write("begun", details)
     try:

@@ -48,8 +48,12 @@ class Selection:
         since: float | None = None,
         until: float | None = None,
         after: int = -1,  # the dead letter for a vanished row has the id 0
+        before: int = 0,
     ) -> None:
-        """Every event that is there now and meets all the conditions. `after` is an id."""
+        """Every event that is there now and meets all the conditions. `after` is an id.
+
+        To go on with an earlier selection, give its `before`. Its ids may then have gone.
+        """
         self._service = service
         self._home = home
         self.channel = channel
@@ -61,6 +65,8 @@ class Selection:
             raise UsageError(f"--where: {error}") from None
         service.flush()
         self._newest = channel.ledger.next_id
+        self.before = before or self._newest
+        self._resumed = bool(before)
         self.trail = Trail(self._newest)
         channel.trails.add(self.trail)
         self.has_gap = False  # history has lost some of the events that were asked for
@@ -94,6 +100,8 @@ class Selection:
         for queue, page in candidates:
             self._done += share * len(page) / max(total, 1)
             page = [each for each in page if self._admits(each.id, each.pushed_at or each.accepted_at)]
+            if dead:  # one that was redone and has failed again has its old id, and a new place
+                page = [each for each in page if each.sequence < self.before]
             if self._test:
                 page = self._service.without_lock(self._matching, page)
             if page and (self._test or len(page) > size):  # others get the lock meanwhile, so look again
@@ -142,7 +150,7 @@ class Selection:
                 keys.setdefault(holder, []).extend(each.key for each in page if each.id in wanted)
                 missing -= {each.id for each in page}
                 yield queue, []
-        if missing:
+        if missing and not self._resumed:
             raise self._no_such(*(("dead letter", "--dead") if dead else ("queued event",)), missing=missing)
 
     def in_queue_order(self, dead: bool) -> Iterator[list[Found]]:
@@ -188,7 +196,7 @@ class Selection:
             for bucket in self._buckets_of_ids():
                 missing -= {each.id for each in bucket if each.has_ended}
                 yield []
-            if missing:
+            if missing and not self._resumed:
                 raise self._no_such("event in history with the id", "--history", missing=missing)
             yield from map(self._select, self._buckets_of_ids())
             return
@@ -196,9 +204,9 @@ class Selection:
         complete_from = history.complete_from
         self.has_gap = bool(self._since) and start < complete_from
         first = 0
-        for bucket in history.buckets(start, self._newest):
+        for bucket in history.buckets(start, self.before):
             first = first or bucket[0].id
-            self._done = (bucket[-1].id - first) / (self._newest - first)
+            self._done = (bucket[-1].id - first) / max(self.before - first, 1)
             yield self._select(bucket)
             self.has_gap |= history.complete_from > max(complete_from, bucket[-1].id + 1)
 
@@ -218,7 +226,7 @@ class Selection:
     # ---- These need no lock ----
 
     def _admits(self, event_id: int, pushed_at: float) -> bool:
-        return self._since <= pushed_at < self._until and event_id > self._after
+        return self._since <= pushed_at < self._until and self._after < event_id < self.before
 
     def _matching(self, events: list[E]) -> list[E]:
         test, read, matching = self._test, self._service.reader.filter_input, []

@@ -13,6 +13,7 @@ channel's bulk rows are only read in pages, so neither memory nor start-up time 
     r c CHANNEL                    ChannelRecord, and under it:
         a ID  AdminRecord    f KEY  FilterRecord    p KEY  ProxyRecord    l  LEDGER_ROW    q QUEUE  its length
         h  HISTORY_TOTALS    o QUEUE  Succession: what becomes of the backlog of a subscriber that has gone
+        j NAME  JobRecord: how far an operator's unfinished command has come
     b CHANNEL                      the bulk rows:
         q QUEUE RANK SEQUENCE      DELIVERY_ROW, its reason, and the payload if that is small and not shared
         x QUEUE INDEX VALUE SEQ    an index entry: the delivery's key
@@ -100,6 +101,9 @@ class ChannelKeys:
 
     def succession(self, queue_id: int) -> bytes:
         return self.record + b"o" + u32(queue_id)
+
+    def job(self, name: str) -> bytes:
+        return self.record + b"j" + name.encode()
 
     def dormant(self, key: str) -> bytes:
         return self.bulk + b"z" + key.encode()

@@ -82,13 +82,13 @@ def test_a_replay_on_multicast_reaches_one_subscriber_and_repeats_nothing_that_i
     assert numbers(consume(service, "g/other")) == list(range(10))
 
 
-def test_a_replay_stops_at_a_full_target_and_says_how_to_go_on(service):
+def test_a_replay_stops_at_a_full_target_and_goes_on_when_it_is_run_again(service):
     service.make(ptp=True), service.make("g/small", ptp=True, edmax=25)
     push(service, "g/c", *orders(40))
     consume(service, "g/c")
-    assert failure(service, "esevent replay g/c --all --to g/small").endswith("with --after 25")
+    assert failure(service, "esevent replay g/c --all --to g/small").endswith("then run this again")
     first = consume(service, "g/small")
-    sh(service, "esevent replay g/c --all --to g/small --after 25")
+    sh(service, "esevent replay g/c --all --to g/small")
     assert numbers(first + consume(service, "g/small")) == list(range(40))
 
 
