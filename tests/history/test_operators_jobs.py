@@ -14,7 +14,7 @@ import pytest
 
 from eventservice.client import connect
 from tests import cpp
-from tests.commands.shell import data, failure, sh
+from tests.commands.shell import data, sh
 from tests.harness import BIN, ENGINES, wait_until
 from tests.stock_clients import ON_LOOPBACK
 
@@ -87,7 +87,7 @@ def test_a_move_survives_kills_and_a_blocked_target(service):
                 sh(service, "eschgblock -g g -c to -b on")
         assert mover.returncode, "it was not interrupted"
         if number % 3 == 2:
-            assert "blocked" in failure(service, line)
+            assert "blocked" in service.run(*line.split(), status=1).stderr
             sh(service, "eschgblock -g g -c to -b off")
         else:
             service.restart()
