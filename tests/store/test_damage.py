@@ -12,7 +12,7 @@ from eventservice.errors import Damaged
 from eventservice.store import open_store
 from tests.harness import ENGINES, Service, free_port, wait_until
 from tests.postgres import query
-from tests.store.test_format1 import unpack
+from tests.store.kept import unpack
 
 PAGE = 4096
 CHANNEL = BULK + u32(1)
@@ -230,7 +230,7 @@ def test_a_backup_keeps_damage_visible(service, tmp_path):
 
 
 def test_a_sound_format_1_store_is_salvaged_whole(stopped, tmp_path):
-    unpack(tmp_path / "old")
+    unpack(1, tmp_path / "old")
     report = stopped.run("esbackup", "--salvage", tmp_path / "old", tmp_path / "new", "--json").stdout
     assert (json.loads(report)["lost"], json.loads(report)["problems"]) == ({}, [])
     assert "310 queued events, 1 dead letter" in stopped.run("esbackup", "--verify", tmp_path / "new").stdout

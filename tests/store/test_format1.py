@@ -1,12 +1,8 @@
 """Stores that the first release left in a crash open whole. format1/make.py says what is in them."""
 
-import gzip
-import json
 import os
 import resource
-import struct
 import subprocess
-from pathlib import Path
 
 import psycopg
 import pytest
@@ -15,43 +11,15 @@ from omniORB import CORBA
 from eventservice.errors import Cause
 from eventservice.stubs import ES
 from tests import notify
-from tests.harness import BIN, ENGINES, Channel, Client, Service, orb, refused, to_any, wait_until
+from tests.harness import BIN, ENGINES, Channel, Client, Service, refused, to_any, wait_until
 from tests.postgres import query
-
-KEPT = Path(__file__).parent / "format1"
-
-
-def unpack(folder, url=""):
-    """Puts the kept store into a new state folder, or into the empty database at `url`."""
-    if url:
-        with psycopg.connect(url) as connection:
-            connection.execute(gzip.decompress((KEPT / "postgres.sql.gz").read_bytes()))
-    else:
-        (folder / "store").mkdir(parents=True)
-        (folder / "store/data.mdb").write_bytes(gzip.decompress((KEPT / "data.mdb.gz").read_bytes()))
+from tests.store.kept import old_system, unpack
 
 
-class OldSystem:
-    def __init__(self, folder, url):
-        unpack(folder, url)
-        self.facts = json.loads((KEPT / "facts.json").read_text())["postgres" if url else "lmdb"]
-        self.service = Service(folder, url)
-
-    def saved(self, name):
-        """A reference that a client saved, with only its port changed to this test's."""
-        old, new = (b"127.0.0.1\0" + struct.pack("<H", p) for p in (self.facts["port"], self.service.port))
-        reference = self.facts["references"][name]
-        assert old.hex() in reference
-        return orb().string_to_object(reference.replace(old.hex(), new.hex()))
-
-
-@pytest.fixture(params=ENGINES)
-def old(request, tmp_path):
-    url = request.getfixturevalue("cluster").new_database() if request.param == "postgres" else ""
-    system = OldSystem(tmp_path / "state", url)
-    yield system
-    system.service.kill()
-    assert "internal_error" not in system.service.log, system.service.log
+@pytest.fixture
+def old(tmp_path, store_url):
+    with old_system(1, tmp_path / "state", store_url) as system:
+        yield system
 
 
 def check_configuration(old):
@@ -78,7 +46,7 @@ def check_session(old):
     assert letter["reason"] == "no order number"
     service.run("esevent", "redo", "shop/orders", "--dead", "--all")
 
-    front = service.object("EventService", ES.Service).full_reference()
+    front = old.front
     (branch,) = front.unfinished(store_id)
     assert (branch.session_name, branch.number, branch.database) == ("billing", 2, "shop@1")
     assert front.resolve(store_id, branch) == ES.COMMITTED
@@ -128,6 +96,7 @@ def check_other_clients(old):
         Channel(service, "misc/gone").supplier()
 
 
+@pytest.mark.parametrize("store_url", ENGINES, indirect=True)
 def test_everything_in_a_format_1_store_is_found(old):
     old.service.start()
     check_configuration(old)
@@ -141,7 +110,7 @@ def test_everything_in_a_format_1_store_is_found(old):
 
 def test_a_migration_in_postgresql_that_is_killed_is_done_again(cluster, tmp_path):
     url = cluster.new_database()
-    unpack(None, url)
+    unpack(1, None, url)
     query(
         url, "insert into eventservice.rows_1 select 'a' || int4send(n), '' from generate_series(1, 6000) n"
     )
@@ -160,14 +129,14 @@ def test_a_migration_in_postgresql_that_is_killed_is_done_again(cluster, tmp_pat
 
 def test_a_format_1_system_is_backed_up_without_being_migrated(cluster, stopped, tmp_path):
     url = cluster.new_database()
-    unpack(None, url)
+    unpack(1, None, url)
     stopped.run("esbackup", tmp_path / "copy", env=stopped.env | {"ES_STORE": url})
     assert "310 queued events" in stopped.run("esbackup", "--verify", tmp_path / "copy").stdout
     assert query(url, "select value from eventservice.rows_1 where key = 'format'") == [b"1"]
 
 
 def test_without_room_to_migrate_the_store_is_left_in_format_1(stopped, tmp_path):
-    unpack(folder := tmp_path / "old")
+    unpack(1, folder := tmp_path / "old")
     before = (folder / "store/data.mdb").read_bytes()
 
     def limit():

@@ -19,7 +19,7 @@ from eventservice.store.lmdb import LmdbStore
 from tests.harness import ROOT
 from tests.store import workload
 from tests.store.disk import CREATE, RENAME, RESIZE, SYNC, SYNCED_WRITE, WRITE, Disk
-from tests.store.test_format1 import unpack
+from tests.store.kept import unpack
 
 SEEDS = range(int(os.environ.get("TORTURE_ROUNDS", "1")))
 SECTOR = 512
@@ -103,7 +103,7 @@ class Recording:
         self.seed, store = seed, scratch / "store"
         self.files, first = {}, {}
         if migrating:
-            unpack(scratch)
+            unpack(1, scratch)
             self.files["data.mdb"] = (store / "data.mdb").read_bytes()
             with lmdb.open(str(store), lib_version=0) as old, old.begin() as transaction:
                 first = {key: value for key, value in transaction.cursor() if key != b"format"}

@@ -2,35 +2,27 @@
 
 It needs the code that wrote format 1. In a checkout of commit cfe3882, with its environment:
 
-    PYTHONPATH=. .venv/bin/python PATH/TO/THIS/make.py
+    PYTHONPATH=.:PATH/TO/tests/store .venv/bin/python PATH/TO/THIS/make.py
 """
 
-import gzip
 import json
-import re
-import subprocess
 import tempfile
 from pathlib import Path
 
 import lmdb
+from keeping import FUTURE_CLOCK, check_kinds, keep_database, keep_file, work
 
 from eventservice.core.storage import FORMAT_VERSION
 from eventservice.stubs import ES
 from tests import factory, notify
 from tests.harness import Service, orb, to_any, wait_until
-from tests.postgres import Postgres, program, query
+from tests.postgres import Postgres, query
 
 HERE = Path(__file__).parent
-# The service believes that it is 2100, so that no key or event has expired when a test opens the store.
-FUTURE_CLOCK = "import time; now = time.time; time.time = lambda: now() + 73 * 365 * 86400"
 ROW_KINDS = (
     rb"format rs rg rn rd rt rh rc....$ rc....a rc....f rc....p rc....l rc....q "
     rb"b....q b....x....a b....x....e b....x....d b....e b....c b....s b....z b....k b....t"
 ).split()
-
-
-def work(number, confirmed=(), sent=(), rejected=(), checkpoint=(), databases=()):
-    return ES.Work(number, confirmed, rejected, checkpoint, sent, 0, databases, [])
 
 
 def outgoing(data, key=""):
@@ -111,11 +103,6 @@ def crash(folder, url=""):
     return service, facts
 
 
-def check_kinds(keys):
-    missing = [kind for kind in ROW_KINDS if not any(re.match(kind, key, re.DOTALL) for key in keys)]
-    assert not missing, missing
-
-
 def main(folder):
     assert FORMAT_VERSION == 1
     orb()
@@ -126,17 +113,15 @@ def main(folder):
     service, facts["lmdb"] = crash(folder)
     with lmdb.open(str(service.home.store), lib_version=0) as store, store.begin(write=True) as rows:
         rows.put(b"rh", b"\0")
-        check_kinds([key for key, _ in rows.cursor()])
-    (HERE / "data.mdb.gz").write_bytes(gzip.compress((service.home.store / "data.mdb").read_bytes()))
+        check_kinds(ROW_KINDS, [key for key, _ in rows.cursor()])
+    keep_file(service.home.store / "data.mdb", HERE)
 
     with Postgres() as cluster:
         url = cluster.new_database()
         _, facts["postgres"] = crash(folder, url)
         query(url, r"insert into eventservice.rows_1 values ('rh', '\x00')")
-        check_kinds(query(url, "select key from eventservice.rows_1"))
-        dump = subprocess.check_output([program("pg_dump"), "--no-owner", "--inserts", url])
-    statements = [line for line in dump.splitlines(keepends=True) if not line.startswith((b"\\", b"--"))]
-    (HERE / "postgres.sql.gz").write_bytes(gzip.compress(b"".join(statements)))
+        check_kinds(ROW_KINDS, query(url, "select key from eventservice.rows_1"))
+        keep_database(url, HERE)
     (HERE / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
 
 
