@@ -153,6 +153,10 @@ def _start_reader(admin: "Admin", *, always: bool = False) -> None:
         payloads.start_reader(status["codeset"])
 
 
+def _hinting(take: Callable[[Any], None]) -> Callable[[Any], None]:
+    return lambda item: note(f"--where matches nothing: {item}") if isinstance(item, str) else take(item)
+
+
 def _kind(query: Query) -> str:
     return "event" if "history" in query else "dead letter" if "dead" in query else "queued event"
 
@@ -164,9 +168,8 @@ def _stream(admin: "Admin", query: Query, take: Callable[[Sequence[Row]], None])
     if not any(name in query for name in CONDITIONS):
         return admin.stream_events(emit=take, **query)
     with progress("Searching", 1) as advance:
-        return admin.stream_events(
-            progress=True, emit=lambda item: (take if isinstance(item, list) else advance)(item), **query
-        )
+        emit = _hinting(lambda item: (take if isinstance(item, list) else advance)(item))
+        return admin.stream_events(progress=True, emit=emit, **query)
 
 
 def _conclude(query: Query, count: int, more: bool, as_json: bool) -> None:
@@ -303,7 +306,7 @@ def _job(home: Home, method: str, query: Query, label: str, *, routes: bool = Fa
             with progress("Counting" if counting else label, 1) as advance:
                 if routes or "where" in query:
                     _start_reader(admin)
-                counts = dict(getattr(admin, method)(emit=advance, **query))
+                counts = dict(getattr(admin, method)(emit=_hinting(advance), **query))
         except (ServiceGone, KeyboardInterrupt) as error:
             if counting:
                 raise

@@ -16,7 +16,7 @@ from eventservice_commands.shared.overview import (
     print_channels,
     service_warnings,
 )
-from eventservice_commands.shared.program import command, json_option, option_g
+from eventservice_commands.shared.program import command, duration_option, json_option, option_g
 
 # --json prints a list of channels, so each row repeats these.
 SERVICE_FIELDS = ("leader", "standbys", "disk_free_bytes", "disk_problem", "copy_of")
@@ -25,13 +25,7 @@ SERVICE_FIELDS = ("leader", "standbys", "disk_free_bytes", "disk_problem", "copy
 @command(example="esmonitor\nesmonitor --watch")
 @option_g(required=False, help="Only this group.")
 @click.option("--watch", is_flag=True, help="Keep showing rates and trends, until Ctrl-C.")
-@click.option(
-    "--interval",
-    type=click.FloatRange(0.1, 3600),
-    default=1.0,
-    metavar="SEC",
-    help="How often --watch looks.",
-)
+@duration_option("--interval", "How often --watch looks.", default="1", least=0.1, most=3600)
 @json_option
 def main(home: Home, group: str | None, watch: bool, interval: float, as_json: bool) -> None:
     """Show each channel's state and ledger, and what to do about one in trouble."""

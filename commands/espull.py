@@ -16,7 +16,7 @@ from eventservice.errors import UsageError
 from eventservice.home import Home
 from eventservice_commands.shared.connection import address_option, reach
 from eventservice_commands.shared.output import note
-from eventservice_commands.shared.program import command, path_argument, time_option
+from eventservice_commands.shared.program import command, duration_option, path_argument, time_option
 
 if TYPE_CHECKING:
     from eventservice.client import Event, Transaction
@@ -77,9 +77,7 @@ class _Output:
 @command(example="espull shop/orders -n 10")
 @path_argument
 @click.option("-n", "limit", metavar="N", type=click.IntRange(0), help="Leave after N events.")
-@click.option(
-    "--idle", metavar="SECONDS", type=click.FloatRange(0), help="Leave when none comes for so long."
-)
+@duration_option("--idle", "Leave when none comes for so long, such as 2 or 5m.")
 @click.option(
     "--name", metavar="NAME", help="Keep a subscription of this name, which collects events meanwhile."
 )

@@ -11,7 +11,7 @@ from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
 from eventservice_commands.shared.connection import address_option, reach
 from eventservice_commands.shared.output import counted, note
-from eventservice_commands.shared.program import command, path_argument
+from eventservice_commands.shared.program import command, duration_option, path_argument
 
 if TYPE_CHECKING:
     from eventservice.client.outgoing import Outgoing
@@ -36,7 +36,7 @@ T = TypeVar("T")
 @click.option(
     "--order-field", metavar="NAME", help="Take each event's order key from this member of its JSON object."
 )
-@click.option("--delay", metavar="SECONDS", type=float, default=0, help="Offer no event before this wait.")
+@duration_option("--delay", "Offer no event before this wait, such as 90 or 5m.", default="0")
 @click.option("--atomic", is_flag=True, help="Push the whole input in one commit, or none of it.")
 @click.option("--encoding", metavar="NAME", default="utf-8", help="The input's encoding, if not UTF-8.")
 @address_option

@@ -119,7 +119,8 @@ def _read(file: BinaryIO) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise UsageError(f"{file.name} is not UTF-8, as TOML must be; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file.name} is not TOML: {error}; essetcnf --export shows the form") from None
+        cure = 'text and values with units need quotes, as in keep = "7d"; essetcnf --export shows the form'
+        raise UsageError(f"{file.name} is not TOML: {error}; {cure}") from None
 
 
 def _report_import(outcome: Mapping[str, Any], dry_run: bool, as_json: bool) -> None:

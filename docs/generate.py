@@ -18,7 +18,7 @@ def _settings(settings: Iterable[Setting]) -> str:
             f"`-{setting.name}`",
             setting.help + " Needs a restart." * setting.needs_restart,
             f"`{setting.default}`" if setting.default != "" else "empty",
-            setting.kind.accepts + f" ({setting.unit})" * bool(setting.unit),
+            setting.kind.accepts,
         )
         for setting in settings
     ]
@@ -35,6 +35,7 @@ value overrides its group's, which overrides the service's. The value `default` 
 
 A change is in force when the command returns, unless its row says that it needs a restart. Settings can also
 be kept in a [configuration file](../how-to/configure.md).
+[Durations and sizes](commands.md#durations-sizes-and-times) take units.
 
 ## For the service, a group or a channel
 

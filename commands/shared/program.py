@@ -12,6 +12,7 @@ Raise CommandError to exit with 1, and UsageError to exit with 2. Printing is in
 import functools
 import gc
 import io
+import math
 import os
 import re
 import sys
@@ -26,7 +27,7 @@ from eventservice.database_url import without_password
 from eventservice.errors import CommandError, Refused, UsageError
 from eventservice.home import Home
 from eventservice.log import printable
-from eventservice.times import parse_time
+from eventservice.times import parse_duration, parse_time
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 C = TypeVar("C", bound=click.Command)
@@ -261,6 +262,21 @@ def time_option(name: str, meaning: str) -> Decorator:
             raise UsageError(f"{name}: {error}") from None
 
     return click.option(name, metavar="TIME", callback=parse, help=meaning)
+
+
+def duration_option(
+    name: str, meaning: str, *, default: str | None = None, least: float = 0, most: float = math.inf
+) -> Decorator:
+    def parse(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+        try:
+            seconds = None if text is None else parse_duration(text)
+        except ValueError as error:
+            raise UsageError(f"{name}: {error}") from None
+        if seconds is not None and not least <= seconds <= most:
+            raise UsageError(f"{name} must be from {least} to {most} seconds, not {text!r}")
+        return seconds
+
+    return click.option(name, metavar="DURATION", default=default, callback=parse, help=meaning)
 
 
 group_option = option_g()

@@ -2,6 +2,7 @@
 
 Each call takes the conditions of a Selection as further keywords; without any, it is about all. A change
 emits its progress, as shares of the whole, and also takes `job` and `restart`: see jobs.py.
+Text that a call emits is a hint on why `where` has matched nothing.
 """
 
 import math
@@ -47,6 +48,7 @@ class Browsing(Jobs):
                 return True
             if progress and (share := selection.progress()) is not None:
                 yield share
+        yield selection.hint()
         return False
 
     def _ended(self, selection: Selection, contents: bool) -> Steps[None]:
@@ -97,6 +99,7 @@ class Browsing(Jobs):
             counts["removed"] += len(free)
             counts["held"] += len(page) - len(free)
             yield selection.progress()
+        yield selection.hint()
         return counts | job.earlier
 
     @streamed
@@ -139,6 +142,7 @@ class Browsing(Jobs):
             counts["redone"] += len(letters)
             counts["no_room"] += len(wanted) - len(letters)
             yield selection.progress()
+        yield selection.hint()
         return counts | job.earlier
 
 

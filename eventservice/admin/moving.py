@@ -155,6 +155,7 @@ class Transfer:
                         yield from self._leave_room()
                         self._send(items[start : start + size])
                 yield self._selection.progress()
+            yield self._selection.hint()
         except Refused as refusal:
             if refusal.cause in (Cause.STORE_UNAVAILABLE, Cause.OUTCOME_UNKNOWN):
                 raise

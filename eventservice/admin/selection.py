@@ -6,7 +6,7 @@ Its generators run in the steps of a long call. They let go of the lock to read 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from eventservice.core.channel import Channel
 from eventservice.core.event import PLAIN_RANK, Delivery
@@ -18,6 +18,9 @@ from eventservice.errors import CommandError, UsageError
 from eventservice.filters import InvalidConstraint, compile_constraint
 from eventservice.home import Home
 from eventservice.service.api import Service
+
+if TYPE_CHECKING:
+    from eventservice.filters.hints import UnknownNames
 
 PAGE = 256  # events in one step
 READ_BYTES = 4 << 20  # of payloads in memory at one time
@@ -63,6 +66,8 @@ class Selection:
             self._test = None if where is None else service.without_lock(compile_constraint, [], where)
         except InvalidConstraint as error:
             raise UsageError(f"--where: {error}") from None
+        # Until something matches. An earlier run has had its matches already.
+        self._unknown = service.without_lock(_unknown_names, where) if where and not before else None
         service.flush()
         self._newest = channel.ledger.next_id
         self.before = before or self._newest
@@ -80,6 +85,10 @@ class Selection:
             return None
         share, self._reported, self._reported_at = self._done - self._reported, self._done, now
         return share
+
+    def hint(self) -> str | None:
+        """Once it is over: why `where` has matched nothing, if a name in it is the reason."""
+        return self._unknown.hint() if self._unknown else None
 
     # ---- Queued events and dead letters ----
 
@@ -235,12 +244,23 @@ class Selection:
             if run.start:  # let other threads have the GIL
                 self._service.platform.sleep(YIELD_SECONDS)
             pairs = zip(events[run], self.channel.history.payloads(events[run]), strict=True)
-            matching += [each for each, payload in pairs if payload and test(read(payload))]
+            for each, content in ((each, read(payload)) for each, payload in pairs if payload):
+                if test(content):
+                    matching.append(each)
+                    self._unknown = None
+                elif self._unknown:
+                    self._unknown.look_in(content)
         return matching
 
     def _no_such(self, kind: str, *options: str, missing: set[int]) -> CommandError:
         listing = self._home.command("esevent", "list", self.channel.path, *options)
         return CommandError(f"{self.channel.path} has no {kind} {min(missing)}; see which it has: {listing}")
+
+
+def _unknown_names(expression: str) -> "UnknownNames":
+    from eventservice.filters.hints import UnknownNames  # loading lark would slow every command's start
+
+    return UnknownNames(expression)
 
 
 def runs_of(events: Sequence[Delivery | Entry], limit: int) -> Iterator[slice]:

@@ -4,10 +4,12 @@ import ipaddress
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 from eventservice.errors import UsageError
 from eventservice.filters import compile_path
+from eventservice.times import Ambiguous, parse_duration
 
 Values = dict[str, Any]  # setting name -> number or text, as parsed
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -24,6 +26,8 @@ class ValueType:
     def take(self, option: str, text: str) -> Any:
         try:
             return self.parse(text.strip())
+        except Ambiguous as error:
+            raise UsageError(f"{option}: {error}") from None
         except ValueError:
             raise UsageError(f"{option} takes {self.accepts}, not {text!r}") from None
 
@@ -37,10 +41,20 @@ def _number(low: int, high: int) -> ValueType:
     return ValueType(f"{low}-{high}", parse)
 
 
-def _fraction(text: str) -> float:
-    if not (re.fullmatch(r"\d*\.?\d+", text) and 0.001 <= float(text) <= 1_000_000):
-        raise ValueError
-    return int(text) if text.isdecimal() else float(text)
+def _duration(low: float, high: int) -> ValueType:
+    """In whole seconds, unless `low` is a fraction."""
+    whole = isinstance(low, int)
+
+    def parse(text: str) -> float:
+        seconds = parse_duration(text)
+        # With no unit, "1.000" may be a thousand.
+        if not low <= seconds <= high or (
+            whole and (seconds % 1 or not re.fullmatch(r"\d+|.*[a-zA-Z]", text))
+        ):
+            raise ValueError
+        return seconds if seconds % 1 else int(seconds)
+
+    return ValueType(f"{low}-{high}{' whole' * whole} seconds, such as 90 or 5m", parse)
 
 
 def _choice(*choices: str) -> ValueType:
@@ -48,14 +62,17 @@ def _choice(*choices: str) -> ValueType:
     return ValueType(", ".join(choices), lambda text: choices[folded.index(text.lower())])
 
 
-def _size(text: str, least: int = 1) -> int:
-    match = re.fullmatch(r"(\d{1,15}) ?(?:([KMGT])(?:I?B)?)?", text.upper())
-    if not match:
-        raise ValueError
-    size = int(match[1]) << 10 * " KMGT".index(match[2] or " ")
-    if not least <= size <= MAX_QUOTA:
-        raise ValueError
-    return size
+def _size(low: int, high: int, accepts: str) -> ValueType:
+    def parse(text: str) -> int:
+        match = re.fullmatch(r"(\d{1,15}|\d{0,15}\.\d{1,9})\s*(?:([KMGT])(?:I?B)?|B|BYTES?)?", text.upper())
+        if not match or ("." in match[1] and not match[2]):
+            raise ValueError
+        size = int(Decimal(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+        if not low <= size <= high or (not size and Decimal(match[1])):
+            raise ValueError
+        return size
+
+    return ValueType(accepts, parse)
 
 
 def _items(text: str) -> list[str]:
@@ -121,8 +138,8 @@ def _naming(text: str) -> str:
 
 
 _PORT = _number(1, 65535)
-_SECONDS = _number(1, 1_000_000)
-_WAIT = ValueType("0.001-1000000", _fraction)
+_SECONDS = _duration(1, 1_000_000)
+_WAIT = _duration(0.001, 1_000_000)
 _YES_NO = _choice("yes", "no")
 _NETWORKS = ValueType(
     "addresses and networks, such as 192.0.2.7,198.51.100.0/24",
@@ -164,13 +181,14 @@ SETTINGS = {setting.name: setting for setting in (
             "How long a transaction may stay open."),
     Setting("edmax", "maximum event data", "", 1_000_000, _number(1, MAX_QUEUED),
             "Most queued events in a channel."),
-    Setting("ltime", "life time", "sec", 0, _number(0, 1_000_000),
+    Setting("ltime", "life time", "sec", 0, _duration(0, 1_000_000),
             "Age at which queued events expire, those already queued too; 0 is never."),
     Setting("chkcon", "check consumer", "", "auto", _choice("yes", "no", "auto"),
             "Refuse MultiCast events while there is no consumer; auto: persistent static channels do."),
     Setting("discon", "disconnect on removal", "", "yes", _YES_NO,
             "Call clients' disconnect operations when their channel is removed."),
-    Setting("edsize", "maximum event size", "bytes", 2_000_000, _number(1, MAX_EVENT_BYTES),
+    Setting("edsize", "maximum event size", "bytes", 2_000_000,
+            _size(1, MAX_EVENT_BYTES, f"1-{MAX_EVENT_BYTES} bytes, such as 64K or 1.5M"),
             "Largest event, with its TypeCode. The default fits a stock omniORB client."),
     Setting("redeliver", "deliveries before dead letter", "", 10, _number(0, 1_000_000),
             "Failed deliveries after which an event becomes a dead letter; 0 is never."),
@@ -182,11 +200,11 @@ SETTINGS = {setting.name: setting for setting in (
             "How long a client may be silent and unreachable before it is reclaimed."),
     Setting("calltime", "callback timeout", "sec", 60, _SECONDS,
             "How long the service waits for a client's push or try_pull to return."),
-    Setting("keytime", "key life time", "sec", 86_400, _number(1, 100_000_000),
+    Setting("keytime", "key life time", "sec", 86_400, _duration(1, 100_000_000),
             "How long an event's key is remembered, and a silent session is kept."),
     Setting("lonefilter", "lone filter decides", "", "no", _YES_NO,
             "Under OR_OP, a filter on only the admin or only the proxy selects, as in omniNotify."),
-    Setting("keep", "history time", "sec", 86_400, _number(0, 100_000_000),
+    Setting("keep", "history time", "sec", 86_400, _duration(0, 100_000_000),
             "How long a persistent channel's events stay in history after they have ended; 0 is no history."),
     Setting("orderby", "order key", "", "", ValueType("all, or a path such as '$.customer'", _order_by),
             "The member that gives an event its order key, if its supplier gives none; all is strict order."),
@@ -200,10 +218,10 @@ SETTINGS = {setting.name: setting for setting in (
              "Most channels made by factories."),
     _service("2pctime", "in-doubt warning time", "sec", 60, _SECONDS,
              "Warn of a database branch or prepared transaction that is unfinished after this long."),
-    _service("quota", "store quota", "bytes", 16 << 30, ValueType("1-1T, such as 500M or 20G", _size),
+    _service("quota", "store quota", "bytes", 16 << 30, _size(1, MAX_QUOTA, "1-1T, such as 500M or 20G"),
              "Most bytes of stored events, dead letters and keys."),
     _service("keepsize", "history size", "bytes", 1 << 30,
-             ValueType("0-1T, such as 500M or 20G", lambda text: _size(text, 0)),
+             _size(0, MAX_QUOTA, "0-1T, such as 500M or 20G"),
              "Most bytes of history, of all channels; the oldest goes first."),
     _service("allow", "allowed addresses", "", "", _NETWORKS,
              "Who may call the service and be called back. Needed for a -host beyond loopback."),
@@ -229,12 +247,12 @@ SETTINGS = {setting.name: setting for setting in (
 
 # Interstage sizes its tables and thread pools with these. Ours grow on demand, so they are only checked.
 NOT_NEEDED = {
-    name: Setting(name, name, "", 1, _number(1, high), "Accepted and not needed.")
-    for high, names in (
-        (10_000, "edinit gtrnmax"),
-        (600, "dtime"),
-        (100, "sthinit sthmax conenum supenum"),
-        (1000, "coninit conext supinit supext"),
+    name: Setting(name, name, "", 1, kind, "Accepted and not needed.")
+    for kind, names in (
+        (_number(1, 10_000), "edinit gtrnmax"),
+        (_duration(1, 600), "dtime"),
+        (_number(1, 100), "sthinit sthmax conenum supenum"),
+        (_number(1, 1000), "coninit conext supinit supext"),
     )
     for name in names.split()
 } | {

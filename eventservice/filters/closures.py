@@ -19,7 +19,7 @@ from eventservice.filters.operators import (
 from eventservice.filters.paths import FilterInput, Path, Step
 from eventservice.values import Enumerator, Struct, Union
 
-_CURRENT_TIME = "curtime"
+CURRENT_TIME = "curtime"
 _TICKS_FROM_1582_TO_1970 = 122_192_928_000_000_000  # TimeBase counts 100 ns from the Gregorian reform
 
 
@@ -97,7 +97,7 @@ def _cache_key(path: Path) -> str:
 
 
 def _lookup(path: Path) -> Evaluator:
-    if path.variable == _CURRENT_TIME:
+    if path.variable == CURRENT_TIME:
         # Never cached: a queued event may be tested again much later.
         return lambda event: event.navigator.follow(_current_time(), path.steps)
     key = _cache_key(path)
@@ -152,7 +152,7 @@ def _negation(operand: Operand) -> Evaluator:
 
 def comparison(left: Operand, symbol: str, right: Operand) -> Evaluator:
     relation = RELATIONS[symbol]
-    if isinstance(left, Path) and left.variable != _CURRENT_TIME and isinstance(right, Constant):
+    if isinstance(left, Path) and left.variable != CURRENT_TIME and isinstance(right, Constant):
         guard = Guard(_cache_key(left), _lookup(left), right.value) if symbol == "==" else None
         return guarded(_path_against_constant(left, relation, right), guard)
     evaluate_left, evaluate_right = evaluator(left), evaluator(right)

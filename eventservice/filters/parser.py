@@ -45,10 +45,18 @@ def parse(expression: str) -> Operand:
         raise invalid_at(_offset(error.token), f"unexpected {error.token[:40]!r}") from None
 
 
+def names_in(expression: str) -> dict[str, Any]:
+    """The paths and bare words of a valid expression, by their text."""
+    nodes = _parser(compiling=False).parse(expression).find_pred(lambda node: node.data in ("path", "word"))
+    places = sorted((node.meta.start_pos, node.meta.end_pos) for node in nodes)
+    return {text: parse(text) for text in {expression[start:end]: None for start, end in places}}
+
+
 @functools.cache
-def _parser() -> Lark:
+def _parser(*, compiling: bool = True) -> Lark:
     grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="contextual", transformer=_Rules())
+    options: dict[str, Any] = {"transformer": _Rules()} if compiling else {"propagate_positions": True}
+    return Lark(grammar, parser="lalr", lexer="contextual", **options)
 
 
 @v_args(inline=True)

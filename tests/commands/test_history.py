@@ -244,3 +244,32 @@ def test_dead_letters_whose_subscriber_has_gone_are_redone_for_another(service):
     assert "--consumer ID or --name NAME" in failure(service, "esevent redo g/c --all")
     assert sh(service, "esevent redo g/c --all --name heir") == "Queued 2 dead letters again.\n"
     assert [each.data for each in consume(service, "g/c", "heir")] == [1, 2]
+
+
+def test_a_where_that_matches_nothing_names_what_no_event_has(service):
+    service.make(ptp=True), service.make("g/to", ptp=True)
+    push(service, "g/c", {"name": "Ann"}, {"name": "Bob", "home": {"city": "Oslo"}})
+    for verb, where, hint in [
+        ("list", "$.name == Ann", "it is written 'Ann'"),
+        ("remove", "$.name == 'Eve' and $.home.City == Oslo", "has $.home.City; check"),
+        ("copy --to g/to", "$nmae == 'Ann'", "has $nmae; check"),
+        ("list", "name == 'Eve' and $.home.city == 'Rome' and $curtime.time > 0", ""),
+        ("list", "$.name == 'Ann' or $.other == 1", ""),
+        ("list --dead", "$.other == 1", ""),
+    ]:
+        said = service.run("esevent", *verb.split(), "g/c", "--where", where, "--json").stderr
+        assert hint in said if hint else not said
+
+
+def test_commands_take_durations_with_units(service, tmp_path):
+    service.make(ptp=True)
+    assert sh(service, "espull g/c --idle 10ms") == ""
+    sh(service, "espush g/c --delay 5m", input="x")
+    (row,) = data(service, "esevent list g/c --since '1H 30m'")
+    assert row["due_at"] - row["pushed_at"] == pytest.approx(300, abs=1)
+    assert "from 0.1 to 3600 seconds" in failure(service, "esmonitor --interval 2h", 2)
+    (tmp_path / "site.toml").write_text('[service]\nkeep = "7d"\nkeepsize = "1.5G"')
+    sh(service, f"essetcnf --import {tmp_path}/site.toml")
+    assert data(service, "essetcnf -d").items() >= {"keep": 604_800, "keepsize": 3 << 29}.items()
+    (tmp_path / "site.toml").write_text("[service]\nkeep = 7d")
+    assert 'as in keep = "7d"' in failure(service, f"essetcnf --import {tmp_path}/site.toml", 2)

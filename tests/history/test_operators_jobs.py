@@ -44,6 +44,9 @@ def test_cpp_structs_are_replayed_after_a_kill_and_then_moved(service, programs)
     assert consumed("g/c") == lines(range(300))
     service.restart()
 
+    for word, hint in (("EUR", False), ("YEN", True)):
+        line = "esevent", "list", "g/c", "--history", "--where", f"$.id < 0 and $.currency == {word}"
+        assert ("enumerator YEN" in service.run(*line).stderr) == hint
     replay = f"esevent replay g/c --where '$.currency == JPY' --since {since}"
     sh(service, replay)
     assert consumed("g/c") == lines(range(150, 300, 3))
