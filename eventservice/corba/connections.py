@@ -14,7 +14,7 @@ from queue import Empty, Queue
 from omniORB import ConnectionInfo
 
 from eventservice import giop, log, wire
-from eventservice.corba import replies, sockets, threads
+from eventservice.corba import replies, sockets, supplier_calls, threads
 from eventservice.corba.addresses import check_connection
 from eventservice.corba.refusals import refuse_requests
 from eventservice.errors import Cause
@@ -89,10 +89,11 @@ class Connections:
             check_connection(peer)
             self._connected(peer)
         elif event == ConnectionInfo.SEND_FAILED:
-            replies.send_failed()
+            replies.send_failed(peer)
         elif event == ConnectionInfo.RECV_FAILED:
+            supplier_calls.receive_failed()
+            replies.connection_failed(peer)  # first, since the failure may end the consumer's subscription
             self._callers.connection_failed(peer)
-            replies.connection_failed(peer)
         elif event == ConnectionInfo.CLOSED:
             self._callers.connection_closed(peer)
             replies.connection_closed(peer)

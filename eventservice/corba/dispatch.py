@@ -181,7 +181,7 @@ class Poller(CorbaDispatcher):
     def __init__(self, objects: Objects, proxy: Proxy) -> None:
         super().__init__(objects, proxy)
         self._pull, self._try_pull = (
-            SupplierCall(self.kind.client_interface, name, batches=self.kind.form == "sequence")
+            SupplierCall(self.kind.client_interface, name, self._lost, batches=self.kind.form == "sequence")
             for name in (self.kind.transfer, f"try_{self.kind.transfer}")
         )
         self._only_blocks = False  # the supplier has no try_pull
@@ -207,12 +207,10 @@ class Poller(CorbaDispatcher):
     def _fetch(self) -> bool:
         if self._only_blocks:
             client = callbacks.client_of(self.objects, self.proxy.channel, self.record, seconds=0)
-            events, loss = self._pull.fetch(client, self.batch_size)
+            events = self._pull.fetch(client, self.batch_size)
         else:
-            events, loss = self._try_pull.fetch(self.client(), self.batch_size)
+            events = self._try_pull.fetch(self.client(), self.batch_size)
         self.answered()
-        if loss:
-            self._report_loss(loss)
         if events:
             self._keep(self._decoded(events))
         return bool(events)
@@ -237,12 +235,21 @@ class Poller(CorbaDispatcher):
             try:
                 decoded += self.codec.events([event] if self.kind.form == "sequence" else event)
             except CORBA.SystemException as error:
-                self._report_loss(error)
+                self._lost(callbacks.describe(error), True)
         return decoded
 
-    def _report_loss(self, error: Exception) -> None:
-        proxy = self.proxy
-        log.error("pulled_event_refused", channel=proxy.channel.path, client=proxy.label, reason=error)
+    def _lost(self, reason: str, is_certain: bool) -> None:
+        fields = {"channel": self.proxy.channel.path, "client": self.proxy.label, "reason": reason}
+        if not is_certain:
+            log.warning("pull_in_doubt", **fields)
+            return
+        log.error("pulled_event_refused", **fields)
+        # This note stands for the event in the ledger and in history, as discarded. Nobody is sent it.
+        note = PendingEvent(
+            wire.pack_any(wire.from_python(f"an event of a pull supplier was lost: {reason}"))
+        )
+        note.wanted = False
+        self._keep([note])
 
 
 class Link(CorbaDispatcher):

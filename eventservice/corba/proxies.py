@@ -12,7 +12,7 @@ from eventservice.corba.interceptors import decoding, pass_key_first
 from eventservice.corba.kinds import KINDS, PROXY_KINDS, Kind
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import other_ranges, refusing, request_of
-from eventservice.corba.replies import Reply, track_results
+from eventservice.corba.replies import Reply, settle, track_results
 from eventservice.corba.threads import require_callback_thread
 from eventservice.corba.updates import from_types
 from eventservice.core.notification import qos
@@ -47,6 +47,7 @@ class ProxyServant(EndpointServant[Proxy]):
         self.service.connect(self.key(), callback, self.objects.key_of(client, PROXY_KINDS))
 
     def disconnect(self) -> None:
+        settle(self.key())
         self.change(self.service.disconnect, "the client disconnected", tell_client=True)
 
     def accept(self, key: str, argument: Any) -> None:

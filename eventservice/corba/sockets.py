@@ -14,12 +14,15 @@ from eventservice.core.settings import join_address
 ESTABLISHED, CLOSED, CLOSE_WAIT, LISTENING = 1, 7, 8, 10  # Linux's TCP states
 
 _getsockopt = ctypes.PyDLL(None).getsockopt  # keeps the GIL: letting it go would cost a context switch
-_TCP_INFO = struct.Struct("=B51xI72xQ8xI52xQQ")
+_TCP_INFO = struct.Struct("=B23xI24xI72xQ8xI52xQQ")
+_STATE_AND_RECEIVED = struct.Struct("=B127xQ")
 _InfoBuffer = ctypes.c_char * _TCP_INFO.size
+_Length = ctypes.c_uint * 1
 
 
 class TcpInfo(NamedTuple):
     state: int  # 0 if the descriptor is no TCP socket
+    segments_unacknowledged: int
     silent_ms: int
     bytes_received: int
     bytes_unsent: int
@@ -31,25 +34,27 @@ class TcpInfo(NamedTuple):
         return self.bytes_unsent + self.bytes_sent - self.bytes_sent_again
 
 
-def _option(descriptor: int, level: int, name: int, size: int) -> bytes:
+def _option(descriptor: int, level: int, name: int) -> ctypes.Array[ctypes.c_char]:
     value = _InfoBuffer()
-    _getsockopt(descriptor, level, name, value, ctypes.byref(ctypes.c_uint(size)))
-    return value.raw
+    _getsockopt(descriptor, level, name, value, _Length(_TCP_INFO.size))
+    return value
 
 
 def tcp_state(descriptor: int) -> int:
-    return _option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
+    return state_and_bytes_received(descriptor)[0]
+
+
+def state_and_bytes_received(descriptor: int) -> tuple[int, int]:
+    return _STATE_AND_RECEIVED.unpack_from(_option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO))
 
 
 def tcp_info(descriptor: int) -> TcpInfo:
-    return TcpInfo(
-        *_TCP_INFO.unpack(_option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
-    )
+    return TcpInfo(*_TCP_INFO.unpack_from(_option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO)))
 
 
 def was_closed_then_reset(descriptor: int) -> bool:
     """That is how a peer's kernel says that the peer closed without reading all that we sent."""
-    (error,) = struct.unpack_from("i", _option(descriptor, socket.SOL_SOCKET, socket.SO_ERROR, 4))
+    (error,) = struct.unpack_from("i", _option(descriptor, socket.SOL_SOCKET, socket.SO_ERROR))
     return bool(error == errno.EPIPE)
 
 

@@ -1,23 +1,40 @@
-"""Asking a pull supplier for events, and keeping what can be kept of a reply that fails to decode."""
+"""Asking a pull supplier for events, and noticing those that it has let go of but that did not arrive."""
 
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import omniORB
 from omniORB import CORBA
 
 from eventservice import wire
+from eventservice.corba.callbacks import describe
 from eventservice.wire.descriptors import struct_of
 
 
-class Fetched(NamedTuple):
-    events: list[Any]  # for a supplier of single events, one or none
-    loss: Exception | None  # why the rest of the reply, which the supplier has let go of, could not be read
+class _Thread(threading.local):
+    call: "SupplierCall | None" = None
+
+
+_thread = _Thread()
+
+
+def receive_failed() -> None:
+    """Call this on a thread whose connection has broken. The ORB may repeat its call and raise nothing."""
+    if _thread.call:
+        _thread.call.broke()
 
 
 class SupplierCall:
     """One pull operation of one supplier, for use on one thread."""
 
-    def __init__(self, interface: Any, operation: str, *, batches: bool) -> None:
+    def __init__(
+        self, interface: Any, operation: str, on_loss: Callable[[str, bool], None], *, batches: bool
+    ) -> None:
+        """`on_loss` is given a reason, and whether it is certain that the supplier let go of an event."""
+        self._on_loss = on_loss
+        self._breaks: list[bool] = []  # for each broken connection of this call, whether a reply had begun
+        self._kept = 0  # how many events came over those connections
         self._operation = operation
         self._batches = batches
         self._decoded: list[Any] = []
@@ -35,25 +52,47 @@ class SupplierCall:
     def _begin(self) -> None:
         self._reply_began = True
 
-    def fetch(self, supplier: Any, max_events: int) -> Fetched:
-        """Raises what the call raises, unless that came from reading its events.
+    def broke(self) -> None:
+        self._breaks.append(self._reply_began)
+        self._reply_began, self._kept = False, len(self._decoded)
+
+    def fetch(self, supplier: Any, max_events: int) -> list[Any]:
+        """The events that arrived. Raises what the call raises, unless a part of its reply came.
 
         Nothing tells where a bad event ends, so it takes those behind it along. After that has happened
         once, the supplier is asked for one event at a time.
         """
         arguments = (1 if self._has_lost else max_events,) if self._batches else ()
-        self._reply_began = False
+        self._reply_began, self._kept, _thread.call = False, 0, self
         try:
             with wire.counting_parts():
                 result = supplier._obj.invoke(self._operation, self._descriptor, arguments)
         except CORBA.SystemException as error:
             # A message over the size limit is refused before its body is looked at.
-            if not (self._reply_began or error.minor == omniORB.MARSHAL_MessageSizeExceedLimitOnClient):
+            answered = self._reply_began or error.minor == omniORB.MARSHAL_MessageSizeExceedLimitOnClient
+            if answered or self._could_not_reply(error):
+                self._has_lost |= not isinstance(error, CORBA.TIMEOUT)
+                self._on_loss(describe(error), True)
+            elif isinstance(error, CORBA.TIMEOUT) and error.completed != CORBA.COMPLETED_NO:
+                self._on_loss("it did not answer within -calltime", False)
+            if not (answered or self._decoded):
                 raise
-            self._has_lost |= isinstance(error, CORBA.MARSHAL | CORBA.DATA_CONVERSION | CORBA.IMP_LIMIT)
-            return Fetched(self._decoded.copy(), error)
+            return self._decoded.copy()
         else:
             has_event = result[1] if self._operation.startswith("try_") else True
-            return Fetched(self._decoded.copy() if has_event else [], None)
+            return self._decoded[: None if has_event else self._kept]
         finally:
+            _thread.call = None
             self._decoded.clear()
+            while self._breaks:
+                self._on_loss("the connection broke during the call", self._breaks.pop())
+
+    def _could_not_reply(self, error: Any) -> bool:
+        """Whether the supplier's ORB has failed to write the result. The call has no argument to fail on."""
+        if isinstance(error, CORBA.COMM_FAILURE):  # omniORB sends a MessageError
+            return error.completed != CORBA.COMPLETED_NO and not self._breaks
+        if isinstance(error, CORBA.BAD_PARAM | CORBA.BAD_TYPECODE):
+            return bool(error.completed != CORBA.COMPLETED_NO)
+        return (
+            isinstance(error, CORBA.MARSHAL | CORBA.DATA_CONVERSION) or error.completed == CORBA.COMPLETED_YES
+        )

@@ -3,6 +3,7 @@
 import codecs
 import re
 import sys
+from collections.abc import Iterator
 from threading import get_ident
 from typing import Any
 
@@ -56,20 +57,40 @@ _MAX_SCANNED = 16_000  # bytes; decoding a larger payload is usually faster than
 _CHARACTER = rb"(?:[\x01-\x7f]|[\xc2-\xf4][\x80-\xbf]{1,3}+)"
 # A character above U+00FF, then more text or the string's end. Binary data seldom matches.
 _LIKELY_TEXT = re.compile(rb"[\xc4-\xf4][\x80-\xbf]{1,3}+(?:%b{16}|%b*+\0)" % (_CHARACTER, _CHARACTER))
-_ABOVE_LATIN_1 = re.compile(r"[^\x00-\xff]")
+_LATIN_1 = frozenset(map(chr, range(256)))
+_NONE: frozenset[str] = frozenset()
+_BEYOND_8_BITS = "\u2600"  # no 8-bit code set has a character from here up
 
 
-def exceeds_latin_1(payload: bytes) -> bool:
-    """Whether the event has a `string` that a client with omniORB's default code set cannot read."""
-    if len(payload) <= _MAX_SCANNED and not _LIKELY_TEXT.search(payload):
-        return False
+class Repertoire:
+    """The characters that a client is known to read in a `string`. It never changes."""
+
+    def __init__(self, known: frozenset[str] = _LATIN_1) -> None:
+        self._known = known
+        self.is_complete = max(known) >= _BEYOND_8_BITS
+
+    def with_more(self, characters: frozenset[str]) -> "Repertoire":
+        return Repertoire(self._known | characters)
+
+    def lacks(self, payload: bytes) -> frozenset[str]:
+        """The other characters in the event's strings."""
+        if len(payload) <= _MAX_SCANNED and (
+            not _LIKELY_TEXT.search(payload) or self._known.issuperset(payload.decode(errors="ignore"))
+        ):
+            return _NONE
+        # A wstring is stored as UTF-16, and every client can read it.
+        narrow = (text for text in _texts(payload) if text.encode(errors="ignore") in payload)
+        return frozenset("".join(narrow)) - self._known
+
+
+def _texts(payload: bytes) -> Iterator[str]:
+    """Those that are not ASCII."""
     parts: list[Any] = [wire.to_structured(payload)]
     while parts:
         part = parts.pop()
         if isinstance(part, str):
-            # A wstring is stored as UTF-16, and every client can read it.
-            if not part.isascii() and _ABOVE_LATIN_1.search(part) and part.encode(errors="ignore") in payload:
-                return True
+            if not part.isascii():
+                yield part
         elif isinstance(part, tuple):
             parts += part
         elif isinstance(part, list):
@@ -78,4 +99,3 @@ def exceeds_latin_1(payload: bytes) -> bool:
             parts.append(part._v)
         elif hasattr(part, "_NP_RepositoryId"):
             parts += vars(part).values()
-    return False

@@ -445,11 +445,13 @@ class Service:
         why: Undelivered,
     ) -> None:
         """The pull's reply has not reached the client."""
-        in_doubt, reset = why is Undelivered.IN_DOUBT, why is Undelivered.RESET and not transaction_id
+        in_doubt = why in (Undelivered.IN_DOUBT, Undelivered.RESET)
         failure = None
         if why is not Undelivered.ABANDONED:
-            final = reset or (why is Undelivered.UNSENDABLE and not transaction_id)
-            failure = Failure(why.value, prompt=True, splits=not reset, certain=True, final=final)
+            # A plain pull is at most once, so what its client may have must not come again by itself.
+            final = not transaction_id and (in_doubt or why is Undelivered.UNSENDABLE)
+            splits = not (final and in_doubt)
+            failure = Failure(why.value, prompt=True, splits=splits, certain=True, final=final)
         fields = {
             "channel": proxy.channel.path,
             "client": proxy.label,
@@ -463,7 +465,7 @@ class Service:
                 released = transaction.id == transaction_id and transaction.release(taken, failure)
                 if released and (failure or overtakes(transaction.held, taken)):
                     transaction.abort()
-        elif proxy.consumer and not in_doubt:  # a plain pull is at most once
+        elif proxy.consumer:
             try:
                 self.run_exclusive(proxy.consumer.restore, taken, payloads, failure)
             except Refused as refusal:

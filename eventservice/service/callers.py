@@ -48,7 +48,7 @@ class Undelivered(Enum):
     UNREAD = "the consumer closed before reading the reply; its message size limit may be too low"
     UNSENDABLE = "the consumer's code set or GIOP version cannot carry the event"
     # With these, the client may have the events after all.
-    RESET = "the consumer's connection was reset, so it may not have the event; check its size limit"
+    RESET = "the consumer's connection broke after the reply, so it may not have the event"
     IN_DOUBT = "the consumer closed after an event with text outside Latin-1, which it may not have read"
 
 

@@ -17,7 +17,9 @@ from tests.raw_giop import (
     CLOSE,
     FRAGMENT,
     LATIN_1,
+    MESSAGE_ERROR,
     NO_EXCEPTION,
+    SYSTEM_EXCEPTION,
     Connection,
     Server,
     key_of,
@@ -26,6 +28,7 @@ from tests.raw_giop import (
     request,
 )
 
+CODE_SETS = ["-Wl,--no-as-needed", "-lomniCodeSets4"]
 WIDE = CORBA.Any(CORBA.TC_wstring, "wide")
 
 
@@ -46,7 +49,7 @@ def pull_batch(service, proxy, **options):
 
 def stock_pull(proxy, *options, util=None):
     """What a C++ consumer with omniORB's defaults prints: each event's name, and each failure."""
-    program = cpp.program(ROOT / "tests/interop/batch_consumer.cc")
+    program = cpp.program(ROOT / "tests/interop/batch_consumer.cc", flags=CODE_SETS)
     references = [orb().object_to_string(each) for each in (proxy, util) if each]
     command = [program, *references, *options]
     return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()
@@ -71,7 +74,30 @@ def test_a_latin_1_consumer_misses_only_the_event_that_it_cannot_read(service, t
     push_numbered(channel, [text if number in (40, 70) else "café" for number in range(100)])
     lines = stock_pull(proxy)
     assert lines == ["DATA_CONVERSION" if number in (40, 70) else str(number) for number in range(100)]
-    assert service.log.count("action=reply_in_doubt") + service.log.count("action=reply_undelivered") >= 2
+    assert counts(channel) == (0, 2, 98)
+
+
+@pytest.mark.parametrize(
+    ("code_set", "unread"),
+    [("ISO-8859-1", [0, 2]), ("ISO-8859-15", [2]), ("windows-1252", []), ("UTF-8", [])],
+)
+def test_what_a_stock_client_cannot_read_is_a_dead_letter(service, code_set, unread):
+    channel = service.make()
+    proxy, supplier = channel.consumer().proxy, channel.supplier()
+    for text in "5 €", "plain", "O’Brien", "last":
+        supplier.push(text)
+    lines = stock_pull(proxy, "-ORBnativeCharCodeSet", code_set)
+    assert lines == ["DATA_CONVERSION" if number in unread else "event" for number in range(4)]
+    service.restart()
+    assert counts(channel) == (0, len(unread), 4 - len(unread))
+
+
+def test_a_character_that_was_read_vouches_for_no_other(service):
+    channel = service.make()
+    proxy = notify.consumer(channel)
+    push_numbered(channel, ["€", "a", "€", "’", "b"])
+    assert stock_pull(proxy, "-ORBnativeCharCodeSet", "ISO-8859-15") == [*"012", "DATA_CONVERSION", "4"]
+    assert counts(channel) == (0, 1, 4)
 
 
 def test_a_consumer_that_reads_any_text_soon_gets_whole_batches(service):
@@ -230,7 +256,7 @@ def test_a_connection_that_breaks_during_a_long_reply_loses_nothing(service):
     assert len(consumer.pull()) == 16_000_000
 
 
-@pytest.mark.parametrize("body", ["€", "x" * 100_000], ids=["trial", "large"])
+@pytest.mark.parametrize("body", ["a", "x" * 100_000], ids=["small", "large"])
 def test_an_event_that_was_read_does_not_come_again_when_its_consumer_dies(service, body):
     channel = service.make()
     consumer = channel.consumer()
@@ -239,6 +265,37 @@ def test_an_event_that_was_read_does_not_come_again_when_its_consumer_dies(servi
         assert connection.call(key_of(consumer.proxy), "pull").status == NO_EXCEPTION
     assert consumer.try_pull() is None
     assert counts(channel) == (0, 0, 1)
+
+
+@pytest.mark.parametrize("ending", ["goodbye", "another call", "stop", "close"])
+def test_a_trial_is_in_doubt_until_its_own_connection_answers_for_it(service, ending):
+    channel = service.make()
+    consumer = channel.consumer()
+    channel.supplier().push("€")
+    with Connection(service.port) as connection:
+        assert connection.call(key_of(consumer.proxy), "pull").status == NO_EXCEPTION
+        assert consumer.try_pull() is None  # over another connection
+        if ending == "goodbye":
+            connection.write(message(CLOSE))
+        elif ending == "another call":
+            assert connection.call(b"EventService", "store_id", number=2).status == NO_EXCEPTION
+        elif ending == "stop":
+            service.stop()
+            service.restart()
+    wait_until(lambda: consumer.try_pull() is None and (ending != "close" or counts(channel) == (0, 1, 0)))
+    assert counts(channel) == ((0, 1, 0) if ending == "close" else (0, 0, 1))
+
+
+@pytest.mark.parametrize("autodiscon", [False, True])
+def test_a_small_reply_that_was_left_unread_is_a_dead_letter(service, autodiscon):
+    channel = service.make(ptp=True, persistent=False, autodiscon=autodiscon)
+    consumer = channel.consumer()
+    channel.supplier().push("order")
+    with Connection(service.port) as connection:
+        connection.write(request(key_of(consumer.proxy), "pull"))
+        connection.recv(1, socket.MSG_PEEK)
+    wait_until(lambda: counts(channel) == (0, 1, 0))
+    assert "action=reply_in_doubt" in service.log
 
 
 # ---- The other way: a pull supplier's reply that the service cannot read ----
@@ -286,4 +343,47 @@ def test_a_pull_suppliers_events_before_an_unreadable_one_are_kept(service, bad)
         proxy.connect_sequence_pull_supplier(server.reference())
         wait_until(lambda: channel.ledger()["queued"] == 4, 10)
     assert notify.drain(consumer) == ["a", "b", "c", "d"]
-    assert service.log.count("action=pulled_event_refused") == 2
+    assert service.log.count("action=pulled_event_refused") == channel.ledger()["discarded"] == 2
+
+
+def supplying(text):
+    return lambda cdr: cdr.put("II", 18, 0).string(text or "").put("B", bool(text))
+
+
+def raising(name, completed):
+    return lambda cdr: cdr.string(f"IDL:omg.org/CORBA/{name}:1.0").put("II", 0, completed)
+
+
+YES, NO, MAYBE = range(3)
+FAILED_REPLIES = {
+    "omniORB cannot write it": (lambda number: message(MESSAGE_ERROR).data, 1),
+    "Java cannot write it": (lambda n: reply(n, SYSTEM_EXCEPTION, raising("DATA_CONVERSION", NO)).data, 1),
+    "a bad result": (lambda n: reply(n, SYSTEM_EXCEPTION, raising("BAD_PARAM", MAYBE)).data, 1),
+    "a failure after the call": (lambda n: reply(n, SYSTEM_EXCEPTION, raising("NO_MEMORY", YES)).data, 1),
+    "half a reply": (lambda n: reply(n, NO_EXCEPTION, supplying("x" * 50_000)).data[:30_000], 1),
+    "a cut": (lambda number: None, 0),
+    "silence": (lambda number: b"", 0),
+}
+
+
+@pytest.mark.parametrize("failure", FAILED_REPLIES)
+def test_a_pull_suppliers_event_that_fails_in_transit_is_logged_and_counted(service, failure):
+    fail, lost = FAILED_REPLIES[failure]
+    waiting = ["a", fail, "b"]
+
+    def hand_over(operation, number, _minor):
+        event = waiting.pop(0) if waiting and operation == "try_pull" else None
+        return event(number) if event is fail else reply(number, NO_EXCEPTION, supplying(event)).data
+
+    channel = service.make(calltime=1)
+    consumer = channel.consumer()
+    with Server(hand_over, idle_seconds=0.5 if failure == "half a reply" else None) as server:
+        proxy = channel.object.for_suppliers().obtain_pull_consumer()
+        proxy.connect_pull_supplier(server.reference())
+        assert [consumer.pull(), consumer.pull()] == ["a", "b"]
+        logged = [
+            service.log.count(f"action={action}") for action in ("pulled_event_refused", "pull_in_doubt")
+        ]
+        assert logged == [lost, 1 - lost]
+    ledger = channel.ledger()
+    assert (ledger["accepted"], ledger["discarded"], ledger["consumed"]) == (2 + lost, lost, 2)

@@ -398,10 +398,10 @@ class Puller(ProxyClient):
         model, why = self.model, self.random.choice(list(Undelivered))
         if process.dead:
             raise Lost
-        if plain and why is not Undelivered.IN_DOUBT:
+        if plain:
             model.returning |= reply.copies
             for copy in reply.copies.values():
-                copy.condemned |= why in (Undelivered.RESET, Undelivered.UNSENDABLE)
+                copy.condemned |= why not in (Undelivered.ABANDONED, Undelivered.UNREAD)
         losses = self.world.counts["events_lost"]
         reply.undo(why)
         model.observe()
