@@ -453,5 +453,5 @@ def move(home: Home, query: Query, as_json: bool) -> None:
 @dead_option
 @_selection(changes=True)
 def copy(home: Home, query: Query, as_json: bool) -> None:
-    """Copy events to another channel, whole and in the order of their pushes."""
+    """Copy events to another channel, whole and in order."""
     _transfer(home, query, as_json, "copy", "Copied", "Copying")

@@ -27,8 +27,8 @@ class JobRecord(Record):
     before: int  # the channel's next id when the first run began
     target: int  # the id of the channel that gets the events
     done: int = 0  # events
-    last_id: int = -1  # of a copy or replay, which leave their events in the source
-    unreadable: int = 0  # events up to that id
+    turn: int = -1  # the last Found's, of a copy or replay, which leave their events in the source
+    unreadable: int = 0  # events up to that turn
 
 
 class Job:
@@ -82,8 +82,7 @@ class Jobs(Part):
         (row,) = self._service.store.get_many([key]) if key and not restart else [None]
         stored = JobRecord.decode(row) if is_sound(row) else None
         if stored and stored.target == target.id:
-            after = max(stored.last_id, conditions.get("after", -1))
-            conditions |= {"since": stored.since, "until": stored.until, "after": after}
+            conditions |= {"since": stored.since, "until": stored.until}
             job.selection = Selection(self._service, self._home, source, before=stored.before, **conditions)
             job.record, job.earlier = stored, {"earlier": stored.done, "begun_at": stored.begun_at}
         else:

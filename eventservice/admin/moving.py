@@ -43,7 +43,9 @@ class Moving(Jobs):
             raise CommandError(f"{to} is volatile, so a restart would lose what was moved; use esevent copy")
         job = self._begin(source, target, dry_run, conditions)
         selection = job.selection
-        pages = selection.in_queue_order(dead) if source.record.ptp else selection.by_id(dead)
+        # Dead letters lie in the order in which they last died, which is not that of their keys.
+        in_order = source.record.ptp and not dead
+        pages = selection.in_queue_order() if in_order else selection.each_once(dead, moving=True)
         return (yield from Transfer(self._service, job, target, dry_run, moves=True).run(pages))
 
     @streamed
@@ -52,7 +54,8 @@ class Moving(Jobs):
     ) -> Steps[Json]:
         source, target = self._channel(path), self._other(path, to)
         job = self._begin(source, target, dry_run, conditions)
-        return (yield from Transfer(self._service, job, target, dry_run).run(job.selection.by_id(dead)))
+        pages = job.selection.each_once(dead, after=job.record.turn)
+        return (yield from Transfer(self._service, job, target, dry_run).run(pages))
 
     @streamed
     def replay_events(
@@ -87,7 +90,8 @@ class Moving(Jobs):
                 return True
             return False
 
-        outcome = yield from transfer.run(list(filter(is_wanted, page)) for page in selection.in_history())
+        pages = selection.in_history(job.record.turn)
+        outcome = yield from transfer.run(list(filter(is_wanted, page)) for page in pages)
         return outcome | {"gap": selection.has_gap}
 
     def _other(self, path: str, to: str) -> Channel:
@@ -135,7 +139,7 @@ class Transfer:
         self._only = only.record.id if only else 0
         # An event is left if a consumer holds it, no subscriber wants it, or its payload is lost.
         self.counts = {"queued": 0, "held": 0, "unwanted": 0, "unreadable": job.record.unreadable}
-        self._unreadable = [-1] * job.record.unreadable  # their ids, where they are known
+        self._unreadable = [-1] * job.record.unreadable  # their turns, where they are known
         self._last_id = 0
         self._held_keys: set[str] = set()  # order keys whose later events must stay behind a held one
         self._consumed, self._idle_polls = 0, 0
@@ -179,7 +183,7 @@ class Transfer:
                 items.append(Item(found, self._pending(found, payload)))
             elif found.entries or not self._has_ended(found):
                 self.counts["unreadable"] += 1
-                self._unreadable.append(found.event.id)
+                self._unreadable.append(found.turn)
         self._service.route(self._target, [item.event for item in items])
         return self._wanted(items)
 
@@ -251,7 +255,7 @@ class Transfer:
             commit.publishes = {self._target.id: events}
             commit.needs_consumer = commit.needs_targets = True
             try:
-                self._job.commit(commit, len(items), **self._progress(items[-1].found.event.id))
+                self._job.commit(commit, len(items), **self._progress(items[-1].found.turn))
             except Refused:
                 if all(event.targets for event in events):
                     raise
@@ -260,10 +264,10 @@ class Transfer:
         self.counts["queued"] += len(items)
         self._last_id = items[-1].found.event.id if items else self._last_id
 
-    def _progress(self, last_id: int) -> dict[str, int]:
+    def _progress(self, turn: int) -> dict[str, int]:
         if self._moves:  # what is left in the source says it all
             return {}
-        return {"last_id": last_id, "unreadable": bisect(self._unreadable, last_id)}
+        return {"turn": turn, "unreadable": bisect(self._unreadable, turn)}
 
     def _free(self, items: list[Item], leaving: dict[Queue, list[Delivery]]) -> list[Item]:
         """Those still in the source that no consumer holds. Adds their deliveries to `leaving`."""

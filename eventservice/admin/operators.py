@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -23,6 +24,11 @@ READ_ONLY = frozenset({
     "end_job",  # the job's own call has been logged
 })  # fmt: skip
 MAX_FIELD_LENGTH = 4000
+# In a constraint: a path or a keyword, and else a string, a number or a bare word.
+_CONSTRAINT_WORD = re.compile(
+    r"""(\$[\w.\[\]]*|(?:and|or|not|in|exist|default)\b)|'(?:[^'\\]|\\.)*'?|"[^"]*"?|[\w.]+""",
+    re.IGNORECASE | re.DOTALL,
+)
 
 # Set while the service answers a request, so that a standby relays it in the operator's name.
 requester: ContextVar[Operator | None] = ContextVar("requester", default=None)
@@ -53,6 +59,8 @@ def logged_call(call: Call, method: str, arguments: dict[str, Any], *, offline: 
     write = partial(log_change, method, offline=offline)
     # A document can be megabytes long, and the result lists what it changed.
     details = {name: value for name, value in arguments.items() if name not in ("emit", "document", "job")}
+    if where := details.get("where"):  # it may quote the very data that is being erased
+        details["where"] = _CONSTRAINT_WORD.sub(lambda word: word[1] or "?", where)
     if method == "stop" or "emit" in arguments:  # the process may end before the call does
         write("begun", details)
     try:

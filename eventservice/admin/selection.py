@@ -3,6 +3,7 @@
 Its generators run in the steps of a long call. They let go of the lock to read history and to filter.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from operator import attrgetter
@@ -37,6 +38,7 @@ class Found(NamedTuple):
     event: Delivery | Entry
     places: Sequence[Place] = ()  # of its deliveries, if it is queued or dead
     entries: Sequence[Entry] = ()  # if it is in history
+    turn: int = 0  # rises from each event to the next, except in queue order
 
 
 class Selection:
@@ -162,20 +164,36 @@ class Selection:
         if missing and not self._resumed:
             raise self._no_such(*(("dead letter", "--dead") if dead else ("queued event",)), missing=missing)
 
-    def in_queue_order(self, dead: bool) -> Iterator[list[Found]]:
+    def in_queue_order(self) -> Iterator[list[Found]]:
         """Only for a Point-To-Point channel, where an event has one delivery."""
-        for queue, page in self.pages(dead):
+        for queue, page in self.pages(dead=False):
             yield [Found(each, [(queue, each.key)]) for each in page]
 
-    def by_id(self, dead: bool) -> Iterator[list[Found]]:
-        """Each event once, with all its deliveries. That takes a first pass, and 80 bytes a delivery."""
+    def each_once(self, dead: bool, *, moving: bool = False, after: int = -1) -> Iterator[list[Found]]:
+        """Each event with all its deliveries, in turn, from the turn `after`. A first pass finds them all.
+
+        An event's turn is its id, unless it came due or was redone behind newer events of its order key.
+        """
+        # A copy resumes by turn. On MultiCast only the id is sure to stay, as subscribers consume theirs.
+        by_place = not dead and (moving or self.channel.record.ptp)
+        turns: dict[int, int] = {}  # by id, where they differ
         places: list[bytes] = []
         queues: dict[bytes, Queue] = {}
         for queue, page in self.pages(dead, share=0.25):
             places += [u64(each.id) + each.key for each in page]
             queues[queue.prefix] = queue
+            for each in page if by_place else ():
+                if each.order_key and each.id < each.sequence < self.before:
+                    turns[each.id] = min(each.sequence, turns.get(each.id, each.sequence))
             yield []
+
+        def turn(event_id: int) -> int:
+            return turns.get(event_id, event_id)
+
+        for index, place in enumerate(places if turns else ()):
+            places[index] = u64(turn(int.from_bytes(place[:8]))) + place[8:]
         places.sort()
+        del places[: bisect_left(places, u64(after + 1))]
         events = (
             [(queues[place[8 : -POSITION.size]], place[8:]) for place in group]
             for _, group in groupby(places, key=lambda place: place[:8])
@@ -185,15 +203,17 @@ class Selection:
             batch = [list(map(self.trail.follow, event)) for event in batch]
             current = deliveries_at(place for event in batch for place in event)
             there = ([place for place in event if place[1] in current] for event in batch)
-            yield [Found(current[event[0][1]], event) for event in there if event]
+            found = [(current[event[0][1]], event) for event in there if event]
+            yield [Found(first, event, turn=turn(first.id)) for first, event in found]
 
     # ---- History ----
 
-    def in_history(self) -> Iterator[list[Found]]:
-        """In the order of the pushes. An id that is not there fails before any is given."""
+    def in_history(self, after: int = -1) -> Iterator[list[Found]]:
+        """In the order of the pushes, from the turn `after`. An id that is not there fails first."""
         channel = self.channel
         if not channel.persistent:
             raise CommandError(f"{channel.path} is volatile, so it has no history")
+        self._after = max(self._after, after)
         steps = self._read_history()
         while not channel.removed and (page := self._service.without_lock(next, steps, None)) is not None:
             yield page
@@ -230,7 +250,7 @@ class Selection:
             matching = {each.id for each in self._matching(list({each.id: each for each in ended}.values()))}
             ended = [each for each in ended if each.id in matching]
         grouped = (list(entries) for _, entries in groupby(ended, key=attrgetter("id")))
-        return [Found(entries[-1], entries=entries) for entries in grouped]
+        return [Found(entries[-1], entries=entries, turn=entries[-1].id) for entries in grouped]
 
     # ---- These need no lock ----
 

@@ -96,3 +96,14 @@ def test_the_leader_logs_changes_that_come_through_the_database(service, store_u
     for sudo_user, name in (("alice", "direct"), ("bob", "relayed")):
         (change,) = made_by(service, sudo_user)
         assert (change["user"], change["host"], change["names"]) == (USER, os.uname().nodename, name)
+
+
+def test_the_log_keeps_no_value_from_a_where(either):
+    either.make(ptp=True)
+    where = r"$.mail == 'ann\'s@example.com' or $.card.no2 == 4111.25 or $name == Smith"
+    either.run("esevent", "remove", "g/c", "--where", where)
+    assert {each["where"] for each in changes(either) if "where" in each} == {
+        "$.mail == ? or $.card.no2 == ? or $name == ?"
+    }
+    either.run("esevent", "remove", "g/c", "--where", '$.name == "O\'Brien 7"', status=2)
+    assert "Brien" not in str(changes(either))

@@ -273,3 +273,27 @@ def test_commands_take_durations_with_units(service, tmp_path):
     assert data(service, "essetcnf -d").items() >= {"keep": 604_800, "keepsize": 3 << 29}.items()
     (tmp_path / "site.toml").write_text("[service]\nkeep = 7d")
     assert 'as in keep = "7d"' in failure(service, f"essetcnf --import {tmp_path}/site.toml", 2)
+
+
+@pytest.mark.parametrize(("verb", "ptp"), [("copy", True), ("move", True), ("move", False)])
+def test_a_delayed_event_keeps_the_place_in_its_key_that_it_took_when_it_came_due(service, verb, ptp):
+    service.make(ptp=ptp), service.make("g/to", ptp=True, edmax=1)
+    consume(service, "g/c")
+    push(service, "g/c", Keyed("cancel", order_key="k", delay=0.01), Keyed("payment", order_key="k"))
+    wait_until(lambda: not service.ledger()["delayed"])
+    push(service, "g/c", Keyed("refund", order_key="k"))
+    arrived = []
+    for status in (1, 1, 0):  # the target takes one at a time
+        sh(service, f"esevent {verb} g/c --to g/to --all", status=status)
+        arrived += [each.data for each in consume(service, "g/to")]
+    assert arrived == ["payment", "cancel", "refund"]
+
+
+def test_dead_letters_move_in_the_order_of_their_pushes_however_often_they_have_died(service):
+    service.make(ptp=True), service.make("g/to", ptp=True)
+    make_dead_letters(service, "g/c", *(Keyed(each, order_key="k") for each in ("open", "deposit", "close")))
+    sh(service, "esevent redo g/c 1")
+    with connect(service.address) as client:
+        client.process("g/c", lambda _, tx: tx.reject("again"), until_idle=0)
+    sh(service, "esevent move g/c --dead --to g/to --all")
+    assert [each.data for each in consume(service, "g/to")] == ["open", "deposit", "close"]
