@@ -16,7 +16,8 @@ from eventservice_commands.shared.program import command, group, json_option
 
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
-    from eventservice.client.recovery import Decision, Prepared, RecoveryCoordinator, Report
+    from eventservice.client.databases.branches import Decision
+    from eventservice.client.databases.recovery import Prepared, RecoveryCoordinator, Report
 
 main = group("List and end open and prepared transactions, and finish those in doubt.", example="estran list")
 
@@ -117,27 +118,20 @@ def _not_prepared(home: Home, xid: str) -> CommandError:
 @json_option
 def recover(home: Home, url: str, adopt: str | None, address: str | None, as_json: bool) -> None:
     """Finish what workers left between the service and this database, as it was decided."""
-    from eventservice.client import databases, errors, last_resource, two_phase
-    from eventservice.client.commit_table import CommitTable
-    from eventservice.client.dialects import is_driver_error
-    from eventservice.client.recovery import Report
+    from eventservice.client import errors
+    from eventservice.client.databases import choice, recovery
+    from eventservice.client.databases.drivers import is_driver_error
 
-    report, replicated = Report(), True
     try:
-        connector, postgres = databases.reach(url)
+        connector, _ = choice.reach(url)
         if connector.file and not connector.file.exists():  # SQLite would create it
             raise CommandError(f"{connector.file} does not exist; check --database")
         with (
             closing(connector.connect()) as connection,
             _coordinator(home, address) as (coordinator, store_id),
         ):
-            table = CommitTable(connection, connector.table)
-            last_resource.resolve_prepared(table, coordinator, coordinator.prepared(), report)
-            if postgres:
-                with closing(postgres), postgres.closing_on_error():
-                    postgres.connect()
-                    two_phase.resolve_branches(postgres, coordinator, adopt or store_id, report)
-                    replicated = two_phase.forget_decisions(postgres, coordinator)
+            report = recovery.resolve(connection, coordinator, adopt or store_id, coordinator.prepared())
+            replicated = recovery.forget_decisions(connection, coordinator)
     except Exception as error:
         if isinstance(error, errors.DatabaseAway | errors.DatabaseUnusable) or is_driver_error(error):
             raise CommandError(f"{errors.one_line(error)}; check --database") from None
@@ -189,7 +183,7 @@ class _LocalCoordinator:
         self._admin.finish(branches=[list(branch) for branch in branches])
 
     def prepared(self) -> list["Prepared"]:
-        from eventservice.client.recovery import Prepared
+        from eventservice.client.databases.recovery import Prepared
 
         return [
             Prepared(row["xid"], row["name"], row["age"]) for row in self._admin.transactions()["prepared"]
@@ -201,7 +195,7 @@ class _LocalCoordinator:
 
 @contextmanager
 def _coordinator(home: Home, address: str | None) -> Iterator[tuple["RecoveryCoordinator", str]]:
-    from eventservice.client.recovery import RemoteCoordinator
+    from eventservice.client.databases.recovery import RemoteCoordinator
 
     if address is None:
         with open_admin(home) as admin:

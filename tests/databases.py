@@ -32,14 +32,15 @@ class SQLite:
 
 @contextmanager
 def server_of(kind, within=None):
-    """With stock settings."""
+    """With stock settings, except that "two-phase" is a PostgreSQL that can prepare."""
     if kind == "sqlite":
         with TemporaryDirectory(dir=within) as folder:
             yield SQLite(folder)
+    elif kind == "mariadb":
+        with MariaDB(within) as server:
+            yield server
     else:
-        with (
-            MariaDB(within) if kind == "mariadb" else Postgres(within, max_prepared_transactions=0) as server
-        ):
+        with Postgres(within, max_prepared_transactions=10 * (kind == "two-phase")) as server:
             yield server
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from omniORB import CORBA
 
-from eventservice.errors import Cause, cause_of
+from eventservice.errors import Cause, NoSuchChannel, cause_of
 
 MAX_REASON = 1000
 _NOT_PLAIN = "a handler must be a plain function, not an async function or a generator"
@@ -47,6 +47,18 @@ class RollbackOnly(Exception):
     """What the handler did in the database cannot commit."""
 
 
+class RolledBack(RollbackOnly):
+    """The handler has rolled its transaction back, or closed its connection."""
+
+
+class Escaped(Exception):
+    """A handler tried to write outside its event's commit. The program is at fault, and must stop."""
+
+    def __init__(self, what: str, *, has_rows: bool) -> None:
+        super().__init__(what)
+        self.has_rows = has_rows  # the database may keep rows of the events that were handled
+
+
 def cause(error: BaseException) -> Cause | None:
     return cause_of(error.minor) if isinstance(error, CORBA.SystemException) else None
 
@@ -60,7 +72,7 @@ def refusal(why: Cause, detail: str = "", completed: Any = CORBA.COMPLETED_NO) -
 
 def explain(error: BaseException) -> str:
     words = getattr(error, "_info", None) if isinstance(error, CORBA.SystemException) else None
-    return words or f"{type(error).__name__}: {error}"
+    return words if words and isinstance(words, str) else f"{type(error).__name__}: {error}"
 
 
 def one_line(error: BaseException) -> str:
@@ -114,6 +126,11 @@ def is_gone(error: BaseException) -> bool:
 def is_bad_event(error: BaseException) -> bool:
     """An event's own size, type or text is to blame."""
     return isinstance(error, CORBA.MARSHAL | CORBA.DATA_CONVERSION) or cause(error) in _UNSTORABLE
+
+
+def is_bad_target(error: BaseException) -> bool:
+    """A channel that is missing, or volatile where it must not be."""
+    return isinstance(error, NoSuchChannel) or cause(error) is Cause.VOLATILE_TARGET
 
 
 def as_reason(text: str) -> str:

@@ -1,12 +1,15 @@
 """An event on its way to a channel, with its key, order key and delay."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 from eventservice.client.events import Event, session_body_of
+from eventservice.errors import NoSuchChannel
 
 MAX_ORDER_KEY = 1024
 MAX_DELAY_SECONDS = 366 * 86_400
+_UNSENDABLE = re.compile("[\0\ud800-\udfff]")  # the ORB cannot carry NUL or half a surrogate pair
 
 OrderKey = str | int | None
 
@@ -36,8 +39,10 @@ def outgoing(
     """A received event keeps its order key, unless it is given another."""
     if not isinstance(channel, str):
         raise TypeError(f"a channel is named by a str such as 'shop/orders', not by {channel!r}")
-    if key is not None and not (isinstance(key, str) and key and "\0" not in key):
-        raise ValueError(f"a key is a str that is not empty and holds no NUL, not {key!r}")
+    if _UNSENDABLE.search(channel):
+        raise NoSuchChannel(ascii(channel))
+    if key is not None and not (isinstance(key, str) and key and not _UNSENDABLE.search(key)):
+        raise ValueError(f"a key is valid text that is not empty and holds no NUL, not {key!r}")
     if isinstance(data, Keyed):  # as a tuple, it would be sent whole
         raise TypeError("a Keyed is for push_many; give push the data, and the key as key=")
     if order_key is not None:
@@ -57,7 +62,7 @@ def milliseconds(name: str, seconds: object) -> int:
 
 def _checked_order_key(given: object) -> str:
     key = str(given) if type(given) is int else given
-    if not (isinstance(key, str) and 0 < len(key) <= MAX_ORDER_KEY and "\0" not in key):
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_ORDER_KEY and not _UNSENDABLE.search(key)):
         raise ValueError(
             f"an order key is a whole number, or 1 to {MAX_ORDER_KEY} characters with no NUL, "
             f"not {given!r:.80}"

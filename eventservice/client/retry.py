@@ -53,7 +53,10 @@ class RetryPolicy:
         self._deadline = self._deadline or now + self._seconds
         if self.stopping or now >= self._deadline:
             return False
-        kind = errors.cause(error) or type(error)
+        # The start of a database's message names the trouble; its end may differ each time.
+        kind = (
+            str(error)[:30] if isinstance(error, errors.DatabaseAway) else errors.cause(error) or type(error)
+        )
         if self._pause == MAX_PAUSE and now >= self._remind_at.get(kind, 0):
             log.warning("%s is still trying: %r", self._who, errors.explain(error))
             self._remind_at[kind] = now + REMINDER_SECONDS

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from eventservice.client.databases import DatabaseArgument, Databases
+from eventservice.client.databases.choice import DatabaseArgument, Databases
 from eventservice.client.errors import check_constraint, check_handler
 from eventservice.client.link import Link
 from eventservice.client.outgoing import Keyed, OrderKey, Outgoing, outgoing

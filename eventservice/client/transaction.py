@@ -2,23 +2,30 @@
 
 import secrets
 import sys
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
+
+from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.client import errors
-from eventservice.client.databases import Participant
+from eventservice.client.databases.participant import Participant
 from eventservice.client.events import Event
 from eventservice.client.link import Link, refuse_if_forked
 from eventservice.client.outgoing import OrderKey, Outgoing, milliseconds, outgoing
-from eventservice.client.retry import RetryPolicy
-from eventservice.client.session import Received, Sender, Session
-from eventservice.errors import Cause
+from eventservice.client.retry import RetryPolicy, log
+from eventservice.client.session import MAX_WAIT, NotCommitted, Received, Sender, Session
+from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
 
 # A checkpoint also has to say how many keys were generated before it, if any were.
 _KEYS_MADE = "eventservice.keys_made"
+
+MAX_TARGETS = 10_000  # channels that a worker remembers as good to push to
+BURY_SECONDS = 5  # how long a worker that must stop looks for the events that it no longer holds
 
 Handler = Callable[[Event, "Transaction"], object]
 
@@ -60,7 +67,8 @@ class Batch:
         self.sent_elsewhere: list[tuple[OtherService, Outgoing]] = []
         shared = session.options.subscription  # the tab keeps it apart from every session's name
         self._subscription = f"\t{shared}" if shared else session.name or secrets.token_hex(12)
-        self._known_persistent: set[tuple[OtherService, str]] = set()
+        self.handled: list[int] = []  # ids of the events whose handlers ran in the open transaction
+        self._targets: set[tuple[Link, str]] = set()  # that were there, and fit, when last asked
 
     def handle(self, handler: Handler, events: Sequence[Received]) -> None:
         """Call the handler for each event. Those that end up in neither list go back at the commit."""
@@ -72,6 +80,7 @@ class Batch:
             if received.id in released:
                 continue
             self.participant.begin()
+            self.handled.append(received.id)
             tx = Transaction(self, received)
             try:
                 tx._run(handler)
@@ -97,6 +106,7 @@ class Batch:
             return
         # Its rows cannot be told from those of the events before it, so these are handled again.
         self.participant.rollback()
+        self.handled = []
         if self.confirmed:
             # Commit them before another event undoes them. On MultiCast, though, what is
             # given back would have to wait behind an event that was put off.
@@ -115,16 +125,53 @@ class Batch:
         if self.sent_elsewhere:
             self._send_elsewhere()
         self.sent, self.sent_elsewhere = [], []
-        return self.participant.commit(work, max_events, wait)
+        received = self.participant.commit(work, max_events, wait)
+        self.handled = []
+        self.participant.check_escape()  # only now, so that these rows at least are not written twice
+        return received
+
+    def bury(self, ids: Sequence[int], reason: str) -> set[int]:
+        """After a rollback, make these events dead letters. Returns those that could not be found."""
+        left, held = set(ids), set(ids)
+        deadline = time.monotonic() + BURY_SECONDS
+        while left and time.monotonic() < deadline:
+            self.confirmed, self.sent, self.sent_elsewhere = [], [], []
+            self.rejected = [ES.Rejection(each, errors.as_reason(reason)) for each in held]
+            with suppress(NotCommitted, CORBA.SystemException, Fenced):
+                self.commit()
+                left -= held
+            held = set()
+            with suppress(CORBA.SystemException, Fenced, NoSuchChannel):
+                if left:  # a timeout, a restart or a refused commit has put them back in the queue
+                    held = left & {each.id for each in self.session.receive(self.size, MAX_WAIT)}
+            time.sleep(MAX_WAIT / 10 if left else 0)
+        return left
 
     def checkpoint(self, checkpoint: Any) -> None:
+        if failure := self.participant.take_back(None, checkpoint=True):
+            raise failure
         self.commit(checkpoint=[checkpoint])
+        self.handled = [checkpoint.id]
         if self.session.reply_lost:  # the event is back in the queue, and will come with this checkpoint
             raise errors.refusal(Cause.ROLLED_BACK)
         self.participant.begin()
 
     def keep_alive(self) -> None:
         self.session.remote.call("keep_alive")
+
+    def check_target(self, link: Link, channel: str) -> None:
+        """Asks once for each channel. At the commit, it would be too late to tell whose push is at fault."""
+        if (link, channel) not in self._targets:
+            if not link.service.call("describe", channel).persistent and self.source.persistent:
+                raise errors.refusal(Cause.VOLATILE_TARGET)
+            if len(self._targets) >= MAX_TARGETS:
+                self._targets.clear()
+            self._targets.add((link, channel))
+
+    def forget_targets(self) -> bool:
+        """One may have been removed, or made anew. False if none was known."""
+        known, self._targets = self._targets, set()
+        return bool(known)
 
     def key_prefix(self) -> str:
         """Makes event ids unique among all workers that can send to another service."""
@@ -137,11 +184,6 @@ class Batch:
         """Before the commit here, so that a crash can only repeat them, and their keys absorb that."""
         for service in dict.fromkeys(service for service, _ in self.sent_elsewhere):
             events = [event for each, event in self.sent_elsewhere if each is service]
-            for channel in {event.channel for event in events} if self.source.persistent else ():
-                if (service, channel) not in self._known_persistent:
-                    if not service.link.service.call("describe", channel).persistent:
-                        raise errors.refusal(Cause.VOLATILE_TARGET)
-                    self._known_persistent.add((service, channel))
             service.sender.send(events, RetryPolicy(0))
 
 
@@ -163,7 +205,7 @@ class Transaction:
         self._lost: Exception | None = None  # why the event is no longer held
         self._rejected_over: BaseException | None = None  # what the handler was handling then
         self._returned = False
-        self._keys_made = 0
+        self._keys_made = self._savepoints = 0
         if received.checkpoint._v is not None:
             saved = event.checkpoint = wire.to_python(received.checkpoint)
             if isinstance(saved, dict) and _KEYS_MADE in saved:
@@ -183,13 +225,33 @@ class Transaction:
         self._check_open()
         batch = self._batch
         if service is None or service.link is batch.session.link:
-            batch.sent.append(outgoing(channel, data, key, batch.session.link.codeset, order_key, delay))
+            event = outgoing(channel, data, key, batch.session.link.codeset, order_key, delay)
+            self._check_target(batch.session.link, channel)
+            batch.sent.append(event)
             return
         if key is None:
             key = f"{batch.key_prefix()}/{self._event.id}/{self._keys_made}"
             self._keys_made += 1
         event = outgoing(channel, data, key, service.link.codeset, order_key, delay)
+        self._check_target(service.link, channel)
         batch.sent_elsewhere.append((service, event))
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """If the block raises, its rows and its pushes are undone."""
+        self._check_open()
+        batch = self._batch
+        starts = len(batch.sent), len(batch.sent_elsewhere)
+        self._savepoints += 1
+        try:
+            with batch.participant.savepoint():
+                yield
+        except BaseException:
+            # Its generated keys stay spent, so that later pushes have the same ones on every try.
+            del batch.sent[starts[0] :], batch.sent_elsewhere[starts[1] :]
+            raise
+        finally:
+            self._savepoints -= 1
 
     @property
     def database(self) -> Any:
@@ -198,7 +260,7 @@ class Transaction:
 
     @property
     def databases(self) -> list[Any]:
-        if connections := self._batch.participant.connections:
+        if connections := self._batch.participant.handles:
             return connections
         raise ValueError("this worker has no database; pass database= to process()")
 
@@ -212,6 +274,8 @@ class Transaction:
         self._check_open()
         if self._batch.size != 1:
             raise ValueError("tx.checkpoint needs batch=1")
+        if self._savepoints:
+            raise ValueError("tx.checkpoint commits, so it cannot be inside tx.savepoint()")
         if self._outcome is not None:
             raise ValueError("an event that is rejected or put off cannot take a checkpoint")
         saved = {_KEYS_MADE: self._keys_made, "state": state} if self._keys_made else state
@@ -236,18 +300,40 @@ class Transaction:
         self._or_abandon(self._batch.keep_alive)
 
     def _run(self, handler: Handler) -> None:
+        raised = None
         try:
             if (result := handler(self._event, self)) is not None:
                 errors.check_finished(result)
         except (Exception, Abandoned) as error:
-            raise self._lost or HandlerFailed(self._event.id, self._batch.session.source) from error
+            raised = error
         finally:
             self._returned = True
         if self._lost:
             raise self._lost
+        failure = self._batch.participant.take_back(raised)
+        if raised:
+            if isinstance(failure, errors.RolledBack):
+                failure = errors.RolledBack(f"{failure}, and raised {errors.explain(raised)}")
+                failure.__cause__, raised = raised, failure
+            raise HandlerFailed(self._event.id, self._batch.session.source) from raised
+        if failure and self._outcome is None:
+            if not isinstance(failure, errors.RolledBack):
+                raise failure
+            # It went on outside its transaction, so running it again may repeat what it did there.
+            log.warning("event %d of %s failed: %s", self._event.id, self._batch.session.source, failure)
+            self._outcome = str(failure)
         # A handler that rejects on any database error must not make dead letters during an outage.
         if isinstance(self._outcome, str) and self._batch.participant.is_outage(cause := self._rejected_over):
             raise errors.DatabaseAway(errors.one_line(cause) if cause else "the connection was lost")
+
+    def _check_target(self, link: Link, channel: str) -> None:
+        try:
+            self._batch.check_target(link, channel)
+        except CORBA.SystemException as error:
+            if not (errors.is_retryable(error) or errors.is_gone(error)):
+                raise
+            self._lost = error  # the handler must not take an outage for its event's fault
+            raise Abandoned from error
 
     def _check_open(self) -> None:
         refuse_if_forked()

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from omniORB import CORBA
 
 from eventservice.client import errors
-from eventservice.client.databases import Databases, Participant
+from eventservice.client.databases.choice import Databases
+from eventservice.client.databases.participant import Participant
 from eventservice.client.link import CLOSE_SECONDS, Link, is_forked
 from eventservice.client.retry import RetryPolicy, log
 from eventservice.client.session import MAX_WAIT, NotCommitted, Received, Session, SourceOptions
@@ -94,7 +95,10 @@ class Worker:
                 )
                 for each in (self._participant, self._session, self._heartbeat):
                     cleanup.callback(each.close)
-                self._loop()
+                try:
+                    self._loop()
+                except errors.Escaped as escape:
+                    raise self._stop_for(escape) from escape.__cause__
         except errors.DatabaseAway:
             if not self._retry.stopping:
                 raise
@@ -184,22 +188,10 @@ class Worker:
     def _give_back(self, failure: Exception) -> None:
         """Roll back, and count a failed delivery only if an event is to blame. Raises what will not pass."""
         self._participant.rollback()
-        error = failure.error if isinstance(failure, NotCommitted) else failure
-        if isinstance(failure, HandlerFailed) and isinstance(failure.__cause__, Exception):
-            error = failure.__cause__
-            # An outage that a handler reports is another server's: after one of ours, no event is held.
-            retryable = errors.is_temporary_refusal(error) or self._is_database_outage(
-                failure.event_id, error
-            )
-            failed = not retryable
-        elif isinstance(error, errors.RollbackOnly):
-            first = self._batch.confirmed[0].id if self._batch.confirmed else 0
-            retryable = self._is_database_outage(first, error)
-            failed = not retryable
-        else:
-            self._disconnects = (0, [])
-            retryable = errors.is_retryable(error) or self._participant.is_outage(error)
-            failed = not retryable and errors.is_bad_event(error)
+        if isinstance(failure, errors.Escaped):
+            raise failure
+        self._batch.handled = []
+        error, retryable, failed = self._judge(failure)
         timed_out = errors.cause(error) is Cause.TRANSACTION_TIMEOUT
         if not (retryable or failed or timed_out):
             raise error
@@ -213,6 +205,40 @@ class Worker:
             self._max_events = 1
         if retryable:
             self._retry.pause(error)
+
+    def _judge(self, failure: Exception) -> tuple[Exception, bool, bool]:
+        """The error behind it, whether the same work may succeed later, and whether an event is to blame."""
+        error = failure.error if isinstance(failure, NotCommitted) else failure
+        if isinstance(failure, HandlerFailed) and isinstance(failure.__cause__, Exception):
+            error = failure.__cause__
+            # An outage that a handler reports is another server's: after one of ours, no event is held.
+            retryable = errors.is_temporary_refusal(error) or self._is_database_outage(
+                failure.event_id, error
+            )
+            return error, retryable, not retryable
+        if isinstance(error, errors.RollbackOnly):
+            first = self._batch.confirmed[0].id if self._batch.confirmed else 0
+            retryable = self._is_database_outage(first, error)
+            return error, retryable, not retryable
+        self._disconnects = (0, [])
+        if errors.is_bad_target(error):  # the next tx.push to it will raise, in the handler that is at fault
+            return error, self._batch.forget_targets(), False
+        retryable = errors.is_retryable(error) or self._participant.is_outage(error)
+        return error, retryable, not retryable and errors.is_bad_event(error)
+
+    def _stop_for(self, escape: errors.Escaped) -> Exception:
+        """Make sure that no worker runs the events again unasked, and say what happened."""
+        handled = self._batch.handled
+        ids = set(handled if escape.has_rows else handled[-1:])
+        left = self._batch.bury(sorted(ids), str(escape))
+        words = str(escape)
+        for which, fate in (
+            (ids - left, "Now dead letters"),
+            (left, "Not held any more, so check the rows of"),
+        ):
+            if which:
+                words += f". {fate}: events {', '.join(map(str, sorted(which)))} of {self._channel}"
+        return errors.DatabaseUnusable(words)
 
     def _is_database_outage(self, event_id: int, error: Exception) -> bool:
         if not self._participant.is_outage(error):

@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from eventservice.client import databases
-from eventservice.client.connector import Connection, Connector, describe
-from eventservice.client.dialects import is_driver_error
+from eventservice.client.databases.branches import Branch
+from eventservice.client.databases.choice import reach
+from eventservice.client.databases.connection import Connection
+from eventservice.client.databases.connector import Connector
+from eventservice.client.databases.drivers import describe, is_driver_error
 from eventservice.client.errors import DatabaseAway, DatabaseUnusable
 from eventservice.client.retry import RetryPolicy
-from eventservice.client.two_phase import Branch
 from eventservice.errors import CommandError
 from eventservice.proof.processes import Scratch, wait_for
 
 
 def connector_for(url: str, table: str) -> Connector:
     """With a commit table of the run's own, so that it can be dropped."""
-    connector, _ = databases.reach(url)
+    connector, _ = reach(url)
     connector.table = f"{table}_commits"
     return connector
 
@@ -40,7 +41,7 @@ class Table:
         self.name = f"esprove_{secrets.token_hex(6)}"
         try:
             self._connector = connector_for(url, self.name)
-            _, postgres = databases.reach(url)
+            _, postgres = reach(url)
             self.two_phase = bool(postgres and postgres.can_prepare(RetryPolicy(0)))
         except (DatabaseUnusable, DatabaseAway) as error:
             raise CommandError(str(error)) from None

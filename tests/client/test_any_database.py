@@ -16,7 +16,8 @@ import sqlalchemy
 from sqlalchemy import orm
 
 from eventservice.client import DatabaseUnusable, Fenced, Keyed
-from eventservice.client.dialects import SQLite, dialect_of
+from eventservice.client.databases.connection import Connection, dialect_of
+from eventservice.client.databases.sqlite import SQLite
 from tests.databases import KINDS, open_url, server_of, sql
 from tests.harness import freeze, wait_until
 from tests.postgres import PASSWORD, Postgres
@@ -149,25 +150,6 @@ def crash(hold, worker):
         trap.cut()
 
     return crash
-
-
-class Wrapped:
-    """A DB-API connection whose commit of a handler's rows goes through `commit(real)`."""
-
-    def __init__(self, url, commits):
-        self._real, self._commits, self.armed = open_url(url), commits, False
-
-    def __getattr__(self, name):
-        return getattr(self._real, name)
-
-    def commit(self):
-        armed, self.armed = self.armed, False
-        (self._commits.pop(0) if armed and self._commits else type(self._real).commit)(self._real)
-
-
-def bill_and_arm(event, tx):
-    bill(event, tx)
-    tx.database.armed = True
 
 
 # ---- Ways to connect ----
@@ -318,24 +300,30 @@ def test_the_database_is_killed(service, relayed, server, hold, process, billed,
 
 
 @every_kind
-def test_the_databases_commit_or_its_reply_is_lost(service, client, url, process, billed):
+def test_the_databases_commit_or_its_reply_is_lost(service, client, url, process, billed, monkeypatch):
     service.set(redeliver=1)
     client.push_many("g/in", [1, 2])
+    commit, armed = Connection.commit, []
 
-    def lose_request(real):
-        real.close()
+    def lose_request(connection):
+        connection.handle.close()
         raise ConnectionResetError
 
-    def lose_reply(real):
-        real.commit()
-        lose_request(real)
+    def lose_reply(connection):
+        commit(connection)
+        lose_request(connection)
 
-    def fail_afterwards(real):
-        real.commit()
+    def fail_afterwards(connection):
+        commit(connection)
         raise RuntimeError("on a connection that still works")
 
+    def bill_and_arm(event, tx):
+        bill(event, tx)
+        armed.extend([commits.pop(0)] if commits else [])
+
     commits = [lose_request, lose_reply, fail_afterwards]
-    assert process(bill_and_arm, database=lambda: Wrapped(url, commits)) == (2, 0)
+    monkeypatch.setattr(Connection, "commit", lambda self: (armed.pop() if armed else commit)(self))
+    assert process(bill_and_arm) == (2, 0)
     assert (commits, billed()) == ([], [1, 2])
 
 
@@ -344,8 +332,8 @@ def test_a_fenced_workers_late_commit_is_waited_for(
     service, relayed, url, hold, process, billed, background, monkeypatch, caplog
 ):
     # As when the successor may not end the connection.
-    for dialect in ("PostgreSQL", "MariaDB"):
-        monkeypatch.setattr(f"eventservice.client.dialects.{dialect}.end_connections", lambda *_: None)
+    for dialect in ("postgres.PostgreSQL", "mariadb.MariaDB"):
+        monkeypatch.setattr(f"eventservice.client.databases.{dialect}.end_connections", lambda *_: None)
     trap = hold("after prepare")
     old = background(process, client=relayed, until_idle=None)
     trap.wait()
@@ -429,30 +417,6 @@ def test_a_crash_after_a_checkpoint_keeps_the_rows_before_it(client, url, worker
 
 
 # ---- What handlers do ----
-
-
-@every_kind
-@pytest.mark.parametrize("way", ["DB-API", "Engine"])
-def test_a_handler_that_ends_the_transaction_fails_and_costs_no_other_row(
-    service, client, kind, url, process, billed, way
-):
-    service.set(redeliver=1, backoff=0.01)
-    misdeeds = {
-        1: lambda tx: tx.database.commit(),
-        3: lambda tx: tx.database.rollback(),
-        5: lambda tx: run(tx, "rollback"),
-    }
-    if way == "Engine" or kind != "mariadb":  # PyMySQL does not tell this from a lost connection
-        misdeeds[7] = lambda tx: tx.database.close()
-    client.push_many("g/in", range(9))
-
-    def handler(event, tx):
-        bill(event, tx)
-        misdeeds.get(event.data, lambda _: None)(tx)
-
-    database = engine_for(url) if way == "Engine" else partial(open_url, url, **autocommit(kind))
-    assert process(handler, batch=9, database=database) == (9 - len(misdeeds), len(misdeeds))
-    assert billed() == [each for each in range(9) if each not in misdeeds]
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
@@ -585,11 +549,12 @@ def test_without_the_right_to_create_the_table_its_ddl_is_printed(client, kind, 
 
 @pytest.mark.parametrize("kind", ["mariadb"])
 @pytest.mark.parametrize("table", ["paid", "eventservice_commits"])
+@pytest.mark.parametrize("engine", ["MyISAM", "Aria"])
 def test_a_table_without_transactions_stops_the_worker_and_duplicates_nothing(
-    client, url, process, billed, table
+    client, url, process, billed, table, engine
 ):
     process()
-    sql(url, f"alter table {table} engine=MyISAM")
+    sql(url, f"alter table {table} engine={engine}")
     client.push_many("g/in", [1, 2])
     with pytest.raises(DatabaseUnusable, match="InnoDB"):
         process()

@@ -13,8 +13,8 @@ import pytest
 from omniORB import CORBA
 
 from eventservice.client import DatabaseUnusable, Fenced, connect
+from eventservice.client.databases.branches import Branch
 from eventservice.client.session import Session
-from eventservice.client.two_phase import Branch
 from tests.harness import Service, freeze, wait_until
 from tests.postgres import PASSWORD, Postgres, prepared, query
 
@@ -155,8 +155,8 @@ def test_the_database_dies_between_the_decision_and_its_commit(
 
 def test_a_fenced_worker_that_wakes_and_prepares_late(client, relay, worker, url, billed, background):
     client.push("g/in", 1)
-    # Without its advisory locks, as behind a connection pooler, its successor cannot end its connection.
-    old = worker("tx.database.execute('select pg_advisory_unlock_all()'); print('holding'); input()")
+    # Without its mark, its successor cannot end its connection.
+    old = worker("tx.database.execute('reset application_name'); print('holding'); input()")
     assert old.stdout.readline() == "holding\n"
     new = background(client.process, "g/in", bill, name="w", database=url, until_idle=0)
     wait_until(lambda: query(url, "select 1 from pg_locks where not granted"))
@@ -254,32 +254,31 @@ def test_work_that_cannot_be_prepared_is_a_failed_delivery(service, client, url,
         elif event.data == 2:
             tx.database.execute("insert into paid values (0)")
         elif event.data == 3:
-            tx.database.commit()
+            tx.database.rollback()
         elif event.data == 4:
             with pytest.raises(psycopg.errors.DivisionByZero), tx.database.transaction():
                 tx.database.execute("select 1/0")
 
     assert client.process("g/in", handler, name="w", database=url, until_idle=0) == (3, 3)
     assert billed() == [0, 4, 5]
-    swallowed, deferred, committed = (row["reason"] for row in service.listing(path="g/in", dead=True))
+    swallowed, deferred, rolled_back = (row["reason"] for row in service.listing(path="g/in", dead=True))
     assert "swallowed an SQL error" in swallowed
     assert "UniqueViolation" in deferred
-    assert "two-phase" in committed
+    assert "rolled back" in rolled_back
 
 
-@pytest.mark.parametrize("sql", ["rollback", "rollback; begin", "rollback and chain", "commit; begin"])
+@pytest.mark.parametrize("sql", ["rollback", "rollback; begin", "rollback and chain"])
 def test_a_handler_that_ends_the_transaction_in_sql_fails(service, client, url, billed, sql):
     service.set(redeliver=1)
-    events = [0, 1, 2] if "rollback" in sql else [1, 2]  # nothing can take back what it commits
-    client.push_many("g/in", events)
+    client.push_many("g/in", [0, 1, 2])
 
     def handler(event, tx):
         if event.data == 1:
             tx.database.execute(sql)
         bill(event, tx)
 
-    assert client.process("g/in", handler, "w", 10, url, until_idle=0) == (len(events) - 1, 1)
-    assert billed() == [each for each in events if each != 1]
+    assert client.process("g/in", handler, "w", 10, url, until_idle=0) == (2, 1)
+    assert billed() == [0, 2]
 
 
 def test_an_sql_error_that_the_handler_lets_out_is_a_failed_delivery(service, client, url):

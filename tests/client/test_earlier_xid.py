@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from eventservice.client import last_resource
+from eventservice.client.databases import last_resource
 from eventservice.errors import Cause
 from eventservice.stubs import ES
 from tests.client.test_any_database import bill, billed, prepared  # noqa: F401  (a fixture)

@@ -291,14 +291,83 @@ def test_a_worker_whose_session_was_ended_opens_another(
     assert (worker.result(30), drain()) == ((1, 0), [1])
 
 
-def test_a_volatile_or_missing_target_stops_the_worker_and_costs_no_event(service, client):
+@pytest.mark.parametrize("batch", [1, 20])
+def test_a_target_that_cannot_serve_is_its_events_failure(service, client, drain, batch):
+    service.set(redeliver=2, backoff=0.01)
     service.make("g/volatile", ptp=True, persistent=False)
+    bad = ["g/typo", "g/volatile", "", "no group", "g/" + "x" * 100_000, "g/\0", "g/\ud800", "g/東京", None]
+    client.push_many("g/in", range(-1, len(bad) + 1))
+
+    def reply(event, tx):
+        tx.push(bad[event.data] if 0 <= event.data < len(bad) else "g/out", event)
+
+    assert client.process("g/in", reply, batch=batch, until_idle=0) == (2, len(bad))
+    assert sorted(drain()) == [-1, len(bad)]
+    reasons = [row["reason"] for row in service.listing(path="g/in", dead=True)]
+    assert any("g/typo" in reason for reason in reasons) and any("volatile" in reason for reason in reasons)
+
+
+def test_a_key_that_cannot_be_sent_is_its_events_failure(service, client, drain):
+    service.set(redeliver=1)
+    client.push_many("g/in", ["key", "order_key", "fine"])
+
+    def handler(event, tx):
+        tx.push("g/out", event, **{} if event.data == "fine" else {event.data: "\ud800"})
+
+    assert (client.process("g/in", handler, until_idle=0), drain()) == ((1, 2), ["fine"])
+
+
+@pytest.mark.parametrize("change", ["removed", "made volatile"])
+def test_a_handler_can_catch_a_bad_target_even_one_that_served_before(service, client, drain, change):
+    service.set(redeliver=1)
+    service.make("g/reply", ptp=True)
+    client.push_many("g/in", [1, 2])
+    changes = [change]
+
+    def reply(event, tx):
+        if event.data == 2 and changes:
+            service.run("esrmchnl", "-g", "g", "-c", "reply", "--force")
+            if changes.pop() == "made volatile":
+                service.make("g/reply", ptp=True, persistent=False)
+        try:
+            tx.push("g/reply", event)
+        except (NoSuchChannel, CORBA.BAD_PARAM):
+            tx.push("g/out", event)
+
+    assert (client.process("g/in", reply, until_idle=0), drain()) == ((2, 0), [2])
+
+
+def test_an_outage_while_a_target_is_looked_up_is_no_failure(service, client, relay, relayed, drain):
+    service.set(redeliver=1)
     client.push("g/in", 1)
-    with refused(Cause.VOLATILE_TARGET):
-        client.process("g/in", lambda event, tx: tx.push("g/volatile", event), name="w")
-    with pytest.raises(NoSuchChannel, match="g/typo"):
-        client.process("g/in", lambda event, tx: tx.push("g/typo", event), name="w")
-    assert [row["failures"] for row in service.listing(path="g/in")] == [0]
+    traps = []
+
+    def reply(event, tx):
+        if not traps:
+            traps.append(relay.lose("describe", reply=True))
+        try:
+            tx.push("g/out", event)
+        except Exception as error:
+            tx.reject(str(error))
+
+    assert (relayed.process("g/in", reply, until_idle=0), drain()) == ((1, 0), [1])
+    traps[0].wait()
+
+
+def test_a_savepoint_undoes_the_pushes_of_its_block(client, drain):
+    client.push("g/in", 0)
+
+    def handler(event, tx):
+        with tx.savepoint():
+            tx.push("g/out", 1)
+            with pytest.raises(KeyError), tx.savepoint():
+                tx.push("g/out", 2)
+                raise KeyError
+            with pytest.raises(ValueError, match="savepoint"):
+                tx.checkpoint("half")
+        tx.push("g/out", 3)
+
+    assert (client.process("g/in", handler, until_idle=0), drain()) == ((1, 0), [1, 3])
 
 
 def test_the_orbs_own_thread_has_started_before_a_short_program_can_end(spawn):
@@ -401,8 +470,15 @@ def test_a_second_service_gets_each_event_once(service, client, relay, relayed, 
             assert drain("far/in", client=far) == ["a1", "a2", "a1", "a2", "b1", "b2"]
             second.make("far/volatile", ptp=True, persistent=False)
             client.push("g/in", "c")
-            with refused(Cause.VOLATILE_TARGET):
-                client.process("g/in", lambda event, tx: tx.push("far/volatile", event, service=far))
+
+            def undone(event, tx):
+                with refused(Cause.VOLATILE_TARGET):
+                    tx.push("far/volatile", event, service=far)
+                with pytest.raises(NoSuchChannel), tx.savepoint():
+                    tx.push("far/in", event, service=far)
+                    tx.push("far/typo", event, service=far)
+
+            assert (client.process("g/in", undone, until_idle=0), drain("far/in", client=far)) == ((1, 0), [])
     finally:
         second.kill()
 

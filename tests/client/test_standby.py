@@ -3,6 +3,7 @@
 from functools import partial
 
 import psycopg
+import psycopg2
 import pytest
 
 from tests.failover.replication import Replicated
@@ -27,7 +28,7 @@ def cluster():
 
 
 def bill(event, tx):
-    tx.database.execute("insert into paid values (%s)", [event.data])
+    tx.database.cursor().execute("insert into paid values (%s)", [event.data])
     tx.push("g/out", event)
 
 
@@ -63,6 +64,11 @@ def test_a_commit_that_the_standby_missed_is_made_again(
     assert (prepared(promoted), service.admin("transactions")["in_doubt"]) == ([], [])
 
 
+def test_recovery_refuses_a_standby(service, cluster):
+    standby = cluster.standby.url(cluster.url.rpartition("/")[2])
+    assert "use its primary" in service.run("estran", "recover", "--database", standby, status=1).stderr
+
+
 def test_nothing_is_decided_or_counted_until_the_standby_has_the_branch(
     service, client, cluster, background, drain
 ):
@@ -87,13 +93,14 @@ def test_nothing_is_decided_or_counted_until_the_standby_has_the_branch(
     assert (query(promoted, "select id from paid"), drain(), prepared(promoted)) == ([1], [1], [])
 
 
+@pytest.mark.parametrize("driver", [psycopg, psycopg2], ids=["psycopg", "psycopg2"])
 def test_without_two_phase_commit_the_service_commits_only_what_the_standby_has(
-    service, client, relay, relayed, cluster, background, drain
+    service, client, relay, relayed, cluster, background, drain, driver
 ):
     service.set("g/in", redeliver=1, ltrntime=2)
     client.push_many("g/in", [1, 2])
     trap = relay.hold("prepare_and_receive", reply=True)
-    connect = partial(psycopg.connect, cluster.url, target_session_attrs="read-write")
+    connect = partial(driver.connect, cluster.url, target_session_attrs="read-write")
     work = background(relayed.process, "g/in", bill, "w", 1, connect, until_idle=0)
     trap.wait()
     cluster.standby.kill()

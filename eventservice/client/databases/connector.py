@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eventservice.client.dialects import dialect_of, is_driver_error
-from eventservice.client.errors import DatabaseAway, DatabaseUnusable, one_line
+from eventservice.client.databases.connection import Connection
+from eventservice.client.databases.drivers import describe, is_driver_error
+from eventservice.client.errors import DatabaseAway, DatabaseUnusable
 from eventservice.database_url import check_password_is_quoted
 
 TABLE = "eventservice_commits"
@@ -18,75 +18,6 @@ _WRONG_SETTINGS = re.compile(
     "authentication failed|no password|pg_hba.conf|does not exist|permission denied|not permitted to log in"
     "|Access denied|Unknown database|not allowed to connect|unable to open database|not a database"
 )
-
-
-def describe(error: BaseException) -> str:
-    """The driver's own words. SQLAlchemy adds the statement and its parameters."""
-    return one_line(getattr(error, "orig", None) or error)
-
-
-class Connection:
-    """`handle` is what a handler gets. The library's statements go through `sql`, straight to the driver."""
-
-    def __init__(self, handle: Any, *, from_engine: bool) -> None:
-        self.handle = handle
-        self.closed = False
-        self._from_engine = from_engine
-        self._driver = handle.connection.dbapi_connection if from_engine else handle
-        self._transaction: Any = None  # SQLAlchemy's
-        try:
-            self._driver.commit()  # what the application has set up on it, such as a search path
-            if not (dialect := dialect_of(self._driver)):
-                raise DatabaseUnusable("the database must be PostgreSQL, MariaDB, MySQL or SQLite")
-            self.sql = dialect
-            dialect.set_up()
-            self._driver.commit()
-        except BaseException:
-            with suppress(Exception):
-                handle.close()
-            raise
-
-    def lend(self, owner: str) -> None:
-        """Begin the handler's transaction."""
-        if self._from_engine:
-            self._transaction = self.handle.begin()  # an ORM Session joins it, and leaves its commit to us
-        self.sql.begin_work(owner)
-        self.sql.forbid_commit(True)
-
-    @property
-    def was_closed(self) -> bool:
-        """Whether a handler is known to have closed it. An Engine may then have lent it to someone else."""
-        if self._from_engine:
-            return bool(self.handle.closed)
-        return getattr(self.handle, "closed", False) and getattr(self.handle, "broken", None) is False
-
-    def commit(self) -> None:
-        self.sql.forbid_commit(False)
-        transaction, self._transaction = self._transaction, None
-        (transaction or self._driver).commit()
-        self.sql.confirm_commit()
-
-    def rollback(self) -> None:
-        self.sql.forbid_commit(False)
-        self._transaction = None
-        if self.was_closed:
-            raise DatabaseAway("the connection to the database was closed")
-        if self._from_engine:
-            self.handle.rollback()
-        self._driver.rollback()
-
-    def close(self) -> None:
-        """Open work is rolled back."""
-        self.closed = True
-        with suppress(Exception):
-            self.rollback()
-        with suppress(Exception):
-            self.sql.tear_down()
-        with suppress(Exception):
-            if self._from_engine and self.sql.has_server:
-                self.handle.invalidate()  # its settings and locks must not go back to the Engine's pool
-        with suppress(Exception):
-            self.handle.close()
 
 
 class Connector:
@@ -140,7 +71,7 @@ class Connector:
                 raise DatabaseUnusable(
                     f"database= returned a {type(handle).__name__}, not a DB-API connection"
                 )
-            connection = Connection(handle, from_engine=self._from_engine)
+            connection = Connection(handle, self.table, from_engine=self._from_engine)
         except Exception as error:
             if not (is_driver_error(error) or isinstance(error, OSError)):
                 raise

@@ -4,17 +4,17 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from eventservice.client import last_resource
-from eventservice.client.commit_table import Xid
-from eventservice.client.connector import Connection, Connector
+from eventservice.client.databases.connection import Connection
+from eventservice.client.databases.connector import Connector
+from eventservice.client.databases.last_resource import LastResourceCommit, first_connection
+from eventservice.client.databases.participant import Participant
+from eventservice.client.databases.two_phase import TwoPhaseCommit
 from eventservice.client.errors import DatabaseUnusable
-from eventservice.client.recovery import RemoteCoordinator
 from eventservice.client.retry import RetryPolicy
-from eventservice.client.session import Received, Session
-from eventservice.client.two_phase import TwoPhaseCommit, database_at
+from eventservice.client.session import Session
 
 if TYPE_CHECKING:
-    from eventservice.client.postgres import Database
+    from eventservice.client.databases.postgres_url import PostgresUrl
 
 _ENGINE_URL = re.compile(r"(mysql|mariadb|sqlite|\w+\+\w+):")
 
@@ -30,58 +30,22 @@ class Engine(Protocol):
 DatabaseArgument = str | Engine | Callable[[], Any] | Connector
 
 
-class Participant(Protocol):
-    """A worker's databases, if any, as they take part in its session's commits."""
-
-    has_databases: bool
-
-    @property
-    def connections(self) -> list[Any]:
-        """For the handler."""
-
-    @property
-    def broken(self) -> bool:
-        """Whether a connection was lost in the last transaction."""
-
-    def connect(self) -> None:
-        """Connect and recover, if need be."""
-
-    def begin(self) -> None:
-        """Open the databases' transactions, unless they are open."""
-
-    def prepare(self, work: Any) -> None:
-        """The handlers are done. Raises RollbackOnly if what they did cannot commit."""
-
-    def commit(self, work: Any, max_events: int, wait: float) -> list[Received]:
-        """Commit everywhere. It may return the next events."""
-
-    def rollback(self) -> None: ...
-
-    def release_number(self) -> None:
-        """After the session's rollback."""
-
-    def is_outage(self, error: BaseException | None) -> bool:
-        """Whether a database, and not the event, is behind this exception or one that led to it.
-
-        It may roll the open transaction back.
-        """
-
-    def hangs(self) -> bool:
-        """For another thread: whether the worker waits for a database that is not at work for it."""
-
-    def disconnect(self) -> None: ...
-
-    def close(self) -> None: ...
+def _postgres_at(url: str) -> "PostgresUrl":
+    try:
+        from eventservice.client.databases.postgres_url import PostgresUrl  # psycopg is optional, and slow
+    except ImportError:
+        raise DatabaseUnusable("databases need psycopg; install eventservice[postgres]") from None
+    return PostgresUrl(url)
 
 
-def reach(given: DatabaseArgument) -> tuple[Connector, "Database | None"]:
+def reach(given: DatabaseArgument) -> tuple[Connector, "PostgresUrl | None"]:
     """The way to connect to it. A plain PostgreSQL URL can also take part in two-phase commit."""
     if isinstance(given, Connector):
         return given, None
     if isinstance(given, str):
         if _ENGINE_URL.match(given):
             return Connector.for_url(given), None
-        postgres = database_at(given)
+        postgres = _postgres_at(given)
         return Connector(postgres.open), postgres
     if hasattr(given, "sync_engine"):
         raise TypeError("database= cannot be an AsyncEngine, because handlers are plain functions")
@@ -120,19 +84,15 @@ class Databases:
                 )
             self._postgres = []
         if self._connectors and not self._postgres:
-            self._first = last_resource.first_connection(self._connectors[0], retry)
+            self._first = first_connection(self._connectors[0], retry)
 
     def join(self, session: Session) -> Participant:
-        if len(self._connectors) == 1 and (not self._postgres or _has_prepared_work(session)):
-            return last_resource.LastResourceCommit(session, self._connectors[0], self._first)
-        return TwoPhaseCommit(session, self._postgres)
+        if self._postgres:
+            return TwoPhaseCommit(session, self._connectors)
+        if self._connectors:
+            return LastResourceCommit(session, self._connectors[0], self._first)
+        return Participant(session)
 
     def close(self) -> None:
         if self._first and not self._first.closed:
             self._first.close()
-
-
-def _has_prepared_work(session: Session) -> bool:
-    """As when the server could not prepare while the name's last holder ran."""
-    prepared = session.retry.call(RemoteCoordinator(session.link.service, session.store_id).prepared)
-    return any(each.session_name == session.name and Xid.parse(each.xid) for each in prepared)

@@ -8,13 +8,11 @@ Whoever gets the lock later reads a final answer, even if the worker was only fr
 import hashlib
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from eventservice.client.connector import Connection, describe
+from eventservice.client.databases.connection import Connection
+from eventservice.client.databases.dialect import Owner
 from eventservice.client.errors import DatabaseAway, DatabaseUnusable
-from eventservice.client.retry import log
 from eventservice.errors import Fenced
 
 _XID = re.compile(r"es\.([0-9a-f]{32})\.([0-9a-f]{16})\.(\d{1,18})\.(\d{1,18})", re.ASCII)
@@ -47,48 +45,29 @@ class Xid(NamedTuple):
     def numbered(self, number: int) -> "Xid":
         return Xid(self.worker, self.token, self.epoch, number)
 
-    @property
-    def owner(self) -> str:
-        """Marks the connections of this worker and epoch."""
-        return f"eventservice {self.worker} {self.epoch}"
-
 
 class CommitTable:
     """On one connection. Except for `record`, each method is a transaction, and raises DatabaseAway."""
 
-    def __init__(self, connection: Connection, name: str) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._sql = connection.sql
-        self.name = f"{connection.sql.schema}{name}"
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        try:
-            self._sql.begin()
-            yield
-            self.connection.commit()
-        except BaseException as error:
-            with suppress(Exception):
-                self.connection.rollback()
-            if isinstance(error, Exception) and not isinstance(error, DatabaseUnusable | Fenced):
-                raise DatabaseAway(describe(error)) from error
-            raise
+        self._transaction = connection.transaction
+        self.name = f"{connection.sql.schema}{connection.table}"
 
     # ---- Setting up ----
 
     def exists(self) -> bool:
         """False also if it may not be read."""
+        columns = "worker, token, epoch, last_commit, version"
         try:
-            self._sql.rows(f"select worker, token, epoch, last_commit, version from {self.name} where 1 = 0")
-        except Exception as error:
-            if self._sql.is_passing(error):
-                raise DatabaseAway(describe(error)) from None
+            with self._transaction():
+                self._sql.rows(f"select {columns} from {self.name} where 1 = 0")
+        except DatabaseAway as away:
+            if self._sql.is_passing(away.__cause__ or away):
+                raise
+            self.connection.ping()
             return False
-        finally:
-            try:
-                self.connection.rollback()
-            except Exception as error:
-                raise DatabaseAway(describe(error)) from None
         return True
 
     def set_up(self) -> None:
@@ -107,7 +86,7 @@ class CommitTable:
             error = away.__cause__
             if not error or self._sql.is_passing(error) or re.search("read.?only", str(away), re.IGNORECASE):
                 raise
-            self.exists()  # raises if the connection was lost
+            self.connection.ping()
             raise DatabaseUnusable(
                 f"cannot use the table {self.name}: {away}. Have the database's owner run this: {create}; "
                 f"grant select, insert, update, delete on {self.name} to the worker's user"
@@ -129,18 +108,12 @@ class CommitTable:
 
     # ---- A worker's row ----
 
-    def end_predecessor(self, worker: str, epoch: int) -> None:
-        """A frozen or cut-off predecessor holds its locks for as long as its connection lasts."""
+    def last_owner(self, worker: str, epoch: int) -> Owner | None:
         with self._transaction():
             last = self._row(worker)
         if last and last.epoch > epoch:
             raise Fenced("another worker has opened this session's name")
-        if last:
-            try:
-                with self._transaction():
-                    self._sql.end_connections(last.owner)
-            except DatabaseAway as error:
-                log.warning("cannot end a fenced worker's connection, which may hold locks: %r", str(error))
+        return Owner(worker, last.epoch) if last else None
 
     def claim(self, worker: str, epoch: int) -> Xid:
         """Take the row over, and return its last commit. No earlier commit may still be prepared."""
@@ -153,13 +126,12 @@ class CommitTable:
             if last.epoch < epoch:
                 last = last._replace(epoch=epoch, number=0)
             self._sql.write(self._touch(last, f", epoch = {epoch}, last_commit = {last.number}"))
-            self._sql.mark_owner(last.owner)
         return last
 
     def record(self, xid: Xid) -> None:
         """End the handler's work by adding the decision to its transaction."""
         update = f"{self._touch(xid, f', last_commit = {xid.number}')} and epoch = {xid.epoch}"
-        if self._sql.end_work(xid.owner, update) != 1:
+        if self._sql.end_work(update) != 1:
             raise DatabaseAway(f"the worker's row in {self.name} was taken over or deleted")
 
     def is_writable(self, xid: Xid) -> bool:
@@ -190,10 +162,10 @@ class CommitTable:
         return last == xid
 
     def _row(self, worker: str, *, lock: bool = False) -> Xid | None:
-        select = f"select token, epoch, last_commit from {self.name} where worker = '{worker}'"
+        select = f"select token, epoch, last_commit from {self.name} where worker = '{worker}' limit 1"
         rows = self._sql.rows(select + (self._sql.no_wait if lock else ""))
         for token, epoch, number in rows:
-            return Xid(worker, token if isinstance(token, str) else bytes(token).decode(), epoch, number)
+            return Xid(worker, token, int(epoch), int(number))
         return None
 
     def _insert(self, xid: Xid) -> None:

@@ -1,0 +1,137 @@
+"""The library's own statements on an application's connection, whatever options that has.
+
+Statements carry no parameters, because each driver marks them in its own way. Values come back as text.
+"""
+
+from collections.abc import Mapping
+from contextlib import closing
+from importlib import import_module
+from typing import Any
+
+from eventservice.client.errors import one_line
+
+Row = tuple[str, ...]
+
+
+def is_driver_error(error: BaseException) -> bool:
+    """By the names that DB-API and SQLAlchemy give their classes."""
+    return any(each.__name__ in ("DatabaseError", "InterfaceError") for each in type(error).__mro__)
+
+
+def describe(error: BaseException) -> str:
+    """The driver's own words. SQLAlchemy adds the statement and its parameters."""
+    return one_line(getattr(error, "orig", None) or error)
+
+
+def _text(value: object, encoding: str = "utf-8") -> str:
+    """NULL is empty."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value).decode(encoding)
+    return "" if value is None else str(value)
+
+
+class Driver:
+    """Any DB-API driver. A subclass knows how to get a cursor that ignores the connection's factories."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+
+    def cursor(self) -> Any:
+        return self.connection.cursor()
+
+    def rows(self, statement: str) -> list[Row]:
+        with closing(self.cursor()) as cursor:
+            cursor.execute(statement)
+            found = cursor.fetchall() if cursor.description else []
+        return [tuple(map(_text, row.values() if isinstance(row, Mapping) else row)) for row in found]
+
+    def run(self, statement: str) -> int:
+        """Returns how many rows it changed."""
+        with closing(self.cursor()) as cursor:
+            cursor.execute(statement)
+            return int(cursor.rowcount)
+
+    def cancel(self, timeout: float) -> None:
+        """For another thread: cancel the statement that is under way."""
+        self.connection.cancel()
+
+    @property
+    def was_closed(self) -> bool:
+        """Whether the connection is known to have been closed on purpose, and not lost."""
+        return False
+
+
+class _Psycopg(Driver):
+    def cursor(self) -> Any:
+        import psycopg
+
+        return psycopg.Cursor(self.connection, row_factory=psycopg.rows.tuple_row)
+
+    def rows(self, statement: str) -> list[Row]:
+        """Of several statements, the last that returns rows. They bypass the connection's loaders."""
+        encoding = self.connection.info.encoding.replace("ascii", "utf-8")  # SQL_ASCII takes any bytes
+        with self.cursor() as cursor:
+            result = cursor.execute(statement.encode(encoding), prepare=False).pgresult
+            while cursor.nextset():
+                result = cursor.pgresult if cursor.pgresult.nfields else result
+            return [
+                tuple(_text(result.get_value(row, column), encoding) for column in range(result.nfields))
+                for row in range(result.ntuples)
+            ]
+
+    def run(self, statement: str) -> int:
+        with self.cursor() as cursor:
+            return int(cursor.execute(statement, prepare=False).rowcount)
+
+    def cancel(self, timeout: float) -> None:
+        self.connection.cancel_safe(timeout=timeout)
+
+    @property
+    def was_closed(self) -> bool:
+        return bool(self.connection.closed and not self.connection.broken)
+
+
+class _Psycopg2(Driver):
+    def cursor(self) -> Any:
+        return self.connection.cursor(cursor_factory=import_module("psycopg2.extensions").cursor)
+
+    @property
+    def was_closed(self) -> bool:
+        return bool(self.connection.closed == 1)  # 2 if it was lost
+
+
+class _PyMySQL(Driver):
+    def cursor(self) -> Any:
+        return self.connection.cursor(import_module("pymysql.cursors").Cursor)
+
+    @property
+    def was_closed(self) -> bool:
+        return bool(getattr(self.connection, "_closed", False))
+
+
+class _Sqlite3(Driver):
+    def cursor(self) -> Any:
+        cursor = self.connection.cursor()
+        cursor.row_factory = None
+        return cursor
+
+    @property
+    def was_closed(self) -> bool:
+        try:
+            self.connection.total_changes  # noqa: B018  (it raises once the connection is closed)
+        except self.connection.ProgrammingError:
+            return True
+        return False
+
+
+_BY_PACKAGE = {"psycopg": _Psycopg, "psycopg2": _Psycopg2, "pymysql": _PyMySQL, "sqlite3": _Sqlite3}
+
+
+def driver_of(connection: Any) -> Driver:
+    """A pool or a tracer may have wrapped the connection. Its cursors know the real one."""
+    with closing(connection.cursor()) as cursor:
+        real = getattr(cursor, "connection", connection)
+    for each in type(real).__mro__:
+        if driver := _BY_PACKAGE.get(each.__module__.partition(".")[0]):
+            return driver(real)
+    return Driver(connection)

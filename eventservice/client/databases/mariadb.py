@@ -1,0 +1,160 @@
+"""MariaDB and MySQL.
+
+The guard is an XA transaction, in which the server refuses COMMIT and every statement that would commit, such
+as TRUNCATE. It is never prepared. A connection is marked by a named lock. Each SELECT has a LIMIT, which
+overrides the connection's sql_select_limit.
+"""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from eventservice.client.databases.dialect import Dialect, Owner, State
+from eventservice.client.databases.drivers import is_driver_error
+from eventservice.client.errors import DatabaseUnusable
+
+# A full disk or table, too many connections, a shutdown, a lock timeout, a deadlock, a changed snapshot,
+# and an XA transaction that a timeout or a deadlock has rolled back.
+_PASSING = frozenset({1021, 1114, 1040, 1053, 1205, 1213, 1020, 1613, 1614})
+_NO_SAVEPOINTS, _NO_ROLLBACK, _NOT_SUPPORTED, _REFUSED_IN_XA = 1178, 1196, 1235, 1399
+
+_DURABILITY = "select @@innodb_flush_log_at_trx_commit, @@log_bin + 0, @@sync_binlog limit 1"
+_WITHOUT_TRANSACTIONS = """
+    select concat(table_schema, '.', table_name), engine from information_schema.tables
+    where table_type = 'BASE TABLE' and table_schema not in ('mysql', 'sys', 'performance_schema')
+    and engine in (select engine from information_schema.engines where transactions = 'NO') limit 1000
+"""
+
+
+def _code(error: BaseException) -> int:
+    code = getattr(error, "errno", None) or next(iter(error.args), None)
+    return code if is_driver_error(error) and isinstance(code, int) else 0
+
+
+class MariaDB(Dialect):
+    table_options = " engine=InnoDB"
+    _xid = ""  # of the handler's transaction
+    _rolled_back = False
+    _kept = ""  # the tables that its rollback could not undo
+
+    def set_up(self) -> None:
+        if callable(autocommit := getattr(self.connection, "autocommit", None)):
+            autocommit(False)  # also for when the driver reconnects
+        self.run("set autocommit = 0, completion_type = 0")
+        [(schema, version)] = self.rows("select database(), version() limit 1")
+        self.schema = f"`{schema.replace('`', '``')}`." if schema else ""
+        if "MariaDB" not in version:
+            self.run("/*!80029 set xa_detach_on_prepare = off */")  # or MySQL refuses temporary tables
+        self._check_durability()
+        self._aria_syncs = self._status("Aria_transaction_log_syncs")
+
+    def _check_durability(self) -> None:
+        """A connection cannot set these for itself."""
+        [(flushes, has_binary_log, syncs)] = self.rows(_DURABILITY)
+        wrong = ["innodb_flush_log_at_trx_commit"] * (flushes not in ("1", "3"))
+        # After a crash, the server rolls back the commits that its binary log lacks.
+        wrong += ["sync_binlog"] * (has_binary_log == "1" and syncs != "1")
+        if wrong:
+            cure = " and ".join(f"{name} = 1" for name in wrong)
+            raise DatabaseUnusable(
+                f"the database can lose committed rows in a crash; set {cure}, "
+                "with SET GLOBAL and in the server's option file"
+            )
+
+    def serve(self, owner: Owner) -> None:
+        self.rows(f"select get_lock('{owner}', 2) limit 1")  # waits for a connection that has just been ended
+
+    def end_connections(self, owner: Owner) -> None:
+        [(holder,)] = self.rows(f"select nullif(is_used_lock('{owner}'), connection_id()) limit 1")
+        if holder:
+            self.run(f"kill {int(holder)}")
+
+    # ---- A handler's transaction ----
+
+    def begin_work(self, owner: Owner) -> None:
+        xid = secrets.token_hex(16)
+        try:
+            self.run(f"xa start '{xid}'")
+        except Exception as error:
+            if _code(error) == _NOT_SUPPORTED:
+                raise DatabaseUnusable(f"the server must support XA transactions: {error}") from None
+            raise
+        self._xid, self._rolled_back = xid, False
+        # The server refuses a rollback in the same words as a commit, but it is no reason to stop.
+        with suppress(AttributeError):  # a driver written in C
+            self.connection.rollback = self._note_rollback
+
+    def _note_rollback(self) -> None:
+        self._rolled_back = True
+
+    def state(self, errors: Sequence[BaseException]) -> State:
+        if any(_code(error) == _REFUSED_IN_XA and "ACTIVE" in str(error) for error in errors):
+            return State.COMMIT_REFUSED
+        return State.ROLLED_BACK if self._rolled_back else State.OPEN
+
+    def end_work(self, update: str) -> int:
+        self._check_durability()  # SET GLOBAL can change it at any time
+        return self.run(update)
+
+    def release(self, *, commit: bool) -> None:
+        xid, self._xid = self._xid, ""
+        if not xid:
+            return
+        getattr(self.connection, "__dict__", {}).pop("rollback", None)
+        if commit:
+            try:
+                self.run(f"xa end '{xid}'")
+            except Exception:
+                self.run(f"xa rollback '{xid}'")
+                raise
+            self.run(f"xa commit '{xid}' one phase")
+            return
+        with suppress(Exception):  # after a deadlock, it has ended already
+            self.run(f"xa end '{xid}'")
+        if self._cannot_undo(f"xa rollback '{xid}'"):
+            # A temporary table with such an engine brings the same warning, and does no harm.
+            self._kept = self._tables(aria=not self._has_temporary_tables() or self._aria_was_written())
+
+    # ---- Tables without transactions ----
+
+    def lasting_writes(self) -> str:
+        """The server tells of them only at a rollback. Before a commit, one that undoes nothing will do."""
+        if not self._xid:
+            kept, self._kept = self._kept, ""
+            return kept
+        try:
+            self.run("savepoint eventservice_check")
+        except Exception as error:
+            if _code(error) != _NO_SAVEPOINTS:
+                raise
+            # The transaction has read or written an Aria table.
+            return self._tables(others=False) if self._aria_was_written() else ""
+        # This warning also comes for any temporary table that was made or dropped.
+        warned = self._cannot_undo("rollback to savepoint eventservice_check")
+        return self._tables() if warned and not self._has_temporary_tables() else ""
+
+    def _cannot_undo(self, rollback: str) -> bool:
+        with closing(self.driver.cursor()) as cursor:
+            cursor.execute(rollback)
+            if (count := getattr(cursor, "warning_count", None)) is not None:
+                return bool(count)
+        return any(int(code) == _NO_ROLLBACK for _, code, _ in self.rows("show warnings limit 64"))
+
+    def _tables(self, *, aria: bool = True, others: bool = True) -> str:
+        found = self.rows(_WITHOUT_TRANSACTIONS)
+        return ", ".join(name for name, engine in found if (aria if engine == "Aria" else others))
+
+    def _has_temporary_tables(self) -> bool:
+        return self._status("Com_create_temporary_table") != "0"
+
+    def _aria_was_written(self) -> bool:
+        """By anyone, since this was last asked."""
+        before, self._aria_syncs = self._aria_syncs, self._status("Aria_transaction_log_syncs")
+        return before != self._aria_syncs
+
+    def _status(self, name: str) -> str:
+        found = self.rows(f"show session status like '{name}'")
+        return found[0][1] if found else "0"
+
+    def is_passing(self, error: BaseException) -> bool:
+        return _code(error) in _PASSING
