@@ -159,7 +159,8 @@ class Service:
 
     def _reachable(self):
         try:
-            return not orb().string_to_object(self.url("EventService"))._non_existent() and (
+            urls = (f"corbaloc::{version}@{self.address}/EventService" for version in ("1.0", "1.2"))
+            return not any(orb().string_to_object(url)._non_existent() for url in urls) and (
                 self.object("EventService", ES.Service).full_reference().store_id()
             )
         except (CORBA.COMM_FAILURE, CORBA.TRANSIENT):

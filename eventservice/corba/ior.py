@@ -2,6 +2,8 @@
 
 import struct
 
+from eventservice.core.settings import join_address
+
 TAG_INTERNET_IOP = 0
 TAG_MULTIPLE_COMPONENTS = 1
 TAG_ALTERNATE_IIOP_ADDRESS = 3
@@ -33,6 +35,16 @@ class _Encapsulation:
 
     def tagged(self) -> list[tuple[int, bytes]]:
         return [(self.number("I"), self.octets()) for _ in range(self.number("I"))]
+
+
+def endpoints_apart(reference: str) -> list[str]:
+    """What to publish in place of this reference's address, if it has only one: that address twice.
+
+    JacORB settles code sets once for each connection, and after a plain `corbaloc` it has none. It shares a
+    connection only among references with the same list of addresses, so these get one of their own.
+    """
+    address, *others = tcp_addresses(reference)
+    return [] if others else [f"giop:tcp:{join_address(*address)}"] * 2
 
 
 def tcp_addresses(reference: str) -> set[Address]:

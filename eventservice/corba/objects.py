@@ -8,8 +8,9 @@ keys (channels, factories) are activated one by one.
 import threading
 from typing import Any
 
-from omniORB import CORBA, PortableServer
+from omniORB import CORBA, PortableServer, omniPolicy
 
+from eventservice.corba.ior import endpoints_apart
 from eventservice.corba.kinds import kind_of
 from eventservice.core.channel import Channel
 from eventservice.core.notification.endpoint import Admin
@@ -34,6 +35,8 @@ class Objects:
         self._named_poa = orb.resolve_initial_references("omniINSPOA")
         self._poas: dict[str, tuple[Any, str]] = {}
         self._named: set[str] = set()
+        # Not for named objects: omniORB would no longer take them for the same as their corbaloc addresses.
+        self._endpoints = endpoints_apart(orb.object_to_string(self.factory_reference()))
         self.may_call = threading.Event()  # clear while this store is a copy of one that still runs
         self.publishing = threading.Lock()  # orders publishing and withdrawing; never held with the service's
 
@@ -46,6 +49,7 @@ class Objects:
             root.create_id_uniqueness_policy(PortableServer.MULTIPLE_ID),
             root.create_servant_retention_policy(PortableServer.NON_RETAIN),
             root.create_request_processing_policy(PortableServer.USE_DEFAULT_SERVANT),
+            omniPolicy.EndPointPublishPolicy(self._endpoints),
         ]
         poa = root.create_POA(kind, root._get_the_POAManager(), policies)
         poa.set_servant(servant)

@@ -56,6 +56,7 @@ class CorbaServer:
         serve_filters(objects)
         objects.serve("util", UtilServant(objects))
         objects.serve("session", SessionServant(objects))
+        objects.serve(SERVICE_OBJECT, ServiceServant(objects))  # for its full reference
         objects.publish(SERVICE_OBJECT, ServiceServant(objects))
         objects.publish(OMNIEVENTS, OmniEventsFactoryServant(objects))
         objects.publish(DEFAULT_CHANNEL, DefaultChannelServant(objects))

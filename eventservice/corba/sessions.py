@@ -209,7 +209,7 @@ class SessionServant(Servant[Session], ES__POA.Session):
 
 class ServiceServant(SingletonServant, ES__POA.Service):
     def full_reference(self) -> Reference:
-        return self.objects.named_reference(SERVICE_OBJECT, self._NP_RepositoryId)
+        return self.objects.reference(SERVICE_OBJECT, "service")
 
     def store_id(self) -> str:
         return self.service.broker.record.store_id

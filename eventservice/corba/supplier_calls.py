@@ -8,21 +8,20 @@ import omniORB
 from omniORB import CORBA
 
 from eventservice import wire
-from eventservice.corba.callbacks import describe
+from eventservice.corba.callbacks import describe, unreachable
 from eventservice.wire.descriptors import struct_of
 
 
 class _Thread(threading.local):
-    call: "SupplierCall | None" = None
+    connection_broke = False
 
 
 _thread = _Thread()
 
 
 def receive_failed() -> None:
-    """Call this on a thread whose connection has broken. The ORB may repeat its call and raise nothing."""
-    if _thread.call:
-        _thread.call.broke()
+    """Call this on a thread whose connection has broken. Its COMM_FAILURE will not say why it failed."""
+    _thread.connection_broke = True
 
 
 class SupplierCall:
@@ -33,8 +32,6 @@ class SupplierCall:
     ) -> None:
         """`on_loss` is given a reason, and whether it is certain that the supplier let go of an event."""
         self._on_loss = on_loss
-        self._breaks: list[bool] = []  # for each broken connection of this call, whether a reply had begun
-        self._kept = 0  # how many events came over those connections
         self._operation = operation
         self._batches = batches
         self._decoded: list[Any] = []
@@ -52,10 +49,6 @@ class SupplierCall:
     def _begin(self) -> None:
         self._reply_began = True
 
-    def broke(self) -> None:
-        self._breaks.append(self._reply_began)
-        self._reply_began, self._kept = False, len(self._decoded)
-
     def fetch(self, supplier: Any, max_events: int) -> list[Any]:
         """The events that arrived. Raises what the call raises, unless a part of its reply came.
 
@@ -63,36 +56,32 @@ class SupplierCall:
         once, the supplier is asked for one event at a time.
         """
         arguments = (1 if self._has_lost else max_events,) if self._batches else ()
-        self._reply_began, self._kept, _thread.call = False, 0, self
+        self._reply_began = _thread.connection_broke = False
         try:
             with wire.counting_parts():
                 result = supplier._obj.invoke(self._operation, self._descriptor, arguments)
         except CORBA.SystemException as error:
             # A message over the size limit is refused before its body is looked at.
             answered = self._reply_began or error.minor == omniORB.MARSHAL_MessageSizeExceedLimitOnClient
-            if answered or self._could_not_reply(error):
+            if answered or _could_not_reply(error):
                 self._has_lost |= not isinstance(error, CORBA.TIMEOUT)
                 self._on_loss(describe(error), True)
-            elif isinstance(error, CORBA.TIMEOUT) and error.completed != CORBA.COMPLETED_NO:
-                self._on_loss("it did not answer within -calltime", False)
-            if not (answered or self._decoded):
+            elif unreachable(error) and error.completed != CORBA.COMPLETED_NO:
+                self._on_loss(describe(error), False)
+            if not answered:
                 raise
             return self._decoded.copy()
         else:
             has_event = result[1] if self._operation.startswith("try_") else True
-            return self._decoded[: None if has_event else self._kept]
+            return self._decoded.copy() if has_event else []
         finally:
-            _thread.call = None
             self._decoded.clear()
-            while self._breaks:
-                self._on_loss("the connection broke during the call", self._breaks.pop())
 
-    def _could_not_reply(self, error: Any) -> bool:
-        """Whether the supplier's ORB has failed to write the result. The call has no argument to fail on."""
-        if isinstance(error, CORBA.COMM_FAILURE):  # omniORB sends a MessageError
-            return error.completed != CORBA.COMPLETED_NO and not self._breaks
-        if isinstance(error, CORBA.BAD_PARAM | CORBA.BAD_TYPECODE):
-            return bool(error.completed != CORBA.COMPLETED_NO)
-        return (
-            isinstance(error, CORBA.MARSHAL | CORBA.DATA_CONVERSION) or error.completed == CORBA.COMPLETED_YES
-        )
+
+def _could_not_reply(error: Any) -> bool:
+    """Whether the supplier's ORB has failed to write the result. The call has no argument to fail on."""
+    if isinstance(error, CORBA.COMM_FAILURE):  # omniORB sends a MessageError
+        return error.completed != CORBA.COMPLETED_NO and not _thread.connection_broke
+    if isinstance(error, CORBA.BAD_PARAM | CORBA.BAD_TYPECODE):
+        return bool(error.completed != CORBA.COMPLETED_NO)
+    return isinstance(error, CORBA.MARSHAL | CORBA.DATA_CONVERSION) or error.completed == CORBA.COMPLETED_YES

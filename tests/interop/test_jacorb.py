@@ -1,7 +1,10 @@
-"""Payloads as JacORB writes them. The bytes are built here by its source's rules; JacORB itself is not run.
+"""Calls and payloads as JacORB writes them. JacORB itself is not run, since Debian has no package of it.
 
+The calls are those that JacORB 3.10 was seen to send. The payloads are built by its source's rules.
 The repository ids are those that JDK 8 gives the classes, which is also where JacORB gets them.
 """
+
+from contextlib import ExitStack
 
 import pytest
 
@@ -10,6 +13,7 @@ from eventservice.wire.typecode import Kind
 from tests.harness import refused, wait_until
 from tests.interop.raw_giop import RawClient
 from tests.interop.test_payloads import ends_of, pulled, pulled_bytes
+from tests.raw_giop import NO_EXCEPTION, REQUEST, UTF_8, UTF_16, Connection, Reader, message
 from tests.unit import wire_bytes as b
 
 STRING_ID = "IDL:omg.org/CORBA/WStringValue:1.0"
@@ -112,3 +116,68 @@ def test_a_class_that_its_typecode_does_not_describe_is_refused_by_name(service)
                 sender.push(writer)
             wait_until(lambda reason=reason: reason in service.log, 5, what=reason)
     assert service.ledger()["accepted"] == 0
+
+
+class JacOrb(ExitStack):
+    """Its connections: one for each list of addresses, with code sets named only in the first request."""
+
+    def __init__(self):
+        super().__init__()
+        self._connections = {}
+
+    def call(self, target, operation, arguments=lambda cdr: None):
+        addresses, minor, key = target
+        is_first = addresses not in self._connections
+        if is_first:
+            self._connections[addresses] = self.enter_context(Connection(addresses[0][1]))
+
+        def write(cdr):
+            contexts = [(1, cdr.encapsulation().put("II", UTF_8, UTF_16))] if is_first else []
+            if minor:
+                cdr.put("IBBBBH", 0, 3, 0, 0, 0, 0).octets(key).string(operation).tagged(contexts).align(8)
+            else:
+                padding = [(0x4A414301, bytes(4))] if contexts else []
+                cdr.tagged(contexts + padding).put("IB", 0, 1).octets(key).string(operation).octets(b"")
+            arguments(cdr)
+
+        self._connections[addresses].write(message(REQUEST, write, minor, ">"))
+        answer = self._connections[addresses].answer()
+        assert answer.status == NO_EXCEPTION
+        return answer.body
+
+    def obtain(self, target, operation):
+        result = self.call(target, operation)
+        result.octets()
+        profile = Reader(result.tagged()[0][1], "<", 2)
+        minor, address, key = profile.number("B"), address_in(profile), profile.octets()
+        alternates = [address_in(Reader(data, "<", 1)) for tag, data in profile.tagged() if tag == 3]
+        return (address, *alternates), minor, key
+
+
+def address_in(reader):
+    return reader.octets()[:-1].decode(), reader.number("H")
+
+
+def test_text_is_intact_after_an_address_with_no_version(service):
+    consumer = service.make().consumer()
+    channel = (("127.0.0.1", service.port),), 0, b"g/c"
+    with JacOrb() as client:
+        client.call(
+            channel, "_is_a", lambda cdr: cdr.string("IDL:omg.org/CosEventChannelAdmin/EventChannel:1.0")
+        )
+        proxy = client.obtain(client.obtain(channel, "for_suppliers"), "obtain_push_consumer")
+        client.call(proxy, "connect_push_supplier", lambda cdr: cdr.string("").tagged([]))
+        client.call(proxy, "push", lambda cdr: cdr.put("II", Kind.STRING, 0).string("東京"))
+        client.call(
+            proxy, "push", lambda cdr: cdr.put("II", Kind.WSTRING, 0).octets("大阪".encode("utf-16-be"))
+        )
+    assert consumer.drain() == ["東京", "大阪"]
+
+
+def test_a_session_opens_after_an_address_with_no_version(service):
+    channel, bare = service.make(ptp=True), ((("127.0.0.1", service.port),), 0, b"EventService")
+    name, source = (text.encode("utf-16-be") for text in ("名前", "g/c"))
+    with JacOrb() as client:
+        full = client.obtain(bare, "full_reference")
+        client.call(full, "open_session", lambda cdr: cdr.octets(name).octets(source))
+        assert "名前" in str(channel.clients())
