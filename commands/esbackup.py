@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,6 +13,7 @@ import click
 from eventservice.admin.access import open_admin
 from eventservice.errors import DAMAGE_CURE, Cause, CommandError, Refused, UsageError
 from eventservice.home import Home, checked_database
+from eventservice.ownership import give_to_owner, make_file
 from eventservice_commands.shared.auditing import (
     audited,
     reporting,
@@ -134,17 +134,23 @@ def _check_empty(target: Home) -> None:
 
 
 @contextmanager
-def _new_store(target: Home) -> Iterator["DurableStore"]:
-    """An empty store in the folder, which is removed if the block raises."""
-    from eventservice.store import open_store
+def _new_store(target: Home, source: Home) -> Iterator["DurableStore"]:
+    """An empty store in the folder. All else refuses it until the block ends, and it goes if that raises."""
+    from eventservice.store.lmdb import LmdbStore
+    from eventservice.store.rewriting import sync_folder
 
+    is_new = not target.path.exists()
     target.create()
+    if is_new and not source.database:
+        give_to_owner(target.path, of=source.path)  # who is to serve it
     lock = target.lock("store")
     if not lock or target.store.exists():
         raise CommandError(f"another process is writing to {target.path}; name another folder")
     with lock:
         try:
-            with closing(open_store(target, on_lost=lambda: None)) as store:
+            make_file(target.unfinished_mark)
+            sync_folder(target.path)
+            with closing(LmdbStore(target.store, on_lost=lambda: None)) as store:
                 yield store
         except BaseException as error:
             shutil.rmtree(target.store, ignore_errors=True)
@@ -153,11 +159,14 @@ def _new_store(target: Home) -> Iterator["DurableStore"]:
             if isinstance(refusal, Refused) and refusal.cause is Cause.DISK_FULL:
                 raise CommandError(f"no room for the copy in {target.path}; name a larger disk") from error
             raise
+        finally:
+            target.unfinished_mark.unlink(missing_ok=True)
+            sync_folder(target.path)
 
 
 def _copy_to_folder(home: Home, target: Home) -> "Copy":
     _check_empty(target)
-    with _source(home) as source, _new_store(target) as store:
+    with _source(home) as source, _new_store(target, home) as store:
         return _copy(*source, store)
 
 
@@ -201,7 +210,7 @@ def _salvage(source: Home, target: Home, as_json: bool) -> None:
     _check_empty(target)
     with (
         _remains(source) as (rows, problems),
-        _new_store(target) as store,
+        _new_store(target, source) as store,
         progress("Salvaging", None) as advance,
     ):
         copy, losses = salvage(reporting(rows, advance), store)
@@ -233,8 +242,9 @@ def _restore(source: Home, home: Home, as_json: bool) -> None:
 
 def _verify_shared(home: Home, as_json: bool) -> None:
     """Checks a copy, since a running leader would change the rows and the ledgers meanwhile."""
+    from eventservice.store.scratch import scratch_home
+
     home.create()
-    with TemporaryDirectory(dir=home.path, prefix="verify-") as folder:
-        copy = Home(Path(folder))
+    with scratch_home(home) as copy:
         _copy_to_folder(home, copy)
         verify_folder(copy, as_json, "PostgreSQL")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from eventservice.errors import CommandError, UsageError
+from eventservice.ownership import make_folder, open_private
 
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -57,8 +58,38 @@ class Home:
 
     @property
     def node_mark(self) -> Path:
-        """Is there once a service has run here with ES_STORE."""
+        """Is there once a service has run here with ES_STORE, and holds a digest of that URL."""
         return self.path / "postgresql-node"
+
+    def mark_as_node(self) -> None:
+        with open(self.node_mark, "wb", opener=open_private) as file:
+            file.write(self._database_digest)
+
+    def is_node_of_its_database(self) -> bool:
+        """Whether the last node that ran here was given the same ES_STORE."""
+        return self.node_mark.exists() and self.node_mark.read_bytes() == self._database_digest
+
+    @property
+    def _database_digest(self) -> bytes:
+        from hashlib import sha256  # only here: commands have to start quickly
+
+        return sha256(os.fsencode(self.database)).digest()
+
+    @property
+    def unfinished_mark(self) -> Path:
+        """Is there while esbackup fills this folder."""
+        return self.path / "unfinished-copy"
+
+    def check_finished(self) -> None:
+        if self.unfinished_mark.exists():
+            raise CommandError(
+                f"{self.path} is an incomplete copy, because esbackup has not finished it; "
+                "if that was killed, remove the folder and run it again"
+            )
+
+    @property
+    def scratch(self) -> Path:
+        return self.path / "scratch"
 
     @property
     def log(self) -> Path:
@@ -66,8 +97,10 @@ class Home:
 
     def create(self) -> None:
         try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (self.path.parent, self.path) if self.system else ():
+                make_folder(folder)
             for folder in (self.root, self.path):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 if folder.stat().st_mode & 0o077:
                     folder.chmod(0o700)
         except OSError as error:
@@ -77,7 +110,7 @@ class Home:
 
     def lock(self, name: str, *, wait: bool = False) -> BinaryIO | None:
         """Held until the file is closed or the process dies. None if another process has it."""
-        file = (self.path / f"{name}.lock").open("ab")
+        file = open(self.path / f"{name}.lock", "ab", opener=open_private)  # noqa: SIM115  (the caller closes it)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:

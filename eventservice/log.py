@@ -1,12 +1,13 @@
 """Log lines of the form `action=NAME field=value ...`, where users' text cannot forge a field or line."""
 
 import logging
-import os
 import re
 import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+
+from eventservice.ownership import open_private
 
 # Not a parent of the client library's logger, whose warnings an application should see by default.
 logger = logging.getLogger("eventservice.service")
@@ -47,13 +48,10 @@ def _log(level: int, action: str, **fields: object) -> None:
     logger.log(level, "action=%s%s", action, format_fields(**fields), extra={"subject": subject})
 
 
-def append(path: Path, action: str, /, **fields: object) -> None:
+def append(path: Path, action: str, level: str = "INFO", /, **fields: object) -> None:
     """Add a line to the service's log from a command. A full disk must not stop the command that frees it."""
-    is_new = not os.path.lexists(path)
-    with suppress(OSError), open(path, "a", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
-        file.write(f"{time.strftime(TIME_FORMAT)} INFO action={action}{format_fields(**fields)}\n")
-        if is_new:  # if root made it, the service could not open it
-            os.chown(path, path.parent.stat().st_uid, -1, follow_symlinks=False)
+    with suppress(OSError), open(path, "a", encoding="utf-8", opener=open_private) as file:
+        file.write(f"{time.strftime(TIME_FORMAT)} {level} action={action}{format_fields(**fields)}\n")
 
 
 info = partial(_log, logging.INFO)

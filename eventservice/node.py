@@ -53,7 +53,7 @@ class Node:
         deadline = time.monotonic() + JOIN_SECONDS
         while not (store := self._try()) and not self._leader and time.monotonic() < deadline:
             time.sleep(transport.POLL_SECONDS)
-        self._home.node_mark.touch()
+        self._home.mark_as_node()
         return store
 
     def try_to_lead(self) -> PostgresStore | None:
@@ -68,6 +68,7 @@ class Node:
 
     def _try(self) -> PostgresStore | None:
         candidate = self._candidate = self._candidate or Candidate(self._home.database, self._home.system)
+        candidate.check_durable()
         record = candidate.record()
         self.settings = DEFAULTS | (record.settings if record else {}) | self._overrides
         if not (store := candidate.take(self._on_lost)):

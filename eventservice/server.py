@@ -29,6 +29,7 @@ from eventservice.service.monitor import Monitor
 from eventservice.service.tuning import Tuning
 from eventservice.service.writer import Platform
 from eventservice.store import DurableStore, Lease, open_store
+from eventservice.store.scratch import remove_leftovers
 
 if TYPE_CHECKING:
     from eventservice.admin.web import WebServer
@@ -63,6 +64,7 @@ class Server:
         self._web: WebServer | None = None
         legacy = json.loads(os.environ.pop(LEGACY, "{}"))
         self._locks: list[int] = legacy.get("locks") or self._lock_folder()
+        remove_leftovers(home)
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: self.stop(gently=True))
         if home.database:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 def stopped_store(home: Home, cure: str) -> BinaryIO:
     """Lock a folder's store. `cure` ends the error message if the store is in use."""
+    home.check_finished()
     if not home.store.is_dir() or not any(home.store.iterdir()):
         raise CommandError(f"there is no store in {home.path}; name a state folder, or a copy of one")
     lock = None if home.holder("service") else home.lock("store")
@@ -33,7 +34,7 @@ def audited(home: Home) -> Iterator[tuple["Service", list[str]]]:
 
     with (
         stopped_store(home, "stop its service, or verify a copy"),
-        open_service(home, must_exist=True) as service,
+        open_service(home, must_exist=True, only_reads=True) as service,
     ):
         broker = service.broker
         payloads.start_reader(broker.record.stored_codeset)

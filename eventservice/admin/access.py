@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager, suppress
 from threading import Event
 from typing import TYPE_CHECKING, Any, cast
 
-from eventservice.admin.operators import logged_call
+from eventservice.admin.operators import is_change, logged_call
 from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS, Call, Connection
 from eventservice.errors import DAMAGE_CURE, CommandError, Refused
 from eventservice.home import Home
@@ -37,44 +36,58 @@ def open_admin(home: Home) -> Iterator["Admin"]:
     """The running service's admin object, or else one in this process. Pass arguments by keyword."""
     home.create()
     deadline = time.monotonic() + WAIT_SECONDS
-    # Neither the socket nor the lock is available while the service starts or stops, or another command runs.
-    while time.monotonic() < deadline:
-        try:
-            connection = Connection(home)
-        except (FileNotFoundError, ConnectionRefusedError):
-            if home.database:
-                from eventservice.admin.shared import SharedSystem
-
-                with closing(SharedSystem(home, may_lead=True)) as system:
-                    yield cast("Admin", _Stub(system.call))
-                return
-            if lock := home.lock("store"):
-                with lock, _in_this_process(home) as call:
-                    yield cast("Admin", _Stub(call))
-                return
+    with ExitStack() as stack:
+        # Neither the socket nor the lock is available while the service starts or stops, or a command runs.
+        while not (call := _reach(home, stack)):
+            if time.monotonic() > deadline:
+                raise CommandError(
+                    f"another process holds the store in {home.path} and does not answer; try again"
+                )
             time.sleep(POLL_SECONDS)
-        else:
-            with closing(connection):
-                if home.database and not home.node_mark.exists():
-                    raise CommandError(
-                        f"the service in {home.path} uses that folder's store; "
-                        f"unset ES_STORE, or first {home.command('esstop')}"
-                    )
-                yield cast("Admin", _Stub(connection.call))
-            return
-    raise CommandError(f"another process holds the store in {home.path} and does not answer; try again")
+        yield cast("Admin", _Stub(call))
 
 
-@contextmanager
-def _in_this_process(home: Home) -> Iterator[Call]:
+def _reach(home: Home, stack: ExitStack) -> Call | None:
+    with suppress(FileNotFoundError, ConnectionRefusedError):
+        connection = stack.enter_context(closing(Connection(home)))
+        if not home.database or home.is_node_of_its_database():
+            return connection.call
+        if not home.node_mark.exists():
+            raise CommandError(
+                f"the service in {home.path} uses that folder's store; "
+                f"unset ES_STORE, or first {home.command('esstop')}"
+            )
+    if home.database:
+        from eventservice.admin.shared import SharedSystem
+
+        return stack.enter_context(closing(SharedSystem(home, may_lead=True))).call
+    if lock := home.lock("store"):
+        stack.enter_context(lock)
+        return _in_this_process(home, stack.enter_context(ExitStack()))
+    return None
+
+
+def _in_this_process(home: Home, opened: ExitStack) -> Call:
+    """A store of an older format is read from a copy, until a call has something to change."""
     from eventservice.admin.admin import Admin
+    from eventservice.store.recovery import has_older_format
 
-    with open_service(home) as service:
-        yield partial(logged_call, Admin(service, home, None).call, offline=home)
+    admin: Admin | None = None
+    older = has_older_format(home.store)
+
+    def call(method: str, arguments: dict[str, Any]) -> Any:
+        nonlocal admin, older
+        if older and is_change(method, arguments):
+            opened.close()
+            admin, older = None, False
+        admin = admin or Admin(opened.enter_context(open_service(home, only_reads=older)), home, None)
+        return logged_call(admin.call, method, arguments, offline=home)
+
+    return call
 
 
 @contextmanager
-def open_service(home: Home, *, must_exist: bool = False) -> Iterator["Service"]:
+def open_service(home: Home, *, must_exist: bool = False, only_reads: bool = False) -> Iterator["Service"]:
     """The store, loaded in this process. The caller holds its lock."""
     from eventservice.core.broker import holds_a_system
     from eventservice.service.api import Service
@@ -82,14 +95,30 @@ def open_service(home: Home, *, must_exist: bool = False) -> Iterator["Service"]
 
     lost = Event()
     try:
-        with closing(open_store(home, on_lost=lost.set)) as store:
+        with _folder_to_open(home, only_reads) as folder, closing(open_store(folder, lost.set)) as store:
             if must_exist and not holds_a_system(store):
                 raise CommandError(f"the store in {home.path} is empty; restore another backup")
             yield Service(store, on_broken=lambda: None)
+            if not only_reads:
+                store.erase_if_due()
     except (CommandError, Refused) as error:
         if not lost.is_set():
             raise
         raise store_failure(home, error) from error
+
+
+@contextmanager
+def _folder_to_open(home: Home, only_reads: bool) -> Iterator[Home]:
+    from eventservice.store.recovery import has_older_format
+    from eventservice.store.scratch import copy_files, remove_leftovers, scratch_home
+
+    remove_leftovers(home)
+    if only_reads and has_older_format(home.store) and not home.node_mark.exists():  # that is refused
+        with scratch_home(home) as scratch:
+            copy_files(home, scratch)
+            yield scratch
+    else:
+        yield home
 
 
 def store_failure(home: Home, error: BaseException) -> CommandError:

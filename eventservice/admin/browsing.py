@@ -87,6 +87,7 @@ class Browsing(Jobs):
                 commit = Commit({}, channel.id)
                 commit.erased = {found.event.id for found in ended}
                 job.commit(commit, len(ended))
+                self._service.store.erase_deleted_soon()
             counts["removed"] += len(ended)
             yield selection.progress()
         for queue, page in () if history else selection.pages(dead):
@@ -96,6 +97,7 @@ class Browsing(Jobs):
                 commit = channel.dispose([(queue, free)], REMOVED)
                 commit.erased = {delivery.id for delivery in free}
                 job.commit(commit, len(free))
+                self._service.store.erase_deleted_soon()
             counts["removed"] += len(free)
             counts["held"] += len(page) - len(free)
             yield selection.progress()

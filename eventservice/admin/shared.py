@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
 from eventservice.admin import transport
-from eventservice.admin.operators import logged_call
+from eventservice.admin.operators import is_change, logged_call
 from eventservice.errors import CommandError
 from eventservice.home import Home
 from eventservice.store.postgres.candidate import Candidate
@@ -24,6 +24,8 @@ class SharedSystem:
         self._may_lead = may_lead
         self._candidate = Candidate(home.database, home.system)
         self._in_this_process: transport.Call | None = None
+        self._copy: transport.Call | None = None
+        self._cleanup = ExitStack()
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
         if method == "snapshot":  # needs no leader, and is too large to relay
@@ -39,6 +41,9 @@ class SharedSystem:
                     result = transport.result_of(receive, arguments, f"the leader {leadership.leader}")
                     self._may_lead = False  # the command's next step may rely on a running service
                     return result
+            elif self._may_lead and not is_change(method, arguments) and self._candidate.has_older_format():
+                self._copy = self._copy or self._open_copy()
+                return self._copy(method, arguments)
             elif not (self._may_lead and self._lead()):
                 time.sleep(transport.POLL_SECONDS)
         raise CommandError("no node serves the system that ES_STORE names, or it is busy; try again")
@@ -51,6 +56,23 @@ class SharedSystem:
             self._in_this_process = Admin(Service(store, lambda: None, store.lease), self._home, None).call
         return store is not None
 
+    def _open_copy(self) -> transport.Call:
+        """For calls that only read. Leading would migrate the system."""
+        from eventservice.admin.admin import Admin
+        from eventservice.admin.copying import Copy
+        from eventservice.service.api import Service
+        from eventservice.store import open_store
+        from eventservice.store.scratch import scratch_home
+
+        scratch = self._cleanup.enter_context(scratch_home(self._home))
+        store = self._cleanup.enter_context(closing(open_store(scratch, on_lost=lambda: None)))
+        copy = Copy(store)
+        copy.add(snapshot(self._home.database, self._candidate.system))
+        if record := copy.service_record:
+            copy.store_id = record.store_id  # it stands for the system itself
+        copy.seal()
+        return Admin(Service(store, lambda: None), self._home, None).call
+
     def snapshot(self, emit: Callable[[Any], None]) -> None:
         from eventservice.admin.copying import emit_in_batches
 
@@ -59,4 +81,5 @@ class SharedSystem:
         emit_in_batches(snapshot(self._home.database, self._candidate.system), emit)
 
     def close(self) -> None:
+        self._cleanup.close()
         self._candidate.close()

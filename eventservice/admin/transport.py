@@ -20,6 +20,7 @@ from eventservice.admin import operators
 from eventservice.admin.operators import Call as Call
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
+from eventservice.ownership import give_to_owner
 
 SOCKET_NAME = "admin.sock"
 WAIT_SECONDS = 60  # for a store that another process holds
@@ -97,6 +98,7 @@ def serve(home: Home, call: Call) -> None:
         with suppress(FileNotFoundError):
             os.unlink(path)
         listener.bind(path)
+    give_to_owner(home.path / SOCKET_NAME)
     listener.listen(128)
 
     def serve_connection(connection: socket.socket) -> None:

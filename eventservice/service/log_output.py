@@ -13,6 +13,7 @@ from io import TextIOWrapper
 from pathlib import Path
 
 from eventservice import log
+from eventservice.ownership import open_private
 
 FILE_BYTES, OLD_FILES = 10 << 20, 5
 BURST, WINDOW_SECONDS = 10, 60
@@ -27,7 +28,7 @@ class PrivateFile(logging.handlers.RotatingFileHandler):
         super().__init__(path, maxBytes=size, backupCount=OLD_FILES)
 
     def _open(self) -> TextIOWrapper:
-        descriptor = os.open(self.baseFilename, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = open_private(self.baseFilename, os.O_WRONLY | os.O_APPEND)
         os.fchmod(descriptor, 0o600)
         file = open(descriptor, "a", encoding="utf-8")  # noqa: SIM115  (the handler closes it)
         if self._takes_traces:

@@ -16,13 +16,16 @@ from pathlib import Path
 import lmdb
 
 from eventservice.errors import Damaged
+from eventservice.ownership import make_file
 from eventservice.store import pages
 from eventservice.store.format import FORMAT_KEY, FORMAT_VERSION, seal, unseal
+from eventservice.store.journal import EndMark
 from eventservice.store.status import READER, WRITER, Status
 
-FILE_NAME = "data.mdb"
+FILE_NAME, LOCK_FILE_NAME = "data.mdb", "lock.mdb"
 GENERATION_KEY = FORMAT_KEY + b":generation"
 GENERATION_ROW = struct.Struct(">IQ")  # the format version again, here with a checksum, and the generation
+END_MARK_KEY = FORMAT_KEY + b":journal"  # absent in a store that 0.2.0 wrote last
 
 # Mapped once and never resized, because resizing ends every open transaction.
 MAP_SIZES = (1 << 42, 1 << 37)  # the second is for kernels with 39-bit addresses
@@ -92,6 +95,10 @@ class DataFile:
             version, stored = transaction.get(FORMAT_KEY), transaction.get(GENERATION_KEY)
         return version, None if stored is None else decode_generation(stored)
 
+    def read_end_mark(self) -> EndMark | None:
+        with self.in_lmdb(READER), self.env.begin() as transaction:
+            return decode_end_mark(transaction.get(END_MARK_KEY))
+
     @contextmanager
     def _reading(self) -> Iterator["lmdb.Transaction[bytes]"]:
         with (
@@ -117,7 +124,7 @@ class DataFile:
 
     # ---- Writing ----
 
-    def commit(self, rows: Mapping[bytes, bytes | None], *, grows: bool | None) -> None:
+    def commit(self, rows: Mapping[bytes, bytes | None], mark: EndMark, *, grows: bool | None) -> None:
         """Starts the next generation. `grows` is None if `make_room` has agreed to these rows already."""
         generation = self.generation + 1
         try:
@@ -128,6 +135,7 @@ class DataFile:
                     else:
                         transaction.put(key, seal(key, value))
                 transaction.put(GENERATION_KEY, encode_generation(generation))
+                transaction.put(END_MARK_KEY, seal(END_MARK_KEY, mark.encode()))
                 used = self._bytes_in(transaction)
                 if grows:
                     # Free pages may be scattered, so they do not count towards much that is set aside.
@@ -227,6 +235,7 @@ def map_size_within_limit(wanted: int, fraction: int) -> int:
 
 
 def _open(file: Path) -> lmdb.Environment:
+    make_file(file.with_name(LOCK_FILE_NAME))  # LMDB would leave it to root
     for size in MAP_SIZES:
         # The other half is left for the heap and the threads' stacks.
         size = max(map_size_within_limit(size, 2), file.stat().st_size)
@@ -257,6 +266,14 @@ def decode_generation(stored: bytes) -> int:
     if isinstance(row, Damaged) or len(row) != GENERATION_ROW.size:
         raise DamageError("its generation cannot be read")
     return int(GENERATION_ROW.unpack(row)[1])
+
+
+def decode_end_mark(stored: bytes | None) -> EndMark | None:
+    if not stored:
+        return None
+    if isinstance(row := unseal(END_MARK_KEY, stored), Damaged):
+        raise DamageError("its record of the journal cannot be read")
+    return EndMark.decode(row)
 
 
 def rows_in(

@@ -12,10 +12,14 @@ at a random number, so an event's payload cannot imitate a frame.
 
 A commit is appended only after the one before it was synced. So only the last commit can be torn by a power
 cut, and anything wrong before it is damage.
+
+A journal that has lost all its frames would look like one that never had any. So the file ends with a random
+*end mark*, which each LMDB commit records, and frames go only before a mark that has been recorded.
 """
 
 import errno
 import os
+import secrets
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -33,6 +37,7 @@ FILE_NAME = "journal"
 MAX_ROWS = 4096
 MAX_BYTES = 8 << 20
 GROWTH_STEP = 256 << 10
+MARK_SIZE = 16
 
 _HEADER = struct.Struct(">QIIIBHI")
 _FRAME_OVERHEAD = _HEADER.size + 2 * CHECKSUM_SIZE
@@ -43,8 +48,34 @@ class SyncError(OSError):
     """The commit may or may not be on the disk."""
 
 
+class EndMark(NamedTuple):
+    offset: int  # and so the room for frames
+    content: bytes
+
+    def encode(self) -> bytes:
+        return self.offset.to_bytes(8) + self.content
+
+    @classmethod
+    def decode(cls, row: bytes) -> "EndMark":
+        return cls(int.from_bytes(row[:8]), row[8:])
+
+    def fault_in(self, journal: bytes) -> str:
+        """What is wrong with a journal that should have this mark, if anything."""
+        end = self.offset + len(self.content)
+        if len(journal) < end:
+            return f"its journal has been cut short, from {end} bytes to {len(journal)}"
+        if journal[self.offset : end] != self.content:
+            return "its journal has been overwritten, or is another store's"
+        return ""
+
+
+UNUSED = EndMark(0, b"")  # LMDB has every commit, and the journal may take none
+
+
 class Journal:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, mark: EndMark) -> None:
+        self.mark = mark  # it is on the disk, for the next LMDB commit to record
+        self._room = 0  # before the mark that LMDB has
         self._file = os.open(file, os.O_RDWR)
         self._file_size = os.fstat(self._file).st_size
         self._offset = 0
@@ -53,18 +84,30 @@ class Journal:
         self.generation: int | None = None
 
     def restart(self, generation: int) -> None:
-        self.generation, self.rows, self._offset = generation, 0, 0
+        """After an LMDB commit that has recorded `mark`."""
+        self.generation, self.rows, self._offset, self._room = generation, 0, 0, self.mark.offset
 
     def make_room(self, rows: int, size: int) -> bool:
         """Whether a commit of this many rows, with `size` bytes of keys and values, can be appended."""
         end = self._offset + size + rows * _FRAME_OVERHEAD
-        if self.generation is None or self.rows + rows > MAX_ROWS or end > MAX_BYTES:
+        if self.rows + rows > MAX_ROWS or end > MAX_BYTES:
             return False
-        if end > self._file_size:
-            with suppress(OSError):  # written and not just allocated, so that later syncs change no metadata
-                zeros = bytes(end - self._file_size + -end % GROWTH_STEP)
-                self._file_size += os.pwrite(self._file, zeros, self._file_size)
-        return end <= self._file_size
+        if end > self.mark.offset:
+            self._grow(min(2 * end, MAX_BYTES))  # in few steps, since each costs an LMDB commit
+        return self.generation is not None and end <= self._room
+
+    def _grow(self, room: int) -> None:
+        """If the disk allows. The space is written, not just allocated, so later syncs change no metadata."""
+        size = max(room, self._file_size) + MARK_SIZE
+        size += -size % GROWTH_STEP
+        mark = EndMark(size - MARK_SIZE, secrets.token_bytes(MARK_SIZE))
+        added = bytes(mark.offset - self._file_size) + mark.content
+        with suppress(OSError):
+            if os.pwrite(self._file, added, self._file_size) == len(added):
+                os.fdatasync(self._file)
+                self._file_size, self.mark = size, mark
+            else:
+                os.ftruncate(self._file, self._file_size)
 
     def append(self, rows: Mapping[bytes, bytes | None]) -> None:
         """Durable on return. After an OSError other than SyncError, nothing was written."""
@@ -89,10 +132,11 @@ class Journal:
             raise SyncError(*error.args) from error
         self.generation, self.rows, self._offset = generation, end, self._offset + written
 
-    def free_space(self) -> None:
-        """Call this only when LMDB has all rows."""
+    def empty(self) -> None:
+        """Call this only when LMDB has recorded the mark UNUSED."""
         os.ftruncate(self._file, 0)
         self._file_size = 0
+        os.fdatasync(self._file)
 
     def close(self) -> None:
         os.close(self._file)

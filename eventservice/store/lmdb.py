@@ -7,8 +7,11 @@ never reach it.
 Two kinds of commit go straight to LMDB. One is a large one, for which writing twice would cost more than a
 second sync. The other is any commit while the disk is nearly full: the journal takes only what LMDB is sure
 to have room for.
+
+Compaction replaces the LMDB file and empties the journal. That gives space back, and erases deleted rows.
 """
 
+import errno
 import heapq
 import shutil
 import threading
@@ -23,8 +26,10 @@ import lmdb
 
 from eventservice import log
 from eventservice.errors import Cause, CommandError, Refused
+from eventservice.ownership import make_folder
 from eventservice.store import journal, status
 from eventservice.store.datafile import NO_ROOM, DamageError, DataFile, Row, rows_in
+from eventservice.store.erasure import Erasure
 from eventservice.store.pages import MAX_KEY_SIZE
 from eventservice.store.recovery import check_all_pages, damage_message, recover
 from eventservice.store.rewriting import NewFile
@@ -33,9 +38,11 @@ MAX_JOURNALED_BYTES = 256 << 10  # of one commit
 MAINTENANCE_SECONDS = 5.0
 FAILED_SYNC_SECONDS = 10.0  # how long a commit whose sync failed waits for the disk to come back
 MIN_WASTE = 32 << 20  # the file is compacted when its free pages exceed this plus half of its contents
+MAX_ERASED_AT_CLOSE = 64 << 20  # bytes; compacting a larger store would hold a stop up
 MAX_ROWS_COPIED_UNDER_LOCK = 5000
 MAX_COPY_ROUNDS = 10
 COMPACTION_RETRY_SECONDS = 30
+REST_PER_COMPACTION_SECOND = 4  # so that a stream of removals does not keep the disk busy with copying
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 _FAILURES = (OSError, DamageError, lmdb.Error)
@@ -47,6 +54,7 @@ class LmdbStore:
         self._on_lost = on_lost
         self._usable = True
         self._writing = threading.Lock()  # taken before `_reading`
+        self._compacting = threading.Lock()  # taken before both
         self._reading = threading.RLock()  # held throughout a read, so that it sees whole commits
         self._snapshots: set[lmdb.Transaction[bytes]] = set()
         self._closing = threading.Event()
@@ -54,10 +62,11 @@ class LmdbStore:
         # The last commit, if it went straight to LMDB. Consumers read it next, and so skip its checksums.
         self._cached: Mapping[bytes, bytes | None] = {}
         try:
-            folder.mkdir(mode=0o700, exist_ok=True)
+            make_folder(folder)
             self._status = status.Status.open(folder / status.FILE_NAME)
-            self._data, replay = recover(folder, self._status)
-            self._journal = journal.Journal(folder / journal.FILE_NAME)
+            self._erasure = Erasure(self._status)
+            self._data, replay, mark = recover(folder, self._status)
+            self._journal = journal.Journal(folder / journal.FILE_NAME, mark)
             self._pending = replay.rows  # the journal's rows; None is a deleted one
             self._pending_keys: list[bytes] = []  # see `_sorted_keys`
             self._pending_bytes = _size(self._pending)
@@ -214,14 +223,20 @@ class LmdbStore:
     def _commit(self, rows: Mapping[bytes, bytes | None], grows: bool | None) -> None:
         with self._reading:
             self._cached = {}
+        self._erasure.note_deletions(rows)
         try:
-            self._data.commit(rows, grows=grows)
+            self._data.commit(rows, self._journal.mark, grows=grows)
         except OSError as error:
             if grows or error.errno not in NO_ROOM or not self._snapshots:
                 raise
             self._end_snapshots()  # they keep freed pages from being used, and draining comes first
-            self._data.commit(rows, grows=grows)
+            self._data.commit(rows, self._journal.mark, grows=grows)
         self._journal.restart(self._data.generation)
+
+    def _empty_journal(self) -> None:
+        self._journal.mark = journal.UNUSED
+        self._catch_up()
+        self._journal.empty()
 
     def _cancel_last_commit(self, cause: OSError) -> Refused:
         """A second sync could succeed with nothing written. Only a new generation settles the outcome."""
@@ -261,6 +276,14 @@ class LmdbStore:
 
     # ---- Maintenance ----
 
+    def erase_deleted_soon(self) -> None:
+        self._erasure.within(0)
+
+    def erase_if_due(self) -> None:
+        """For a process that will not stay for the next round of maintenance."""
+        if self._erasure.is_due and self._journal.generation is not None:  # else nothing was written
+            self.compact()
+
     def _maintain(self) -> None:
         used_before = self._data.used
         while not self._closing.wait(MAINTENANCE_SECONDS) and self._usable:
@@ -275,8 +298,11 @@ class LmdbStore:
                     used, waste = self._data.used, self._data.extent - self._data.used
                 # While a backlog drains quickly, most of a copy would be wasted.
                 worthwhile = waste > MIN_WASTE + used // 2 and used >= used_before * 0.9
-                if worthwhile and time.monotonic() >= self._no_compaction_until:
+                if (worthwhile or self._erasure.is_due) and time.monotonic() >= self._no_compaction_until:
+                    began = time.monotonic()
                     self.compact()
+                    rest = REST_PER_COMPACTION_SECOND * (time.monotonic() - began)
+                    self._no_compaction_until = max(self._no_compaction_until, time.monotonic() + rest)
                 used_before = used
             except OSError as error:
                 self._refusal(error)
@@ -285,12 +311,17 @@ class LmdbStore:
 
     def compact(self) -> None:
         """Replace the LMDB file with a copy that has no free pages. Commits wait only for the last step."""
-        old = self._data
-        with self._writing:
-            if not self._make_room_for_copy():
-                return
-            old.changed = set()
+        with self._compacting, suppress(Refused):  # `on_lost` has been told
+            self._compact(self._data)
+            with self._writing:
+                if self._usable:  # on a tight disk, only now that the old file's space is free
+                    self._data.claim_reserve()
+
+    def _compact(self, old: DataFile) -> None:
         try:
+            with self._writing:
+                self._prepare_copy()
+                old.changed = set()
             # Freeing a large file takes long. While it is open here, that happens outside the locks.
             with old.path.open("rb"), closing(NewFile(self._folder)) as new:
                 new.start_as_copy(old)
@@ -307,24 +338,28 @@ class LmdbStore:
         finally:
             old.changed = None
 
-    def _make_room_for_copy(self) -> bool:
+    def _prepare_copy(self) -> None:
         data = self._data
-        needed = data.used + data.reserve + data.set_aside
-        if shutil.disk_usage(self._folder).free < needed and not self._pending:
-            self._journal.free_space()
-            if data.extent - data.used > data.reserve:  # then its free pages can serve as the reserve
-                data.trim(0)
-        return shutil.disk_usage(self._folder).free > data.used + data.set_aside
+        self._settle_journal()  # or the copy would get rows that the journal has deleted
+        self._erasure.copy_begins()
+        needed = data.used + data.set_aside
+        is_tight = shutil.disk_usage(self._folder).free < needed + data.reserve
+        if is_tight and data.extent - data.used > data.reserve:  # its free pages can serve as the reserve
+            data.trim(0)
+        if shutil.disk_usage(self._folder).free <= needed:
+            raise OSError(errno.ENOSPC, f"it needs {(needed >> 20) + 1} MB of free disk space")
+
+    def _settle_journal(self) -> None:
+        """Empty it for a compaction. Raises Refused if the store is lost."""
+        self._check_usable()
+        try:
+            self._empty_journal()
+        except (DamageError, lmdb.Error) as error:  # the journal's generation may have ended
+            raise self._lose(Cause.STORE_UNAVAILABLE, error) from error
 
     def _switch_to(self, new: NewFile) -> None:
         old = self._data
-        if not self._usable:
-            return
-        try:
-            self._catch_up()
-        except (DamageError, lmdb.Error) as error:  # the journal's generation may have ended
-            self._lose(Cause.STORE_UNAVAILABLE, error)
-            return
+        self._settle_journal()
         new.copy_rows(old, old.changed or ())
         new.finish(old.generation + 1)
         with self._reading:
@@ -341,6 +376,7 @@ class LmdbStore:
         self._data.claim_reserve()
         self._data.record_generation(old.generation + 1)
         self._journal.restart(self._data.generation)
+        self._erasure.copy_installed()
         log.info("store_compacted", before=old.extent, after=self._data.extent)
 
     def close(self) -> None:
@@ -349,11 +385,15 @@ class LmdbStore:
         self._closing.set()
         self._maintainer.join()
         self._end_snapshots()
+        written = self._journal.generation is not None
+        with suppress(OSError):
+            self._erasure.note_deletions(self._pending)
+        if written and self._erasure.is_owed and self._data.used <= MAX_ERASED_AT_CLOSE:
+            self.compact()
         with self._writing:
-            if self._usable and self._journal.generation is not None:  # else nothing was written
+            if self._usable and written:
                 with suppress(*_FAILURES):  # the journal keeps what LMDB does not get
-                    if self._pending:
-                        self._catch_up()
+                    self._empty_journal()
                     self._data.trim(self._data.reserve)
                     self._status.forget_deaths()
             with self._reading:
@@ -367,4 +407,6 @@ def _size(rows: Mapping[bytes, bytes | None]) -> int:
 
 
 def _reason(error: Exception) -> object:
-    return error.strerror or error if isinstance(error, OSError) else error
+    if not (isinstance(error, OSError) and error.strerror):
+        return error
+    return f"{error.filename}: {error.strerror}" if error.filename else error.strerror

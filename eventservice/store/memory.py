@@ -20,6 +20,9 @@ class MemoryStore:
     def set_aside(self, size: int) -> None:
         pass
 
+    def erase_deleted_soon(self) -> None:
+        pass
+
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
         for key, value in rows.items():
             if value is None:

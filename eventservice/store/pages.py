@@ -137,6 +137,11 @@ class Tree:
             else:
                 yield page
 
+    def value_of(self, key: bytes) -> bytes:
+        """Empty if it cannot be found."""
+        nodes = ((page, node) for page in self.leaves(key, key + b"\0") for node in page.nodes)
+        return next((self.value(page, node) for page, node in nodes if node.key == key), b"")
+
     def free_pages(self) -> set[int]:
         free: set[int] = set()
         stack = [self.meta.free_root]

@@ -1,8 +1,9 @@
 """Opening a store's folder: creating or migrating the store, checking it, and replaying its journal."""
 
 import errno
+import math
 import shlex
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import lmdb
@@ -26,18 +27,28 @@ def damage_message(folder: Path, cause: object) -> str:
     return f"the store in {folder.parent} is damaged: {cause}; restore a backup, or run: {salvage}"
 
 
-def recover(folder: Path, status: Status) -> tuple[DataFile, journal.Replay]:
-    """The LMDB file and the rows that it lacks. A store that is refused is left as it is."""
+def has_older_format(folder: Path) -> bool:
+    """Whether opening the store would migrate it. This changes no file, and LMDB cannot crash it."""
+    with suppress(OSError), (folder / datafile.FILE_NAME).open("rb") as file:
+        for meta in pages.read_metas(file.fileno())[:1]:
+            version = pages.Tree(file.fileno(), meta).value_of(FORMAT_KEY)
+            return version.isdigit() and int(version) < FORMAT_VERSION
+    return False
+
+
+def recover(folder: Path, status: Status) -> tuple[DataFile, journal.Replay, journal.EndMark]:
+    """The LMDB file, the rows that it lacks, and the journal's mark. A refused store is left as it is."""
     file = folder / datafile.FILE_NAME
     if file.exists() and file.stat().st_size:
         _check_pages(file, status)
-    elif file.exists() or (folder / "lock.mdb").exists() or any(status.position):
+    elif file.exists() or (folder / datafile.LOCK_FILE_NAME).exists() or any(status.position):
         raise CommandError(
             f"the store {file} is damaged: it is empty or missing; "
             f"restore a backup, or remove {folder} to start afresh"
         )
     else:
         _rewrite(folder, None)
+        status.set_erase_by(math.inf)
 
     data = DataFile(file, status)
     with ExitStack() as on_failure:
@@ -55,11 +66,12 @@ def recover(folder: Path, status: Status) -> tuple[DataFile, journal.Replay]:
         if status.meta[0] == generation and _was_altered(data.meta_record(), status.meta[1]):
             raise DamageError("its meta page has changed")
         data.generation = generation
-        replay = _replay(folder, generation, status)
+        mark = data.read_end_mark()
+        replay = _replay(folder, generation, mark, status)
         on_failure.pop_all()
     (folder / rewriting.FILE_NAME).unlink(missing_ok=True)
     data.claim_reserve()
-    return data, replay
+    return data, replay, mark or journal.UNUSED
 
 
 def _was_altered(record: bytes, copy: bytes) -> bool:
@@ -114,7 +126,7 @@ def _rewrite(folder: Path, format1: DataFile | None) -> None:
         raise
 
 
-def _replay(folder: Path, generation: int, status: Status) -> journal.Replay:
+def _replay(folder: Path, generation: int, mark: journal.EndMark | None, status: Status) -> journal.Replay:
     try:
         content = (folder / journal.FILE_NAME).read_bytes()
     except FileNotFoundError:
@@ -125,9 +137,13 @@ def _replay(folder: Path, generation: int, status: Status) -> journal.Replay:
         0 < later - generation < 1 << 40 for later in (known_generation, journal.first_generation(content))
     ):
         raise DamageError("it has gone back to an earlier commit")
+    if mark and (fault := mark.fault_in(content)):
+        raise DamageError(fault)
     replay = journal.replay(content, generation, synced if known_generation == generation else 0)
     if replay.lost:
         raise DamageError(f"{replay.lost} rows of its journal cannot be read")
     if replay.torn:
-        log.warning("journal_tail_dropped", reason="its last commit was not completed")
+        log.warning("journal_tail_dropped", reason="its last commit is incomplete")
+    if known_generation != generation and mark != journal.UNUSED:
+        log.warning("journal_unchecked", reason="the status file is missing or old, as after a power cut")
     return replay

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import lmdb
 
+from eventservice.ownership import make_file, open_private
 from eventservice.store import datafile, journal
-from eventservice.store.datafile import GENERATION_KEY, DamageError, DataFile, encode_generation
+from eventservice.store.datafile import END_MARK_KEY, GENERATION_KEY, DamageError, DataFile, encode_generation
 from eventservice.store.format import FORMAT_KEY, FORMAT_VALUE, seal
 from eventservice.store.status import COPIER
 
@@ -26,7 +27,8 @@ class NewFile:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
-        self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        self._path.unlink(missing_ok=True)
+        self._file = open_private(self._path, os.O_RDWR)
         self._env: lmdb.Environment | None = None
 
     def start_empty(self, max_bytes: int) -> None:
@@ -60,8 +62,15 @@ class NewFile:
             self.put((key, transaction.get(key)) for key in sorted(keys))
 
     def finish(self, generation: int) -> None:
+        """The journal must hold nothing that this file lacks."""
         assert self._env
-        self.put([(FORMAT_KEY, FORMAT_VALUE), (GENERATION_KEY, encode_generation(generation))])
+        self.put(
+            [
+                (FORMAT_KEY, FORMAT_VALUE),
+                (GENERATION_KEY, encode_generation(generation)),
+                (END_MARK_KEY, seal(END_MARK_KEY, journal.UNUSED.encode())),
+            ]
+        )
         extent = (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
         self._env.close()
         datafile.cover_last_page(self._file, extent)
@@ -84,7 +93,7 @@ def write_first_generation(new: NewFile, folder: Path, format1: DataFile | None)
         with format1.in_lmdb(COPIER), format1.env.begin() as transaction:
             new.put(_sealed(transaction))
     new.finish(generation=secrets.randbits(62) | 1 << 62)
-    os.close(os.open(folder / journal.FILE_NAME, os.O_WRONLY | os.O_CREAT, 0o600))
+    make_file(folder / journal.FILE_NAME)
     sync_folder(folder)
     sync_folder(folder.parent)
 

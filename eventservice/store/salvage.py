@@ -6,9 +6,18 @@ from pathlib import Path
 
 from eventservice.errors import CommandError, Damaged
 from eventservice.store import datafile, journal, pages, status
-from eventservice.store.datafile import GENERATION_KEY, DamageError, Row, decode_generation
+from eventservice.store.datafile import (
+    END_MARK_KEY,
+    GENERATION_KEY,
+    DamageError,
+    Row,
+    decode_end_mark,
+    decode_generation,
+)
 from eventservice.store.format import FORMAT_KEY, unseal
 from eventservice.store.pages import LEAF, Meta, Page, Tree
+
+MAY_BE_LOST = "the last commits may be lost, so events may be missing and consumed ones may return"
 
 
 class Remains:
@@ -22,8 +31,9 @@ class Remains:
 
     def _read(self, name: str) -> bytes:
         with suppress(FileNotFoundError), (self._folder / name).open("rb") as file:
-            blocks = range(0, file.seek(0, 2), 4096)  # so that a bad sector costs only its own block
-            return b"".join(pages.read(file.fileno(), offset, 4096) for offset in blocks)
+            size = file.seek(0, 2)
+            blocks = range(0, size, 4096)  # so that a bad sector costs only its own block
+            return b"".join(pages.read(file.fileno(), offset, 4096) for offset in blocks)[:size]
         return b""
 
     def rows(self) -> Iterator[Row]:
@@ -32,7 +42,7 @@ class Remains:
             raise CommandError(f"cannot read {path}: it is missing; restore a backup")
         with path.open("rb") as file:
             meta, generation = self._newest_meta(file.fileno())
-            recent = self._replay(generation) if self._sealed else {}
+            recent = self._replay(generation, Tree(file.fileno(), meta)) if self._sealed else {}
             tree = Tree(file.fileno(), meta)
             for number in self._live_leaves(tree):
                 for key, value in self._rows_of(tree, tree.page(number)):
@@ -55,25 +65,30 @@ class Remains:
         if any(generations):
             self._sealed = True
             return metas[generations.index(max(generations))], max(generations)
-        if self._value_of(Tree(file, metas[0]), FORMAT_KEY) == b"1":
+        if Tree(file, metas[0]).value_of(FORMAT_KEY) == b"1":
             self._sealed = False
         return metas[0], journal.first_generation(self._read(journal.FILE_NAME))
 
     def _generation_in(self, tree: Tree) -> int:
         with suppress(DamageError):
-            return decode_generation(self._value_of(tree, GENERATION_KEY))
+            return decode_generation(tree.value_of(GENERATION_KEY))
         return 0
 
-    @staticmethod
-    def _value_of(tree: Tree, key: bytes) -> bytes:
-        nodes = ((page, node) for page in tree.leaves(key, key + b"\0") for node in page.nodes)
-        return next((tree.value(page, node) for page, node in nodes if node.key == key), b"")
-
-    def _replay(self, generation: int) -> dict[bytes, bytes | None]:
+    def _replay(self, generation: int, tree: Tree) -> dict[bytes, bytes | None]:
         known, synced = self._status.position
-        replay = journal.replay(self._read(journal.FILE_NAME), generation, synced * (known == generation))
-        if replay.lost:
-            self.problems.append(f"{replay.lost} rows of the journal cannot be read")
+        content, mark = self._read(journal.FILE_NAME), None
+        with suppress(DamageError):
+            mark = decode_end_mark(tree.value_of(END_MARK_KEY))
+        replay = journal.replay(content, generation, synced * (known == generation))
+        doubts = [
+            not (self._folder / journal.FILE_NAME).exists() and "its journal is missing",
+            mark and mark.fault_in(content),
+            replay.lost and f"{replay.lost} rows of the journal cannot be read",
+            replay.torn and "its journal's last commit is incomplete, from a crash or from damage",
+            known != generation and mark != journal.UNUSED and "its status file is missing or out of date",
+        ]
+        if doubt := next(filter(None, doubts), None):
+            self.problems.append(f"{doubt}; {'it held no commit' if mark == journal.UNUSED else MAY_BE_LOST}")
         return replay.rows
 
     @staticmethod

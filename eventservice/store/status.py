@@ -1,7 +1,7 @@
 """The status file: what the last process knew about the store, for the next one to check the store against.
 
-It is written through a memory map and never synced, so it costs a commit next to nothing. After kill -9 it is
-exact. After a power cut it may be out of date, but it never claims more than is on the disk. An entry that
+It is written through a memory map and seldom synced, so it costs a commit next to nothing. After kill -9 it
+is exact. After a power cut it may be out of date, but it never claims more than is on the disk. An entry that
 fails its checksum counts as absent.
 """
 
@@ -11,6 +11,7 @@ import struct
 from pathlib import Path
 
 from eventservice.errors import Damaged
+from eventservice.ownership import open_private
 from eventservice.store.format import CHECKSUM_SIZE, checksum, unseal
 
 FILE_NAME = "status"
@@ -18,10 +19,11 @@ SIZE = 512
 
 # Offsets. Each of the first three bytes is 1 while a thread is inside LMDB in that role.
 READER, WRITER, COPIER = range(3)
-_DEATHS, _POSITION, _META, _DAMAGE = 3, 8, 32, 192
+_DEATHS, _POSITION, _META, _DAMAGE, _ERASE_BY = 3, 8, 32, 192, 448
 _MAX_DAMAGE_TEXT = 250
 
 _POSITION_FIELDS = struct.Struct(">QI")
+_TIME = struct.Struct(">d")
 
 
 class Status:
@@ -30,7 +32,7 @@ class Status:
 
     @classmethod
     def open(cls, file: Path) -> "Status":
-        with open(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as opened:
+        with open(open_private(file, os.O_RDWR), "r+b") as opened:
             os.posix_fallocate(opened.fileno(), 0, SIZE)
             return cls(mmap.mmap(opened.fileno(), SIZE))
 
@@ -59,6 +61,19 @@ class Status:
 
     def set_damage(self, text: str) -> None:
         self._put(_DAMAGE, text.encode()[:_MAX_DAMAGE_TEXT])
+
+    @property
+    def erase_by(self) -> float:
+        """When deleted rows are due to leave the files: infinity if there are none, 0 if unknown."""
+        entry = self._get(_ERASE_BY)
+        return float(_TIME.unpack(entry)[0]) if entry else 0
+
+    def set_erase_by(self, wall: float) -> None:
+        self._put(_ERASE_BY, _TIME.pack(wall))
+
+    def sync(self) -> None:
+        assert isinstance(self.content, mmap.mmap)
+        self.content.flush()
 
     def count_deaths(self) -> int:
         """0 unless the last process died inside LMDB; then how many have, since `forget_deaths`."""

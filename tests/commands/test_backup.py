@@ -251,3 +251,21 @@ def test_a_damaged_page_among_the_events_fails_the_backup_and_the_check(filled, 
     # LMDB may print a line of its own as it aborts.
     for arguments in (["--verify", filled.home.path], [tmp_path / "copy"]):
         assert "is damaged" in filled.run("esbackup", *arguments, status=1).stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("options", [[], ["--salvage"]], ids=["backup", "salvage"])
+@pytest.mark.parametrize(
+    "step", ["eventservice.store.lmdb.LmdbStore.__init__", "eventservice.admin.copying.Copy.__init__"]
+)
+def test_a_copy_that_was_killed_before_its_first_row_is_refused(filled, tmp_path, options, step):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os, {step.rsplit('.', 2)[0]}\n"
+        f"def die(*arguments, step={step}, **options):\n"
+        f"    os.kill(os.getpid(), 9) if os.path.exists('{tmp_path}/copy') else step(*arguments, **options)\n"
+        f"{step} = die\n"
+    )
+    source, copy = [filled.home.path] * len(options), tmp_path / "copy"
+    env = filled.env | {"PYTHONPATH": str(tmp_path)}
+    assert filled.run("esbackup", *options, *source, copy, env=env, status=None).returncode
+    for line in ("esmonitor", "esstart", f"esbackup --verify {copy}", f"esbackup --salvage {copy} {copy}2"):
+        assert "incomplete copy" in failure(filled, line, env=filled.env | {"ES_HOME": str(copy)})

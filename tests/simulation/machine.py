@@ -120,6 +120,9 @@ class Process:
     def set_aside(self, size):
         pass
 
+    def erase_deleted_soon(self):
+        pass
+
     def write(self, rows, *, grows):
         disk, random = self.disk, self.scheduler.random
         self.on_write(rows)

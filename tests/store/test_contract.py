@@ -89,8 +89,8 @@ def test_a_read_sees_a_large_commit_whole_or_not_at_all(tmp_path, monkeypatch):
     for value in (b"in LMDB", b"in the journal"):
         store.write({b"count": value}, grows=True)
 
-    def commit_and_read(data, rows, *, grows, commit=DataFile.commit):
-        commit(data, rows, grows=grows)
+    def commit_and_read(data, rows, mark, *, grows, commit=DataFile.commit):
+        commit(data, rows, mark, grows=grows)
         seen.extend([store.scan(*EVERYTHING, 9), store.get_many([b"count", b"large"])])
 
     monkeypatch.setattr(DataFile, "commit", commit_and_read)

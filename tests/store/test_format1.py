@@ -119,7 +119,7 @@ def test_a_migration_in_postgresql_that_is_killed_is_done_again(cluster, tmp_pat
     with psycopg.connect(url) as obstacle:  # holds the migration up in its second page of rows
         obstacle.execute("select from eventservice.rows_1 where key = 'rs' for update")
         env = os.environ | {"ES_HOME": str(tmp_path / "killed"), "ES_STORE": url}
-        with subprocess.Popen([BIN / "esmonitor"], env=env) as migrating:
+        with subprocess.Popen([BIN / "esmkchnl", "-g", "g", "-c", "c"], env=env) as migrating:
             wait_until(lambda: query(url, "select 1 from pg_locks where not granted"))
             migrating.kill()
     assert query(url, everything) == before
@@ -143,6 +143,7 @@ def test_without_room_to_migrate_the_store_is_left_in_format_1(stopped, tmp_path
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
     env = stopped.env | {"ES_HOME": str(folder)}
-    assert "MB of free disk space" in stopped.run("esmonitor", env=env, preexec_fn=limit, status=1).stderr
+    assert "MB of free disk space" in stopped.run("esstart", env=env, preexec_fn=limit, status=1).stderr
+    assert "temporary copy" in stopped.run("esmonitor", env=env, preexec_fn=limit, status=1).stderr
     assert (folder / "store/data.mdb").read_bytes() == before
     assert not (folder / "store/data.new").exists()

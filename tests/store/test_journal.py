@@ -7,6 +7,8 @@ import pytest
 
 from eventservice.errors import CommandError, Damaged
 from eventservice.store.lmdb import LmdbStore
+from eventservice.store.salvage import Remains
+from eventservice.store.status import Status
 
 ROWS = {b"first": b"one" * 300, b"middle": b"two" * 300, b"last": b"three" * 300}
 
@@ -66,3 +68,52 @@ def test_a_key_that_lmdb_cannot_take_never_enters_the_journal(crashed):
     with closing(LmdbStore(crashed, pytest.fail)) as store, pytest.raises(ValueError, match="key"):
         store.write({bytes(512): b""}, grows=True)
     assert rows_in(crashed) == ROWS
+
+
+@pytest.mark.parametrize("status", ["missing", "stale"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda content: b"", "cut short"),
+        (lambda content: content[:1000], "cut short"),
+        (lambda content: content[:-1], "cut short"),
+        (lambda content: bytes(len(content)), "overwritten"),
+        (None, "journal is missing"),
+    ],
+    ids=["emptied", "cut", "one-byte", "zeroed", "missing"],
+)
+def test_a_journal_that_has_lost_its_commits_is_noticed_without_the_status_file(
+    crashed, status, change, cause
+):
+    journal = crashed / "journal"
+    journal.write_bytes(change(journal.read_bytes())) if change else journal.unlink()
+    if status == "missing":
+        (crashed / "status").unlink()
+    else:
+        stale = Status.open(crashed / "status")
+        stale.set_position(stale.position[0], 0)
+    with pytest.raises(CommandError, match=f"{cause}.*esbackup --salvage"):
+        rows_in(crashed)
+    (problem,) = salvage_problems(crashed)
+    assert cause in problem and "commits may be lost" in problem
+
+
+def salvage_problems(folder):
+    remains = Remains(folder)
+    list(remains.rows())
+    return remains.problems
+
+
+def test_without_the_status_file_nobody_claims_that_the_journal_is_whole(crashed, caplog):
+    assert salvage_problems(crashed) == []
+    (crashed / "status").unlink()
+    assert "status file is missing" in salvage_problems(crashed)[0]
+    assert rows_in(crashed) == ROWS
+    assert "action=journal_unchecked" in caplog.text
+
+
+def test_a_store_that_was_closed_needs_no_status_file(crashed, caplog):
+    with closing(LmdbStore(crashed, pytest.fail)) as store:
+        store.write(ROWS, grows=True)
+    (crashed / "status").unlink()
+    assert (salvage_problems(crashed), rows_in(crashed), caplog.text) == ([], ROWS, "")

@@ -146,7 +146,7 @@ def after(state, rows):
 @pytest.mark.parametrize("migrating", [False, True], ids=["new", "format-1"])
 def test_every_acknowledged_commit_survives_and_none_shows_in_part(tmp_path, memory_path, seed, migrating):
     recording = Recording(tmp_path, seed, migrating)
-    assert [call.kind for call in recording.calls].count(RENAME) == 3  # the first file, and two compactions
+    assert [call.kind for call in recording.calls].count(RENAME) == 4  # the first file, and three compactions
     outcomes = list(recording.faults(recording.calls, memory_path / "store", cuts_per_call=2))
     assert [fault for fault in outcomes if fault] == []
     assert len(outcomes) > 750

@@ -48,7 +48,7 @@ def main(folder, seed, first):
 
     def copy_and_write(new, source, copy=rewriting.NewFile.start_as_copy):
         copy(new, source)
-        write(10)
+        write(10 if remaining else 0)  # closing compacts too
 
     if first:  # it has shown the unsynced commit to its readers, which counts as acknowledging it
         assert store.get_many([b"rz"]) == [b"%d" % (first - 1)]

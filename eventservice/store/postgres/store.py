@@ -132,6 +132,9 @@ class PostgresStore:
     def snapshot(self) -> Iterator[tuple[bytes, bytes]]:
         return snapshot(self._url, self.lease.system)
 
+    def erase_deleted_soon(self) -> None:
+        """The files are the database's own, and only its operator can rewrite them all."""
+
     def check_files(self) -> list[str]:
         return []  # they are the database's own
 
