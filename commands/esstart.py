@@ -2,6 +2,7 @@
 
 import os
 import select
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -9,13 +10,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from eventservice import log
+from eventservice import log, supervision
 from eventservice.admin.access import running_status, store_failure
 from eventservice.admin.operators import log_change
 from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS
 from eventservice.core.settings import SETTINGS, Values, is_wildcard, split_address
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
+from eventservice.ownership import open_private
 from eventservice_commands.shared.output import note, say, say_all
 from eventservice_commands.shared.overview import service_warnings
 from eventservice_commands.shared.program import command
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
 # The detached process answers on standard output with one of these, or with an error message.
 READY, BUSY = "ready", "busy"
 SILENT_SECONDS = 3
-RESTARTED = "ES_RESTARTED"  # set when the service replaces its own process, which is no operator's doing
 
 
 @command(example="esstart\nesstart --foreground --port 11170")
@@ -36,7 +37,7 @@ RESTARTED = "ES_RESTARTED"  # set when the service replaces its own process, whi
 @click.option("--http", metavar="HOST:PORT", help="Serve metrics here, whatever -http says.")
 @click.option("--detached", is_flag=True, hidden=True)
 def main(home: Home, foreground: bool, detached: bool, **given: str | None) -> None:
-    """Start the service, and return when clients can connect.
+    """Start the service, and return when clients can connect. If it crashes, it is started again.
 
     With ES_STORE, start one node of that system, and return when it leads or stands by.
     """
@@ -53,6 +54,11 @@ def main(home: Home, foreground: bool, detached: bool, **given: str | None) -> N
         other = ", or give each node its own ES_HOME" if home.database else ""
         raise CommandError(
             f"the service is already running at {status['address']}; first {home.command('esstop')}{other}"
+        )
+    if home.database and not home.is_node_of_its_database():
+        raise CommandError(
+            f"a node with another ES_STORE is running in {home.path}; first {home.command('esstop')}, "
+            "or give each node its own ES_HOME"
         )
     how = "Started" if started else "Already running"
     say(f"{how} at {status['address']}, pid {status['pid']}{_role(status)}.")
@@ -82,13 +88,13 @@ def _server(home: Home, overrides: Values) -> "Server":
         server = Server(home, **overrides)
     except Refused as refusal:
         raise store_failure(home, refusal) from refusal
-    if not os.environ.get(RESTARTED):
+    if not os.environ.get(supervision.RESTARTED):
         log_change("start", "done", {"overrides": overrides})
     return server
 
 
 def _restart() -> NoReturn:
-    os.environ[RESTARTED] = "1"
+    os.environ[supervision.RESTARTED] = "1"
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
@@ -104,21 +110,20 @@ def _start_in_background(home: Home) -> tuple[bool, dict[str, Any]]:
             raise CommandError(
                 f"a service holds {home.path} and does not answer; end it with {home.command('esstop')}"
             )
-        if home.holder("service") is None:
+        if home.holder("service") is None and supervision.supervisor_of(home, "service") is None:
             started = _launch(home)
-        else:  # it is on its way up or down
+        else:  # it is on its way up or down, or has crashed
             time.sleep(POLL_SECONDS)
     return started, status
 
 
 def _launch(home: Home) -> bool:
     """False if another service got there first."""
-    import subprocess
-
     crashes = home.path / "stderr.log"  # for what the ORB or the interpreter prints as it dies
-    with crashes.open("ab") as errors:
+    service = [sys.executable, "-P", "-m", "eventservice_commands.esstart", "--detached", *sys.argv[1:]]
+    with open(crashes, "ab", opener=open_private) as errors:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "eventservice_commands.esstart", "--detached", *sys.argv[1:]],
+            supervision.command_for(home, "service", service),
             env={**os.environ, "ES_HOME": str(home.root)},
             stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, start_new_session=True,
         )  # fmt: skip
@@ -126,7 +131,7 @@ def _launch(home: Home) -> bool:
     try:
         if not select.select([process.stdout], [], [], SILENT_SECONDS)[0]:
             holder = home.holder("store")
-            if holder not in (None, process.pid):
+            if holder not in (None, home.holder("service")):
                 note(f"Waiting for process {holder}, which has the store open.")
         answer = process.stdout.readline().decode().strip()
     except KeyboardInterrupt:
@@ -134,8 +139,10 @@ def _launch(home: Home) -> bool:
         raise
     if answer == READY:
         return True
+    if not answer:  # it has crashed, which the operator is to hear of
+        process.terminate()
     status = process.wait()
-    if answer == BUSY:
+    if answer == BUSY or status == supervision.TAKEN:
         return False
     raise CommandError(answer or f"the service ended with status {status} as it started; see {crashes}")
 

@@ -12,6 +12,7 @@ from eventservice.admin.operators import log_change
 from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS, Connection
 from eventservice.errors import CommandError
 from eventservice.home import Home
+from eventservice.supervision import supervisor_of
 from eventservice_commands.shared.output import say
 from eventservice_commands.shared.program import command
 
@@ -25,8 +26,8 @@ ANSWER_SECONDS = 5
 )  # fmt: skip
 def main(home: Home, orderly: str) -> None:
     """Stop the service, and return when its process is gone. With ES_STORE, that is only this node."""
-    pid = home.holder("service")
-    if pid is None:
+    supervisor, pid = supervisor_of(home, "service"), home.holder("service")
+    if pid is None and supervisor is None:
         say(f"The service in {home.path} is not running.")
         return
     try:
@@ -35,20 +36,31 @@ def main(home: Home, orderly: str) -> None:
     except (OSError, CommandError):  # it is starting, or already on its way out
         if pid and home.holder("service") == pid:
             log_change("stop", "begun", {}, offline=home)
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+            _terminate(pid)
+    if supervisor and supervisor_of(home, "service") == supervisor:  # or a crash would bring the service back
+        _terminate(supervisor)
     deadline = time.monotonic() + WAIT_SECONDS
-    while home.holder("service") == pid or (pid and _alive(pid)):
+    while _has_not_ended(pid, home.holder("service")) or _has_not_ended(
+        supervisor, supervisor_of(home, "service")
+    ):
         if time.monotonic() > deadline:
             raise CommandError(
-                f"the service has not ended in {WAIT_SECONDS} s; kill -9 {pid} loses nothing committed"
+                f"the service has not ended in {WAIT_SECONDS} s; "
+                f"kill -9 {pid or supervisor} loses nothing committed"
             )
         time.sleep(POLL_SECONDS)
     say("Stopped.")
 
 
-def _alive(pid: int) -> bool:
-    """The lock is released a moment before the process ends and frees its port."""
+def _terminate(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+
+
+def _has_not_ended(pid: int | None, lock_holder: int | None) -> bool:
+    """Its lock is released a moment before the process ends and frees its port."""
+    if not pid or pid == lock_holder:  # 0 is in another container, where only the lock tells
+        return pid is not None and pid == lock_holder
     try:
         status = Path(f"/proc/{pid}/status").read_bytes()
     except OSError:

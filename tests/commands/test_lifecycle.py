@@ -1,6 +1,8 @@
 """esstart, esstop, and the commands that make and switch channels."""
 
 import os
+import re
+import resource
 import signal
 import socket
 import subprocess
@@ -11,6 +13,7 @@ import pytest
 from eventservice.admin.access import running_status
 from eventservice.errors import Cause
 from eventservice.stubs import ES
+from eventservice.supervision import supervisor_of
 from tests.commands.shell import data, failure, push, sh
 from tests.harness import free_port, orb, refused, wait_until
 
@@ -181,3 +184,64 @@ def test_references_are_the_same_while_the_service_is_down(stopped, settings):
             assert not reference._non_existent()
         assert references[1].get_all_channels() is not None
         assert references[2]._is_a("IDL:omni/omniEvents/EventChannelFactory:1.0")
+
+
+# ---- After a crash ----
+
+
+@pytest.fixture
+def supervised(folder):
+    """Started in the background, and leaving no core files."""
+    sh(folder, "esstart", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)))
+    yield folder
+    sh(folder, "esstop -o off")
+
+
+def crash(service):
+    """Returns once the supervisor has logged it."""
+    pid = wait_until(lambda: running_status(service.home))["pid"]
+    os.kill(pid, signal.SIGSEGV)
+    wait_until(
+        lambda: f"action=crashed process=service pid={pid} signal=SIGSEGV" in service.home.log.read_text()
+    )
+
+
+def has_ended(service):
+    return service.home.holder("service") is None and supervisor_of(service.home, "service") is None
+
+
+def test_a_crash_costs_a_restart_and_a_log_line(supervised):
+    supervised.make(ptp=True)
+    push(supervised, "g/c", "before")
+    crash(supervised)
+    assert "Already running" in sh(supervised, "esstart")
+    push(supervised, "g/c", "after")
+    assert sh(supervised, "espull g/c -n 2").split() == ["before", "after"]
+    assert supervised.home.log.read_text().count("call=start") == 1
+
+
+def test_esstop_ends_a_service_that_keeps_crashing(supervised):
+    for _ in range(3):
+        crash(supervised)
+    assert re.findall(r"restart_in=(\S+)", supervised.home.log.read_text()) == ["0.25", "0.5", "1.0"]
+    assert "Stopped" in sh(supervised, "esstop")
+    assert has_ended(supervised) and not listens(supervised.port)
+
+
+@pytest.mark.parametrize("victim", ["service", "supervisor"])
+def test_kill_9_is_final(supervised, victim):
+    home = supervised.home
+    os.kill(home.holder("service") if victim == "service" else supervisor_of(home, "service"), signal.SIGKILL)
+    wait_until(lambda: has_ended(supervised))
+    assert "action=crashed" not in home.log.read_text()
+    assert "Started" in sh(supervised, "esstart")
+
+
+def test_a_crash_during_the_start_is_the_starts_own_error(folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, resource, sys\n"
+        "if sys.orig_argv[3:5] == ['eventservice_commands.esstart', '--detached']:\n"
+        "    resource.setrlimit(resource.RLIMIT_CORE, (0, 0)), os.abort()\n"
+    )
+    assert "status 134" in failure(folder, "esstart", env=folder.env | {"PYTHONPATH": str(tmp_path)})
+    assert has_ended(folder)

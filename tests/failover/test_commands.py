@@ -147,3 +147,19 @@ def test_a_command_meant_for_the_database_leaves_the_folders_own_service_alone(s
         assert "unset ES_STORE" in service.run(*words, env=env, input="one\n", status=1).stderr
     assert service.ledger()["accepted"] == 0
     assert "Stopped" in service.run("esstop", env=env).stdout
+
+
+def test_a_command_goes_to_the_database_that_it_names_and_not_to_its_folders_node(nodes, cluster):
+    a = nodes.a.start().become("leader")
+    elsewhere = a.env | {"ES_STORE": cluster.new_database()}
+    a.run("esmkchnl", "-g", "g", "-c", "other", env=elsewhere)
+    assert "another ES_STORE" in a.run("esstart", env=elsewhere, status=1).stderr
+    a.run("esmkchnl", "-g", "g", "-c", "same", env=a.env | {"ES_STORE": f"{nodes.url}?connect_timeout=9"})
+    assert [row["channel"] for row in a.admin("channels")] == ["same"]
+    assert "other" in a.run("esmonitor", env=elsewhere).stdout
+
+
+def test_no_node_serves_from_a_database_that_does_not_sync(nodes, own_cluster):
+    query(nodes.url, "alter system set fsync = off")
+    own_cluster.restart()
+    assert "set fsync = on" in nodes.a.run("esstart", status=1).stderr

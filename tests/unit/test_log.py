@@ -101,6 +101,7 @@ def test_the_manual_lists_every_action():
     # The code chooses these at run time.
     chosen = {
         "repeats_left_out",
+        "crashed",
         "not_allowed",
         "callback_not_allowed",
         "disconnected",
