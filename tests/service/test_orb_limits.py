@@ -179,7 +179,8 @@ def test_a_naming_service_may_answer_with_a_garbled_reference(stopped):
 def test_a_fatal_signal_leaves_a_trace_in_the_log(stopped):
     stopped.run("esstart", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)))
     os.kill(stopped.home.holder("service"), signal.SIGSEGV)
-    wait_until(lambda: stopped.home.holder("service") is None)
+    wait_until(lambda: "action=crashed" in stopped.home.log.read_text())
+    stopped.run("esstop")  # or it would come back
     assert re.search(
         r"Fatal Python error: Segmentation fault.*server\.py", stopped.home.log.read_text(), re.S
     )

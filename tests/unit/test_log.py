@@ -86,7 +86,7 @@ def actions_in_the_code():
     for path in [*(ROOT / "eventservice").rglob("*.py"), *(ROOT / "commands").rglob("*.py")]:
         text = path.read_text()
         # The client library has a logger of its own.
-        for node in ast.walk(ast.parse("" if path.parent.name == "client" else text)):
+        for node in ast.walk(ast.parse("" if path.is_relative_to(ROOT / "eventservice/client") else text)):
             if isinstance(node, ast.Call) and re.fullmatch(
                 r"log\.(info|warning|error)", ast.unparse(node.func)
             ):
