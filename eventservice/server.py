@@ -22,6 +22,7 @@ from eventservice.corba.server import CorbaServer
 from eventservice.core.settings import Values, check_exposure, is_loopback, join_address, networks
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
+from eventservice.orb.check import require_fit
 from eventservice.service import systemd
 from eventservice.service.api import Service
 from eventservice.service.log_output import repeats, start_logging
@@ -52,6 +53,7 @@ class AlreadyRunning(CommandError):
 class Server:
     def __init__(self, home: Home, **overrides: str | int) -> None:
         """Start serving, or standing by. `overrides` stand in for settings."""
+        require_fit()
         home.create()
         os.umask(0o077)
         self._home = home

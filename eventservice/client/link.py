@@ -10,13 +10,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import omniORB
-from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.client import errors
 from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
+from eventservice.orb.descriptors import marshal, unmarshal
+from eventservice.orb.operations import invoker_of
 from eventservice.stubs import ES
 from eventservice.wire import descriptors as d
 from eventservice.wire.ior import IIOP_PROFILE, IOR, TAG_INTERNET_IOP, stringified
@@ -72,10 +73,10 @@ def parse_addresses(text: str) -> list[Address]:
 
 def readdressed(ior: str, address: Address) -> str:
     """The same object, with its code sets, at this one address."""
-    type_id, profiles = cdrUnmarshal(IOR, bytes.fromhex(ior.removeprefix("IOR:")))
-    major, minor, _, _, key, components = cdrUnmarshal(IIOP_PROFILE, dict(profiles)[TAG_INTERNET_IOP])
+    type_id, profiles = unmarshal(IOR, bytes.fromhex(ior.removeprefix("IOR:")))
+    major, minor, _, _, key, components = unmarshal(IIOP_PROFILE, dict(profiles)[TAG_INTERNET_IOP])
     components = [each for each in components if each[0] != _TAG_ALTERNATE_IIOP_ADDRESS]
-    profile = cdrMarshal(IIOP_PROFILE, d.Record(major, minor, *address, key, components))
+    profile = marshal(IIOP_PROFILE, d.Record(major, minor, *address, key, components))
     return stringified(type_id, [d.Record(TAG_INTERNET_IOP, profile)])
 
 
@@ -114,7 +115,7 @@ class Remote:
         address = self._link.current
         target = self._at.get(address) or self._bind(address)
         try:
-            return target._obj.invoke(operation, wire.operation_of(self._interface, operation), arguments)
+            return invoker_of(target)(operation, wire.operation_of(self._interface, operation), arguments)
         except ES.Fenced:
             raise Fenced("another worker has opened this session's name, or an operator removed it") from None
         except ES.NoSuchChannel as error:

@@ -11,13 +11,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from omniORB import CORBA, WorkerThread
+from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.client import errors
 from eventservice.client.events import NO_DETAIL, Event, body_of
 from eventservice.client.link import CLOSE_SECONDS, Link, Remote, is_forked, refuse_if_forked
 from eventservice.errors import Cause
+from eventservice.orb.process import is_orb_thread
 from eventservice.stubs import ES
 
 import CosEventChannelAdmin
@@ -184,7 +185,7 @@ class _Client:
 
     def _close_at_exit(self) -> None:
         # A daemon thread may be blocked on the proxy, and waking it while Python exits aborts the process.
-        if not any(each.daemon and not isinstance(each, WorkerThread) for each in threading.enumerate()):
+        if not any(each.daemon and not is_orb_thread(each) for each in threading.enumerate()):
             self.close()
 
     def __enter__(self) -> Self:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from _omnipy import cdrMarshal
 from omniORB import CORBA
 
 from eventservice.client import errors
@@ -17,6 +16,7 @@ from eventservice.client.link import CLOSE_SECONDS, MAX_MESSAGE_BYTES, Link, Rem
 from eventservice.client.outgoing import Outgoing
 from eventservice.client.retry import RetryPolicy
 from eventservice.errors import Cause, Fenced, NoSuchChannel
+from eventservice.orb.descriptors import marshal
 from eventservice.stubs import ES
 from eventservice.wire import packed
 from eventservice.wire.operations import opaque_type
@@ -25,7 +25,7 @@ MESSAGE_BYTES = 1_800_000  # an application's own ORB may allow no more than 2 M
 MAX_WAIT = 0.5  # seconds that one call waits for events: Python sees a signal only between calls
 IDLE_SECONDS = 1  # after this long, a pooled session is checked before it is used
 
-_OUTGOING = opaque_type(ES._d_OutgoingSeq)
+_OUTGOING = opaque_type(ES, "OutgoingSeq")
 _PACKED_BYTES = 64  # at most, beside its channel, key and payload
 _PLACEMENT_BYTES = 24  # at most, beside its order key
 
@@ -198,7 +198,7 @@ def _placements(events: Sequence[Outgoing]) -> Sequence[Outgoing]:
 
 def _size(events: Sequence[Outgoing]) -> int:
     try:
-        return len(cdrMarshal(_OUTGOING, events))
+        return len(marshal(_OUTGOING, events))
     except CORBA.DATA_CONVERSION:  # text that this ORB can send, but not measure in its own code set
         return len(events) * MESSAGE_BYTES if len(events) > 1 else 0
 

@@ -18,6 +18,7 @@ from eventservice.corba.objects import Objects
 from eventservice.core.channel import Channel
 from eventservice.core.records import SERVICE_OBJECT, Role
 from eventservice.core.settings import join_address, networks
+from eventservice.orb import hooks
 from eventservice.service.api import Service
 from eventservice.service.callers import LOOPBACK, Networks, is_among, refusal
 
@@ -37,8 +38,7 @@ def guard_callbacks(service: Service) -> None:
     """Call this once the ORB has started."""
     own = (address.partition("%")[0] for address in omniORB.myIPAddresses())
     service.callers.this_machine = LOOPBACK + networks(" ".join(own))
-    # By default the ORB retries for ever when a forwarded call fails.
-    omniORB.installTransientExceptionHandler(None, lambda *_: False)
+    hooks.never_retry_calls()
 
 
 def check_callback(objects: Objects, channel: Channel, role: Role, callback: str, owner: str = "") -> None:

@@ -1,9 +1,7 @@
 """A channel's own servant, and its ES::ChannelUtil."""
 
 from functools import lru_cache
-from typing import Any, ClassVar
-
-from omniORB import CORBA
+from typing import Any
 
 from eventservice.corba import replies
 from eventservice.corba.kinds import PROXY_KINDS
@@ -17,8 +15,9 @@ from eventservice.core.records import DEFAULT_ADMIN, ROLES, Role
 from eventservice.core.transaction import ROLLED_BACK
 from eventservice.errors import Cause, Refused
 from eventservice.stubs import ES, ES__POA
-from eventservice.wire.descriptors import REFERENCE, Record
+from eventservice.wire.descriptors import Record
 from eventservice.wire.ior import stringified
+from eventservice.wire.operations import taking_references_as_data
 
 import CosNotifyChannelAdmin
 
@@ -129,13 +128,9 @@ class ChannelServant(QoSServant[Clients], ES__POA.EventChannel):
         return self._admin_numbers("supplier")
 
 
+@taking_references_as_data
 class UtilServant(Servant[Clients], ES__POA.ChannelUtil):
     """Proxies come to it as plain data. Having the ORB build a reference would cost as much as the call."""
-
-    _omni_op_d: ClassVar[dict[str, Any]] = {
-        name: (tuple(REFERENCE if each == CORBA._d_Object else each for each in arguments), *rest)
-        for name, (arguments, *rest) in ES__POA.ChannelUtil._omni_op_d.items()
-    }
 
     def __init__(self, objects: Objects) -> None:
         super().__init__(objects)

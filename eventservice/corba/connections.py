@@ -13,11 +13,12 @@ from queue import Empty, Queue
 
 from omniORB import ConnectionInfo
 
-from eventservice import giop, log, wire
+from eventservice import log, wire
 from eventservice.corba import replies, sockets, supplier_calls, threads
 from eventservice.corba.addresses import check_connection
 from eventservice.corba.refusals import refuse_requests
 from eventservice.errors import Cause
+from eventservice.orb import requests
 from eventservice.service.callers import Callers, Networks, refusal
 
 # A peer that vanishes without a word is noticed after two minutes.
@@ -44,13 +45,14 @@ class _Sharing(threading.local):
     def look(self, blocked: Container[str]) -> None:
         """On a call's thread, given the connections that have blocked calls."""
         self.next_look = time.monotonic() + LOOK_SECONDS
-        if (request := giop.current_request()) and request.peer in blocked:
-            _Sharing.seen_at, giop.watch_all_connections.value = self.next_look, True
-            giop.watch_this_connection()
+        if (request := requests.current_request()) and request.peer in blocked:
+            _Sharing.seen_at = self.next_look
+            requests.watch_all_connections(True)
+            requests.watch_this_connection()
 
     def review(self) -> None:
         if time.monotonic() > self.seen_at + SHARED_SECONDS:
-            giop.watch_all_connections.value = False
+            requests.watch_all_connections(False)
 
 
 sharing = _Sharing()
@@ -76,9 +78,8 @@ class Connections:
                 _keep_alive(listener)  # accepted sockets inherit it
         threading.Thread(target=self._run, name="connections", daemon=True).start()
 
-    def on_event(self, event: int, _is_error: bool, address: str, _info: str) -> None:
+    def on_event(self, event: int, peer: str) -> None:
         """The ORB calls this on the thread that met the event."""
-        peer = address.removeprefix("giop:tcp:")
         if event == ConnectionInfo.BIND:
             self._port = int(peer.rpartition(":")[2])
         elif event == ConnectionInfo.ACCEPTED_CONNECTION:

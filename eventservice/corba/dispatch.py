@@ -22,6 +22,7 @@ from eventservice.core.event import Delivery, PendingEvent
 from eventservice.core.proxy import CLOSED, SUSPENDED, UNREACHABLE, Proxy
 from eventservice.core.settings import Limits
 from eventservice.errors import Cause, Refused, cause_of
+from eventservice.orb.operations import invoker_of
 from eventservice.service.callers import is_among, refusal
 from eventservice.service.dispatcher import Dispatcher
 
@@ -129,7 +130,7 @@ class Pusher(CorbaDispatcher):
         operation, argument, done = self.kind.transfer, self.codec.argument, 0
         try:
             payloads = self.proxy.channel.payloads(taken)
-            invoke = self.client()._obj.invoke
+            invoke = invoker_of(self.client())
             until = time.monotonic() + RUN_SECONDS
             while True:
                 invoke(operation, descriptor, (argument(payloads[done : done + step]),))

@@ -4,29 +4,25 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from omniORB import interceptors
-
 from eventservice.corba.objects import Objects
 from eventservice.corba.servant import system_exception
 from eventservice.errors import Refused
+from eventservice.orb import hooks, operations
 from eventservice.service.api import Service
-from eventservice.wire.descriptors import struct_of
 
 # ---- Refusing a request before its object is looked up. Call these before the ORB starts ----
 
 
 def guard_calls(service: Service) -> None:
     """Apply -allow. It costs every call a little, which a loopback port need not pay."""
-
-    def admit(_operation: str, _contexts: object, peer: dict[str, str]) -> None:
-        service.callers.admit(peer["address"].removeprefix("giop:tcp:"), service.broker.allowed)
-
-    interceptors.addServerReceiveRequest(_refusing(admit), True)
+    hooks.before_each_request_from(
+        _refusing(lambda peer: service.callers.admit(peer, service.broker.allowed))
+    )
 
 
 def guard_lease(service: Service) -> None:
     """A deposed leader would answer OBJECT_NOT_EXIST, which is final, for what its successor has made."""
-    interceptors.addServerReceiveRequest(_refusing(lambda *_: service.check_lease()))
+    hooks.before_each_request(_refusing(service.check_lease))
 
 
 def _refusing(check: Callable[..., None]) -> Callable[..., None]:
@@ -61,13 +57,12 @@ def pass_key_first(objects: Objects, servant_class: Any, operation: str) -> None
         decoding.push = service, key
         return key
 
-    arguments, *rest = servant_class._omni_op_d[operation]
-    servant_class._omni_op_d[operation] = ((struct_of(make=note_key), *arguments), *rest)
+    operations.add_first_argument(servant_class, operation, note_key)
 
 
 def watch_exceptions() -> None:
     """Call this before the ORB starts."""
-    interceptors.addServerSendException(_exception_sent)
+    hooks.on_exception_sent(_exception_sent)
 
 
 def _exception_sent(*_: object) -> None:

@@ -16,6 +16,7 @@ from eventservice.core.channel import Channel
 from eventservice.core.notification.endpoint import Admin
 from eventservice.core.proxy import Proxy
 from eventservice.core.records import NOTIFICATION
+from eventservice.orb.operations import object_id_function
 from eventservice.service.api import Service
 from eventservice.stubs import ES
 
@@ -30,7 +31,7 @@ class Objects:
     def __init__(self, orb: Any, service: Service) -> None:
         self.orb = orb
         self.service = service
-        self.object_id = orb.resolve_initial_references("POACurrent")._obj.get_object_id  # of this call
+        self.object_id = object_id_function(orb)  # of this call
         self._root = orb.resolve_initial_references("RootPOA")
         self._named_poa = orb.resolve_initial_references("omniINSPOA")
         self._poas: dict[str, tuple[Any, str]] = {}

@@ -1,31 +1,25 @@
 """Starting the service's ORB."""
 
-import ctypes
 import os
-import re
 import resource
 import socket
 import threading
 from typing import Any
 
-import omniORB
 from omniORB import CORBA
 
-from eventservice import giop, wire
+from eventservice import wire
 from eventservice.corba.connections import Connections
 from eventservice.corba.interceptors import watch_exceptions
-from eventservice.corba.text import survive_garbled_names
 from eventservice.corba.threads import report_shortage
 from eventservice.core.settings import MAX_EVENT_BYTES, is_wildcard, join_address, split_address
 from eventservice.errors import CommandError
+from eventservice.orb import faults, hooks, process, requests
 from eventservice.service.api import Service
 
 # Above the largest -edsize, so that a large event gets IMP_LIMIT; a larger message closes the connection.
 MAX_MESSAGE = MAX_EVENT_BYTES + (2 << 20)
 CONNECT_TIMEOUT_MS = 5000
-_REQUEST_FAILED = re.compile(
-    rb"omniORB: \(\d+\) [-\d :.]+: (Warning: method '.*' raised an |Error: upcall raised)", re.DOTALL
-)
 
 
 def published_addresses(host: str, port: int, publish: str) -> list[str]:
@@ -40,10 +34,7 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
     _check_port(host, port)
     max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    # Settings meant for this machine's clients could add endpoints or change code sets.
-    for name in [name for name in os.environ if name.startswith("ORB")]:
-        del os.environ[name]
-    os.environ["OMNIORB_CONFIG"] = os.devnull
+    process.ignore_outside_settings()
 
     options = {
         "endPoint": f"giop:tcp:{join_address('' if host == '0.0.0.0' else host, port)}",
@@ -64,30 +55,15 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
         "clientConnectTimeOutPeriod": CONNECT_TIMEOUT_MS,
         "clientTransportRule": "* tcp",  # a client's reference must not lead to a Unix socket
         "verifyObjectExistsAndType": 0,
-        "traceLevel": 5,  # for _on_orb_message; no ordinary call logs anything at this level
     }
     words = [word for name, value in options.items() for word in (f"-ORB{name}", str(value))]
     wire.log_orb_refusals()
     watch_exceptions()
-    survive_garbled_names()
-    giop.library._ZN7omniORB14setLogFunctionEPFvPKcE(_on_orb_message)
-    orb = wire.start_orb(*words, *wire.ORB_OPTIONS)
-    giop.make_transport_lock_recursive()
+    faults.survive_garbled_names()
+    faults.watch_log(lambda: report_shortage("threads", "a call has to wait, or a connection was closed"))
+    orb = wire.start_orb(*words, *wire.ORB_OPTIONS, *faults.LOG_OPTIONS)
+    faults.make_transport_lock_recursive()
     return orb
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # type: ignore[untyped-decorator]
-def _on_orb_message(message: bytes) -> None:
-    """The ORB's log is the only hook for these events. Its other lines are dropped."""
-    try:
-        if message.endswith(b": Received a CancelRequest message.\n"):
-            giop.drop_cancel_request()
-        elif _REQUEST_FAILED.match(message):
-            giop.end_connection()
-        elif b": Unable to start new thread. " in message:
-            report_shortage("threads", "a call has to wait, or a connection was closed")
-    except SystemError:  # omniORBpy logs its own failures with their exception still set
-        pass
 
 
 def _check_port(host: str, port: int) -> None:
@@ -107,16 +83,16 @@ def listen(orb: Any, service: Service, ready: threading.Event) -> None:
     """Bind the port, and tell the service of its connections. None is served until `ready` is set."""
 
     def current() -> str:
-        request = giop.current_request()
+        request = requests.current_request()
         return request.peer if request else ""
 
     def hold() -> None:
         ready.wait()  # even with every POA on hold, omniORB answers OBJECT_NOT_EXIST for one not yet made
         service.hold_if_deposed()
 
-    service.callers.current, service.callers.on_block = current, giop.watch_this_connection
+    service.callers.current, service.callers.on_block = current, requests.watch_this_connection
     connections = Connections(service.callers, lambda: service.broker.allowed, hold)
-    omniORB.registerConnectionInfoFn(connections.on_event)
+    hooks.on_connection_event(connections.on_event)
     try:
         orb.resolve_initial_references("RootPOA")
     except CORBA.INITIALIZE as error:

@@ -17,12 +17,13 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from eventservice import giop, log
+from eventservice import log
 from eventservice.corba import sockets
 from eventservice.corba.text import Repertoire
 from eventservice.errors import Cause, Refused
+from eventservice.orb import operations
+from eventservice.orb.requests import current_request
 from eventservice.service.callers import Undelivered
-from eventservice.wire.descriptors import NOTHING, struct_of
 
 MIN_MESSAGE_LIMIT = 8000  # bytes; no ORB refuses less
 GOODBYE, MIN_REQUEST = 12, 20  # the bytes of a CloseConnection, and of the shortest call
@@ -46,19 +47,10 @@ _receipts_lock = threading.Lock()
 
 def track_results(servant_class: Any, operation: str) -> None:
     """The operation's servant must then return what `Reply.send` returns."""
-    arguments, results, *rest = servant_class._omni_op_d[operation]
-    # On the wire a struct is just its members, and the last of these takes no bytes.
-    kind, make, *_ = struct_of()
-    names = ("result", "has_event")[: len(results)]
-    members = [item for member in zip(names, results, strict=True) for item in member]
-    servant_class._omni_op_d[operation] = (
-        arguments,
-        ((kind, make, "", "", *members, "end", NOTHING),),
-        *rest,
-    )
+    operations.track_results(servant_class, operation, ("result", "has_event"))
 
 
-class Reply:
+class Reply(operations.TrackedResults):
     """One pull's reply. Make it before the pull, with no lock held."""
 
     undo: Undo | None = None  # set by whoever takes the events
@@ -66,10 +58,9 @@ class Reply:
     has_event = False
     _receipt: "_Receipt | None" = None
     _on_trial: frozenset[str] = frozenset()
-    _ends_read = 0
 
     def __init__(self, key: str) -> None:
-        if not (request := giop.current_request()):  # a client has forwarded our own call back to us
+        if not (request := current_request()):  # a client has forwarded our own call back to us
             raise Refused(Cause.WRONG_MODEL)
         self._request = request
         self._key = key
@@ -115,19 +106,13 @@ class Reply:
         self.result = placeholder
         return self
 
-    @property
-    def end(self) -> None:
-        """The ORB reads this once as it checks the result, and again when it has written the rest."""
-        self._ends_read += 1
-
     def __del__(self) -> None:
-        """The ORB holds the only reference, and drops it on the call's thread when it is done."""
         receipt, undo = self._receipt, self.undo
         if not (receipt and undo):
             return
         if _thread.send_failed:
             why = Undelivered.UNREAD
-        elif self._ends_read < 2:
+        elif not self.was_written:
             why = Undelivered.UNSENDABLE if self._request.wants_reply else Undelivered.ABANDONED
         else:
             receipt.sent(undo)

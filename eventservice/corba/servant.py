@@ -7,12 +7,15 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
 from omniORB import CORBA
 
-from eventservice import giop, log, wire
+from eventservice import log, wire
 from eventservice.corba.connections import sharing
 from eventservice.corba.objects import Objects
-from eventservice.corba.text import garbled, refuse_if_garbled
+from eventservice.corba.text import refuse_if_garbled
 from eventservice.core.broker import Broker
 from eventservice.errors import AlreadyConnected, Cause, Disconnected, Fenced, NoSuchChannel, Refused
+from eventservice.orb.faults import garbled
+from eventservice.orb.operations import served_by
+from eventservice.orb.requests import current_request
 from eventservice.stubs import ES
 
 import CosEventChannelAdmin
@@ -40,7 +43,7 @@ def _translated(error: Exception) -> Any:
             return ES.Fenced()
         case NoSuchChannel():
             return ES.NoSuchChannel(error.name)
-        case TypeError() if not giop.current_request():  # a call of ours that a peer has led back to us
+        case TypeError() if not current_request():  # a call of ours that a peer has led back to us
             return system_exception(Cause.WRONG_MODEL)
         case CORBA.Exception():
             return error
@@ -66,14 +69,13 @@ class Servant(Generic[Target]):
     """Comes before the skeleton among a servant's bases. It stands for one kind of object in the core."""
 
     _NP_RepositoryId: ClassVar[str]
-    _omni_op_d: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if hasattr(cls, "_omni_op_d"):
+        if served_by(cls):
             wire.patch_skeleton(cls)
             # Our own calls, if a client's reference leads back here, reach any method whatever the interface.
-            for name in {*cls._omni_op_d, "_non_existent", "offer_change", "subscription_change"}:
+            for name in {*served_by(cls), "_non_existent", "offer_change", "subscription_change"}:
                 if hasattr(cls, name):
                     setattr(cls, name, _guarded(getattr(cls, name)))
 
@@ -85,7 +87,7 @@ class Servant(Generic[Target]):
 
     def key(self) -> str:
         """The object id of the current call."""
-        return self._object_id().decode("latin-1")  # type: ignore[no-any-return]
+        return self._object_id().decode("latin-1")
 
     def find(self) -> Target:
         """The current call's target; raises if that is gone. Only `read` and `change` may call this."""

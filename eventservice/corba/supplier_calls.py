@@ -9,6 +9,7 @@ from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.corba.callbacks import describe, unreachable
+from eventservice.orb import descriptors, operations
 from eventservice.wire.descriptors import struct_of
 
 
@@ -37,14 +38,18 @@ class SupplierCall:
         self._decoded: list[Any] = []
         self._reply_began = False
         self._has_lost = False
-        arguments, (events, *flag), *rest = wire.operation_of(interface, operation)
+        stock = wire.operation_of(interface, operation)
+        events, *flag = operations.results_of(stock)
         # The ORB drops all that it has decoded when it fails, so constructors note each event as it comes.
         if batches:
-            kind, event, bound = events
-            events = (kind, struct_of(event, make=self._decoded.append), bound)
+            events = descriptors.sequence_of(
+                struct_of(descriptors.element_of(events), make=self._decoded.append)
+            )
         else:
             events = struct_of(events, make=self._decoded.append)
-        self._descriptor = (arguments, (struct_of(struct_of(make=self._begin), events), *flag), *rest)
+        self._descriptor = operations.with_results(
+            stock, (struct_of(struct_of(make=self._begin), events), *flag)
+        )
 
     def _begin(self) -> None:
         self._reply_began = True
@@ -59,7 +64,7 @@ class SupplierCall:
         self._reply_began = _thread.connection_broke = False
         try:
             with wire.counting_parts():
-                result = supplier._obj.invoke(self._operation, self._descriptor, arguments)
+                result = operations.invoker_of(supplier)(self._operation, self._descriptor, arguments)
         except CORBA.SystemException as error:
             # A message over the size limit is refused before its body is looked at.
             answered = self._reply_began or error.minor == omniORB.MARSHAL_MessageSizeExceedLimitOnClient

@@ -1,52 +1,17 @@
 """Text that the ORB, or a client's ORB, cannot take."""
 
-import codecs
 import re
-import sys
 from collections.abc import Iterator
-from threading import get_ident
 from typing import Any
 
-from eventservice import giop, log, wire
+from eventservice import log, wire
 from eventservice.errors import Cause, Refused
-
-# ---- Names that are not UTF-8 ----
-
-garbled: dict[int, tuple[int, int]] = {}  # by thread, the request that had such a name among its arguments
-
-_ORB_MODULES = re.compile(r"omniORB(\..*)?|.*_idl")
-
-
-def survive_garbled_names() -> None:
-    """omniORBpy makes a str of each operation name and type id, and crashes if that fails.
-
-    So its own decoding gets U+FFFD in place of an error. Everyone else's stays strict.
-    """
-    codecs.register_error("strict", _replace_for_orb)
-    sys.unraisablehook = _report_unraisable
-
-
-def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
-    """Python 3.13 prints a traceback when the ORB looks up such an exception id. The call fails anyway."""
-    if failure.exc_type is not UnicodeDecodeError or "PyDict_GetItemString" not in str(failure.err_msg):
-        sys.__unraisablehook__(failure)
-
-
-def _replace_for_orb(error: UnicodeError) -> tuple[str, int]:
-    caller = sys._getframe().f_back  # none on a thread of the ORB's, before or after the servant
-    if not isinstance(error, UnicodeDecodeError) or (
-        caller and not _ORB_MODULES.fullmatch(caller.f_globals.get("__name__", ""))
-    ):
-        raise error
-    if not caller and (request := giop.current_request()):
-        garbled[get_ident()] = request.identity
-    return "\ufffd", len(error.object)
+from eventservice.orb.faults import has_garbled_argument
 
 
 def refuse_if_garbled() -> None:
-    """Call this before a servant acts on its arguments, if `garbled` is not empty."""
-    identity = garbled.pop(get_ident(), None)
-    if identity and (request := giop.current_request()) and request.identity == identity:
+    """Call this before a servant acts on its arguments."""
+    if has_garbled_argument():
         log.warning("argument_refused", reason="a type id or a string is not UTF-8")
         raise Refused(Cause.BAD_ARGUMENT)
 

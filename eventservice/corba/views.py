@@ -13,6 +13,7 @@ from eventservice.core.notification.qos import Request, Scope, Table
 from eventservice.core.proxy import Proxy
 from eventservice.core.records import DEFAULT_ADMIN, token_of
 from eventservice.errors import Cause, Refused
+from eventservice.orb.operations import served_by
 
 
 def view_of(objects: Objects, proxy: Proxy) -> Reference:
@@ -60,7 +61,7 @@ class ViewServant(QoSServant[Proxy]):
 def serve_views(objects: Objects) -> None:
     for kind in KINDS.values():
         if kind.form != "event":
-            operations = kind.skeleton._omni_op_d
+            operations = served_by(kind.skeleton)
             members: dict[str, Any] = {
                 n: ViewServant.refuse for n in operations if not hasattr(ViewServant, n)
             }

@@ -4,9 +4,6 @@ Importing this package also makes the OMG modules importable (`import CosEventCo
 ships them in a folder that is not on the path.
 """
 
-import sys
-from pathlib import Path
+from eventservice.orb.process import add_omg_stubs_to_path
 
-import omniORB
-
-sys.path.append(str(Path(omniORB.__file__).with_name("COS")))
+add_omg_stubs_to_path()

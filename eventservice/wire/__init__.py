@@ -4,13 +4,13 @@ Everything here needs an initialised ORB. What cannot be carried raises IMP_LIMI
 minor code, usually while the ORB decodes the call and so before any servant runs.
 """
 
+from eventservice.orb.process import ORB_OPTIONS, start_orb
 from eventservice.wire.budget import counting_parts
 from eventservice.wire.contents import value_of
 from eventservice.wire.editing import Editable
 from eventservice.wire.ior import prefer_utf8
 from eventservice.wire.opaque import OpaqueAny, kind_of, make_any
 from eventservice.wire.operations import operation_of, patch_skeleton
-from eventservice.wire.orb import ORB_OPTIONS, start_orb
 from eventservice.wire.payload import (
     Unreadable,
     forget_old,

@@ -1,7 +1,4 @@
-"""Builders for omniORBpy's private type descriptors, the tuples that steer its C++ marshaller.
-
-The marshaller trusts a descriptor's shape completely, which is why the ORB's version is pinned.
-"""
+"""The descriptors from which layouts are built, and the objects that the ORB makes as it reads them."""
 
 import itertools
 import threading
@@ -9,26 +6,27 @@ from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any, NoReturn, Self, TypeAlias
 
+from eventservice.orb.descriptors import NOTHING as NOTHING
+from eventservice.orb.descriptors import STRING as STRING
+from eventservice.orb.descriptors import ULONGLONG as ULONGLONG
+from eventservice.orb.descriptors import WSTRING as WSTRING
+from eventservice.orb.descriptors import Arm, arm, basic, struct, union
+from eventservice.orb.descriptors import Descriptor as Descriptor
+from eventservice.orb.descriptors import array_of as array_of
+from eventservice.orb.descriptors import sequence_of as sequence_of
 from eventservice.wire.budget import spend
 from eventservice.wire.refusal import Unsupported, refusal
 from eventservice.wire.typecode import Kind
 
-Descriptor: TypeAlias = Any
 # What the marshaller reads and writes for a descriptor: numbers, str, bytes, lists, Records and Choices.
 Raw: TypeAlias = Any
-Arm: TypeAlias = tuple[object, str, Descriptor]
 
-NOTHING = Kind.NULL.value
-SHORT = Kind.SHORT.value
-USHORT = Kind.USHORT.value
-LONG = Kind.LONG.value
-ULONG = Kind.ULONG.value
-# The alias keeps it off the marshaller's fast path for sequences, which fails on numbers from 2**63 up.
-ULONGLONG = (Kind.ALIAS.value, "", "", Kind.ULONGLONG.value)
-BOOLEAN = Kind.BOOLEAN.value
-OCTET = Kind.OCTET.value
-STRING = (Kind.STRING.value, 0)
-WSTRING = (Kind.WSTRING.value, 0)
+SHORT = basic(Kind.SHORT)
+USHORT = basic(Kind.USHORT)
+LONG = basic(Kind.LONG)
+ULONG = basic(Kind.ULONG)
+BOOLEAN = basic(Kind.BOOLEAN)
+OCTET = basic(Kind.OCTET)
 
 
 class Record(tuple[Raw, ...]):
@@ -68,20 +66,7 @@ def member_names(count: int) -> list[str]:
 
 
 def struct_of(*members: Descriptor, make: Callable[..., Raw] = Record) -> Descriptor:
-    pairs = zip(member_names(len(members)), members, strict=True)
-    return (Kind.STRUCT.value, make, "", "", *(item for pair in pairs for item in pair))
-
-
-def sequence_of(element: Descriptor, bound: int = 0) -> Descriptor:
-    return (Kind.SEQUENCE.value, element, bound)
-
-
-def array_of(element: Descriptor, length: int) -> Descriptor:
-    return (Kind.ARRAY.value, element, length)
-
-
-def arm(member: Descriptor) -> Arm:
-    return (None, "value", member)
+    return struct(make, zip(member_names(len(members)), members, strict=True))
 
 
 def union_of(
@@ -90,8 +75,7 @@ def union_of(
     default: Descriptor = NOTHING,
     make: Callable[[Raw, Raw], Raw] = Choice,
 ) -> Descriptor:
-    arms = {label: arm(member) for label, member in members.items()}
-    return (Kind.UNION.value, make, "", "", discriminator, -1, (), arm(default), arms)
+    return union(make, discriminator, {label: arm(member) for label, member in members.items()}, default)
 
 
 arms_by_key: dict[int, Arm] = {}
@@ -115,7 +99,7 @@ def union_by_key(
     discriminator: Descriptor, make: Callable[[Raw, Raw], Raw], default: Descriptor = NOTHING
 ) -> Descriptor:
     """A union whose member is chosen at run time: the discriminator's constructor returns an ArmKey."""
-    return (Kind.UNION.value, make, "", "", discriminator, -1, (), arm(default), arms_by_key)
+    return union(make, discriminator, arms_by_key, default)
 
 
 def refusing(problem: type[Unsupported], reason: str) -> Descriptor:
@@ -125,7 +109,7 @@ def refusing(problem: type[Unsupported], reason: str) -> Descriptor:
         raise refusal(problem(reason))
 
     # No object has this member, so nothing can be written through this descriptor either.
-    return (Kind.STRUCT.value, refuse, "", "", "refused", NOTHING)
+    return struct(refuse, [("refused", NOTHING)])
 
 
 OCTETS = sequence_of(OCTET)

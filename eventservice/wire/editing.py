@@ -11,9 +11,9 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import omniORB
-from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
 
+from eventservice.orb.descriptors import marshal, unmarshal
 from eventservice.values import Opaque, Struct, Union, Value
 from eventservice.wire import java, simple
 from eventservice.wire.contents import (
@@ -123,7 +123,7 @@ class _Editor:
             return from_python(self._entries(_Old(original._v, old.value), data, path), self._codeset)
         if type(original._v) is not Contents:
             return OpaqueAny(head, self._part(head.type, _Old(original._v, old.value), data, path))
-        private = cdrUnmarshal(ANY, cdrMarshal(ANY, original))._v  # _value changes instances in place
+        private = unmarshal(ANY, marshal(ANY, original))._v  # _value changes instances in place
         raw = self._part(head.type, _Old(private.raw, old.value), data, path)
         return OpaqueAny(head, Contents(private.layout, raw))
 

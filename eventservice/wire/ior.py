@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import omniORB
-from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
 
+from eventservice.orb.descriptors import marshal, unmarshal
 from eventservice.wire import descriptors as d
 from eventservice.wire.descriptors import Record
 
@@ -23,7 +23,7 @@ _CODE_SETS = d.struct_of(*[d.ULONG, d.sequence_of(d.ULONG)] * 2)
 
 
 def stringified(type_id: str, profiles: Sequence[Record]) -> str:
-    return f"IOR:{cdrMarshal(IOR, Record(type_id, profiles)).hex()}"
+    return f"IOR:{marshal(IOR, Record(type_id, profiles)).hex()}"
 
 
 def prefer_utf8(reference: str) -> str:
@@ -35,7 +35,7 @@ def prefer_utf8(reference: str) -> str:
     if omniORB.nativeCharCodeSet() != "UTF-8" or not reference.startswith("IOR:"):
         return reference
     try:
-        type_id, profiles = cdrUnmarshal(IOR, bytes.fromhex(reference.removeprefix("IOR:")))
+        type_id, profiles = unmarshal(IOR, bytes.fromhex(reference.removeprefix("IOR:")))
         changed = [Record(tag, _profile(data) if tag == TAG_INTERNET_IOP else data) for tag, data in profiles]
         return stringified(type_id, changed)
     except CORBA.SystemException:  # such as IIOP 1.0, which has no components
@@ -43,12 +43,12 @@ def prefer_utf8(reference: str) -> str:
 
 
 def _profile(data: bytes) -> bytes:
-    *address, components = cdrUnmarshal(IIOP_PROFILE, data)
+    *address, components = unmarshal(IIOP_PROFILE, data)
     changed = [Record(tag, _code_sets(body) if tag == TAG_CODE_SETS else body) for tag, body in components]
-    profile: bytes = cdrMarshal(IIOP_PROFILE, Record(*address, changed))
+    profile: bytes = marshal(IIOP_PROFILE, Record(*address, changed))
     return profile
 
 
 def _code_sets(data: bytes) -> bytes:
-    _, conversions, *wide = cdrUnmarshal(_CODE_SETS, data)
-    return cdrMarshal(_CODE_SETS, Record(_UTF_8, conversions, *wide)) if _UTF_8 in conversions else data
+    _, conversions, *wide = unmarshal(_CODE_SETS, data)
+    return marshal(_CODE_SETS, Record(_UTF_8, conversions, *wide)) if _UTF_8 in conversions else data

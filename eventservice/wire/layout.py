@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+from eventservice.orb.descriptors import basic
+from eventservice.orb.stream import Stream, probe
 from eventservice.wire import descriptors as d
 from eventservice.wire import java
 from eventservice.wire.budget import spend
 from eventservice.wire.descriptors import Choice, Descriptor, Raw, Record
 from eventservice.wire.refusal import TooIntricate, Unsupported, refusal
 from eventservice.wire.scalars import long_double_layout, wchar_layout
-from eventservice.wire.stream import Stream, probe
 from eventservice.wire.typecode import REFERENCES, VALUETYPES, Kind, ParsedTypeCode, Type
 from eventservice.wire.valuetypes import Stepwise, ValueClass, ValueLayout
 
@@ -54,10 +55,10 @@ _SAME_FOR_EVERY_TYPE = {
     Kind.USHORT: _Part(d.USHORT, 2),
     Kind.LONG: _Part(d.LONG, 4),
     Kind.ULONG: _Part(d.ULONG, 4),
-    Kind.LONGLONG: _Part(Kind.LONGLONG.value, 8),
+    Kind.LONGLONG: _Part(basic(Kind.LONGLONG), 8),
     Kind.ULONGLONG: _Part(d.ULONGLONG, 8),
     Kind.FLOAT: _Part(d.ULONG, 4),  # widening to a double would quieten a signalling NaN
-    Kind.DOUBLE: _Part(Kind.DOUBLE.value, 8),
+    Kind.DOUBLE: _Part(basic(Kind.DOUBLE), 8),
     Kind.BOOLEAN: _Part(d.BOOLEAN, 1),
     Kind.CHAR: _Part(d.OCTET, 1),
     Kind.OCTET: _Part(d.OCTET, 1),

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
-import _omnipy
 from omniORB import CORBA
 
+from eventservice.orb.descriptors import basic, marshal, of_typecode, unmarshal
 from eventservice.values import Opaque
 from eventservice.wire import descriptors as d
 from eventservice.wire.budget import spend
@@ -167,13 +167,13 @@ ANY = any_at(0)
 def make_any(typecode: CORBA.TypeCode, value: Any) -> OpaqueAny:
     """From omniORBpy's own TypeCode and value. Raises BAD_PARAM if the value does not fit the TypeCode."""
     try:
-        encapsulation = _omnipy.cdrMarshal(Kind.ANY.value, CORBA.Any(typecode, value))
+        encapsulation = marshal(basic(Kind.ANY), CORBA.Any(typecode, value))
     except CORBA.DATA_CONVERSION:
         # Its text does not fit this ORB's native code set, but may well fit the connection's.
-        head = Head(parse(*_on_the_wire(typecode)), typecode._d)
+        head = Head(parse(*_on_the_wire(typecode)), of_typecode(typecode))
         head.reader = lambda _raw, _seen: Opaque("text outside this process's code set")
         return OpaqueAny(head, value)
-    converted: OpaqueAny = _omnipy.cdrUnmarshal(ANY, encapsulation)
+    converted: OpaqueAny = unmarshal(ANY, encapsulation)
     return converted
 
 
@@ -182,5 +182,5 @@ def head_of(typecode: CORBA.TypeCode, depth: int = 0) -> Head:
 
 
 def _on_the_wire(typecode: CORBA.TypeCode) -> tuple[int, Parameters]:
-    raw = _omnipy.cdrUnmarshal(TYPECODE, _omnipy.cdrMarshal(Kind.TYPECODE.value, typecode))
+    raw = unmarshal(TYPECODE, marshal(basic(Kind.TYPECODE), typecode))
     return raw._d, raw._v

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from _omnipy import cdrMarshal
 from omniORB import CORBA
 
+from eventservice.orb.descriptors import marshal
 from eventservice.stubs import ES
 from eventservice.wire import budget, simple
 from eventservice.wire import descriptors as d
@@ -55,7 +55,7 @@ def can_pack(codeset: str = "UTF-8") -> bool:
     """Whether this process's ORB writes text in a payload as a service with this code set does."""
     sample = "\N{EURO SIGN}\N{CJK UNIFIED IDEOGRAPH-9867}"
     try:
-        narrow, wide = cdrMarshal(d.STRING, sample), cdrMarshal(d.WSTRING, sample)
+        narrow, wide = marshal(d.STRING, sample), marshal(d.WSTRING, sample)
     except CORBA.DATA_CONVERSION:
         return False
     is_utf8 = narrow.endswith(f"{sample}\0".encode())

@@ -7,10 +7,10 @@ never hash or compare payloads.
 from collections.abc import Sequence
 from functools import cache
 
-from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
 
 import eventservice.stubs  # noqa: F401
+from eventservice.orb.descriptors import marshal, unmarshal
 from eventservice.values import Opaque, Value
 from eventservice.wire import budget
 from eventservice.wire.contents import value_of
@@ -28,7 +28,7 @@ STRUCTURED_FORM = b"\x01"
 ANY_TYPE_NAME = "%ANY"
 RECENT_BYTES = 4 << 20
 
-_STRUCTURED_EVENT = opaque_type(CosNotification._d_StructuredEvent)
+_STRUCTURED_EVENT = opaque_type(CosNotification, "StructuredEvent")
 _LAYOUTS = {ANY_FORM: ANY, STRUCTURED_FORM: _STRUCTURED_EVENT}
 # Each any of a structured event may be nested to the full depth by itself. Read as part of the event, it
 # lies up to five levels down (event, header, sequence, property, any), which must not count against it.
@@ -67,7 +67,7 @@ remember, forget_old = _recent.add, _recent.forget_old
 def pack_any(value: OpaqueAny) -> bytes:
     """Raises MARSHAL for what the ORB could read but cannot write, such as a string with a NUL inside."""
     try:
-        encapsulation: bytes = cdrMarshal(ANY, value)
+        encapsulation: bytes = marshal(ANY, value)
     except _UNCARRIABLE as error:
         raise _cannot_write(error) from None
     return ANY_FORM + encapsulation
@@ -76,7 +76,7 @@ def pack_any(value: OpaqueAny) -> bytes:
 def pack_structured(event: StructuredEvent) -> bytes:
     """The event's anys must be opaque."""
     try:
-        encapsulation: bytes = cdrMarshal(_STRUCTURED_EVENT, event)
+        encapsulation: bytes = marshal(_STRUCTURED_EVENT, event)
     except _UNCARRIABLE as error:
         raise _cannot_write(error) from None
     return STRUCTURED_FORM + encapsulation
@@ -100,7 +100,7 @@ def read_arriving(payload: bytes) -> Raw:
     if layout is None or len(payload) < 2:
         raise refusal(Unsupported("a packed event is neither an any nor a structured event"))
     budget.values_so_far().clear()  # positions in another payload mean nothing in this one
-    return cdrUnmarshal(layout, payload[1:])
+    return unmarshal(layout, payload[1:])
 
 
 def to_any(payload: bytes) -> OpaqueAny:
@@ -123,7 +123,7 @@ def to_structured(payload: bytes) -> StructuredEvent:
         return read(payload)
     value = to_any(payload)
     if _holds_structured_event(value):
-        return cdrUnmarshal(_STRUCTURED_EVENT, cdrMarshal(value._d.layout, value._v))
+        return unmarshal(_STRUCTURED_EVENT, marshal(value._d.layout, value._v))
     header = EventHeader(FixedEventHeader(EventType("", ANY_TYPE_NAME), ""), [])
     return StructuredEvent(header, [], value)
 
@@ -143,7 +143,7 @@ def repository_id(payload: bytes) -> str:
 
 def _read(layout: Descriptor, payload: bytes) -> Raw:
     budget.stop()  # a call that broke off on this thread may have left it running
-    return cdrUnmarshal(layout, payload[1:])
+    return unmarshal(layout, payload[1:])
 
 
 def _structured_as_any(payload: bytes) -> OpaqueAny:

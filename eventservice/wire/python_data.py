@@ -8,10 +8,16 @@ from functools import cache
 from itertools import repeat
 from typing import Any, TypeAlias
 
-import omniORB
-from omniORB import CORBA, tcInternal
+from omniORB import CORBA
 
 import eventservice.stubs  # noqa: F401
+from eventservice.orb.descriptors import (
+    alias_typecode,
+    fixed_typecode,
+    sequence_typecode,
+    struct_typecode,
+    typecode_of,
+)
 from eventservice.values import Enumerator, Formatted, Opaque, Struct, Union, Value
 from eventservice.wire.contents import (
     DICTIONARY_ID,
@@ -26,7 +32,7 @@ from eventservice.wire.descriptors import Record
 from eventservice.wire.layout import MAX_DEPTH
 from eventservice.wire.opaque import OpaqueAny, head_of, make_any
 from eventservice.wire.scalars import pack_fixed
-from eventservice.wire.typecode import MAX_FIXED_DIGITS, Kind
+from eventservice.wire.typecode import MAX_FIXED_DIGITS
 
 import CosNotification
 
@@ -40,28 +46,20 @@ _LEVELS_PER_DICT = 3  # and the struct between them
 
 def _alias(repository_id: str, content: CORBA.TypeCode) -> CORBA.TypeCode:
     name = repository_id.removeprefix("IDL:ES/").removesuffix(":1.0")
-    return tcInternal.createAliasTC(repository_id, name, content)
-
-
-def _sequence(element: CORBA.TypeCode) -> CORBA.TypeCode:
-    return tcInternal.createSequenceTC(0, element)
-
-
-def _struct(repository_id: str, name: str, *members: object) -> CORBA.TypeCode:
-    return tcInternal.createTypeCode((Kind.STRUCT.value, tuple, repository_id, name, *members))
+    return alias_typecode(repository_id, name, content)
 
 
 # The manual's page on payloads gives these as IDL.
-OCTETS = _sequence(CORBA.TC_octet)
-LIST = _sequence(CORBA.TC_any)
+OCTETS = sequence_typecode(CORBA.TC_octet)
+LIST = sequence_typecode(CORBA.TC_any)
 # Equivalent to CosNotification::PropertySeq, so a C++ client can extract it as one; shorter without aliases.
 _PROPERTY_ID = CosNotification.Property._NP_RepositoryId
 DICTIONARY = _alias(
     DICTIONARY_ID,
-    _sequence(_struct(_PROPERTY_ID, "Property", "name", CORBA.TC_string._d, "value", CORBA.TC_any._d)),
+    sequence_typecode(struct_typecode(_PROPERTY_ID, "Property", name=CORBA.TC_string, value=CORBA.TC_any)),
 )
 PAIRS = _alias(
-    PAIRS_ID, _sequence(_struct(PAIR_ID, "Pair", "key", CORBA.TC_any._d, "value", CORBA.TC_any._d))
+    PAIRS_ID, sequence_typecode(struct_typecode(PAIR_ID, "Pair", key=CORBA.TC_any, value=CORBA.TC_any))
 )
 INTEGER = _alias(INTEGER_ID, OCTETS)
 TEXT = _alias(TEXT_ID, OCTETS)
@@ -185,8 +183,7 @@ def _from_object(data: object) -> OpaqueAny:
         if isinstance(data, of):
             return OpaqueAny(head, as_text(data))
     name = type(data).__name__
-    repository_id = getattr(data, "_parent_id", None) or getattr(type(data), "_NP_RepositoryId", None)
-    if typecode := isinstance(repository_id, str) and omniORB.findTypeCode(repository_id):
+    if typecode := typecode_of(data):
         try:
             return make_any(typecode, data)
         except (CORBA.BAD_PARAM, CORBA.MARSHAL) as error:
@@ -211,7 +208,7 @@ def _fixed_type(number: Decimal) -> CORBA.TypeCode | None:
         return None
     scale = max(-exponent, 0)
     length = max(len(digits) + max(exponent, 0), scale)
-    return tcInternal.createFixedTC(length, scale) if length <= MAX_FIXED_DIGITS else None
+    return fixed_typecode(length, scale) if length <= MAX_FIXED_DIGITS else None
 
 
 def _deeper(depth: int, levels: int) -> int:

@@ -2,10 +2,11 @@
 
 import threading
 
-from omniORB import CORBA, interceptors
+from omniORB import CORBA
 
 from eventservice import log
 from eventservice.errors import Cause
+from eventservice.orb import hooks
 
 
 class Unsupported(Exception):
@@ -41,10 +42,10 @@ def refusal(problem: Unsupported) -> Exception:
 
 def log_orb_refusals() -> None:
     """Also log the pushes that the ORB turns down by itself, such as invalid UTF-8. Call before ORB_init."""
-    interceptors.addServerSendException(_exception_sent)
+    hooks.on_exception_sent(_exception_sent)
 
 
-def _exception_sent(operation: str, _contexts: object, exception_id: str) -> None:
+def _exception_sent(operation: str, exception_id: str) -> None:
     has_logged, _thread.has_logged = _thread.has_logged, False
     if (
         exception_id in _DECODING_ERRORS

@@ -4,10 +4,11 @@ import math
 from decimal import Decimal
 from functools import cache
 
+from eventservice.orb.descriptors import basic
+from eventservice.orb.stream import Stream, probe
 from eventservice.wire import descriptors as d
 from eventservice.wire.descriptors import Choice, Descriptor, Raw, Record
 from eventservice.wire.refusal import Unsupported, refusal
-from eventservice.wire.stream import Stream, probe
 from eventservice.wire.typecode import Kind
 
 _BIAS = 0x3FFF
@@ -102,6 +103,6 @@ def wchar_layout() -> Descriptor:
     by_size = {size: d.array_of(d.OCTET, size) for size in (2, 4)}
     forms = {
         "reading": d.union_of(d.OCTET, by_size, d.refusing(Unsupported, _NOT_ONE_UNIT)),
-        _WRITING: Kind.WCHAR.value,
+        _WRITING: basic(Kind.WCHAR),
     }
     return d.union_of(d.struct_of(probe(), make=choose), forms, make=make)

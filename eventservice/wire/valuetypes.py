@@ -18,15 +18,27 @@ from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from _omnipy import cdrMarshal, cdrUnmarshal
 from omniORB import CORBA
 
+from eventservice.orb.descriptors import (
+    constructor_of,
+    discriminator_of,
+    element_of,
+    kind_of,
+    length_of,
+    marshal,
+    member_for,
+    member_names_of,
+    members_of,
+    unmarshal,
+)
+from eventservice.orb.stream import Stream, probe
 from eventservice.wire import budget, java
 from eventservice.wire import descriptors as d
 from eventservice.wire.budget import spend
 from eventservice.wire.descriptors import Descriptor, Raw, Record
 from eventservice.wire.refusal import TooIntricate, Unsupported, refusal
-from eventservice.wire.stream import RUN, Computed, Run, Steps, Stream, probe
+from eventservice.wire.steps import RUN, Computed, Run, Steps
 from eventservice.wire.typecode import COLLECTIONS, INDIRECTION, Kind, Type
 
 MAX_NESTED_COLLECTIONS = 32  # Java's, whose depth no TypeCode bounds
@@ -128,24 +140,15 @@ def _finish_reading(layout: Descriptor, reader: "Contents | _Reader", _: None) -
         # It is stored with its own copy of what it shares, which must be readable under its own TypeCode.
         descriptor = Stepwise(layout)
         try:
-            contents = cdrUnmarshal(descriptor, cdrMarshal(descriptor, contents))
+            contents = unmarshal(descriptor, marshal(descriptor, contents))
         except CORBA.SystemException:
             raise refusal(Unsupported("a value is shared by anys of different types; send copies")) from None
     return contents
 
 
-def _kind(layout: Descriptor) -> int:
-    kind: int = layout if isinstance(layout, int) else layout[0]
-    return _kind(layout[3]) if kind == Kind.ALIAS else kind
-
-
-def _arm(union: Descriptor, discriminator: Raw) -> Descriptor:
-    return union[8].get(discriminator, union[7])[2]
-
-
 def _number_size(layout: Descriptor) -> int:
     """0 for anything but a number."""
-    return _NUMBER_SIZES.get(_kind(layout), 0)
+    return _NUMBER_SIZES.get(kind_of(layout), 0)
 
 
 class _Reader:
@@ -172,7 +175,7 @@ class _Reader:
             return self._value(layout)
         if type(layout) is Stepwise:
             return self._inner_any(layout.layout)
-        kind = _kind(layout)
+        kind = kind_of(layout)
         if kind == Kind.STRUCT:
             return self._struct(layout)
         if kind == Kind.UNION:
@@ -190,17 +193,17 @@ class _Reader:
 
     def _struct(self, layout: Descriptor) -> Steps:
         members = []
-        for member in layout[5::2]:
+        for member in members_of(layout):
             members.append((yield self._read(member)))
-        return layout[1](*members)
+        return constructor_of(layout)(*members)
 
     def _union(self, layout: Descriptor) -> Steps:
-        discriminator = yield self._read(layout[4])
-        return layout[1](discriminator, (yield self._read(_arm(layout, discriminator))))
+        discriminator = yield self._read(discriminator_of(layout))
+        return constructor_of(layout)(discriminator, (yield self._read(member_for(layout, discriminator))))
 
     def _collection(self, layout: Descriptor) -> Steps:
-        kind, element, count = layout
-        if kind == Kind.SEQUENCE:
+        element, count = element_of(layout), length_of(layout)
+        if kind_of(layout) == Kind.SEQUENCE:
             bound, count = count, (yield self._read(d.ULONG))
             if 0 < bound < count:
                 raise Unsupported("a sequence is longer than its bound")
@@ -416,19 +419,20 @@ class _Writer:
             return self._value(raw)
         if type(layout) is Stepwise:
             return iter([(raw.layout, raw.raw)])
-        kind = _kind(layout)
+        kind = kind_of(layout)
         if kind == Kind.STRUCT:
             return (
-                (member, getattr(raw, name)) for name, member in zip(layout[4::2], layout[5::2], strict=True)
+                (member, getattr(raw, name))
+                for name, member in zip(member_names_of(layout), members_of(layout), strict=True)
             )
         if kind == Kind.UNION:
-            return iter([(layout[4], raw._d), (_arm(layout, raw._d), raw._v)])
+            return iter([(discriminator_of(layout), raw._d), (member_for(layout, raw._d), raw._v)])
         if kind in COLLECTIONS:
             if kind == Kind.SEQUENCE:
                 self._add_state(d.ULONG, len(raw))
-            if not _number_size(layout[1]) or not raw:
-                return zip(repeat(layout[1]), raw)
-            self._add_state(d.array_of(layout[1], len(raw)), raw)
+            if not _number_size(element_of(layout)) or not raw:
+                return zip(repeat(element_of(layout)), raw)
+            self._add_state(d.array_of(element_of(layout), len(raw)), raw)
         elif kind not in (Kind.NULL, Kind.NATIVE):
             self._add_state(layout, raw)
         return None
@@ -485,9 +489,9 @@ def _chunk_length(leaves: list[tuple[Descriptor, Raw]], stream: Stream) -> int:
     """The bytes that the ORB is about to write for these, after the length itself."""
     position = start = (stream.write_alignment + 3) // 4 * 4 + 4
     for layout, raw in leaves:
-        kind = _kind(layout)
+        kind = kind_of(layout)
         if kind == Kind.ARRAY:
-            alignment = _number_size(layout[1])
+            alignment = _number_size(element_of(layout))
             size = alignment * len(raw)
         elif kind == Kind.WSTRING:
             mark = 2 if raw else 0

@@ -1,9 +1,9 @@
 """What must hold for any bytes that arrive as an any. Both fuzzers use it."""
 
-from _omnipy import cdrUnmarshal
 from omniORB import CORBA
 
 from eventservice import wire
+from eventservice.orb.descriptors import unmarshal
 from eventservice.wire.opaque import ANY
 from tests.unit import wire_bytes
 
@@ -18,7 +18,7 @@ def check(encapsulation):
     """Either it is refused, or it can be stored, read back and shown. Returns whether it was accepted."""
     try:
         with wire.counting_parts():  # as when it arrives, which is checked more than a stored event
-            value = cdrUnmarshal(ANY, encapsulation)
+            value = unmarshal(ANY, encapsulation)
         payload = wire.pack_any(value)
     except CORBA.SystemException as error:
         # UNKNOWN is how the ORB reports a Python exception. Only its own UTF-16 decoder may cause one.

@@ -248,10 +248,10 @@ def test_the_orb_is_told_never_to_close_idle_connections():
     """Its own period is too long to wait for."""
     script = """
 import ctypes
-from eventservice import giop
+from eventservice.orb import library
 from eventservice.corba.orb import start_orb
 start_orb("127.0.0.1", 0, [], "UTF-8")
-print(ctypes.c_uint.in_dll(giop.library, "_ZN4omni13orbParameters15inConScanPeriodE").value)
+print(ctypes.c_uint.in_dll(library.loaded, "_ZN4omni13orbParameters15inConScanPeriodE").value)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "0\n"
 

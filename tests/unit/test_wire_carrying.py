@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import omniORB
 import pytest
-from _omnipy import cdrUnmarshal
 from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.errors import Cause
+from eventservice.orb.descriptors import unmarshal
 from eventservice.wire import budget, descriptors, opaque
 from eventservice.wire.layout import MAX_DEPTH
 from eventservice.wire.typecode import Kind
@@ -279,7 +279,7 @@ def test_copies_of_what_anys_share_count_against_the_budget():
             stream.write(box, b.ulong(0xFFFFFFFF))
             stream.write(b.number("i", tag - len(stream.data)))
         with wire.counting_parts():
-            return cdrUnmarshal(opaque.ANY, bytes(stream.data))
+            return unmarshal(opaque.ANY, bytes(stream.data))
 
     assert wire.to_python(stored(sharing(2))) == [bytes(1_000_000)] * 3
     with refused(TOO_DEEP):

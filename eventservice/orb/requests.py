@@ -1,0 +1,90 @@
+"""Facts about the request that this thread serves, and about its connection. omniORBpy shows none of them."""
+
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint
+
+from eventservice.orb.library import address_of, function, pointer_at
+
+CURRENT_CALL_AT = 8  # in omniCurrent
+CALL_HANDLE_AT = 112  # in omniCallDescriptor
+STRAND_AT, REQUEST_ID_AT, REPLY_WANTED_AT = 96, 200, 420  # in GIOP_S
+CONTEXT_COUNT_AT, CONTEXTS_AT = 428, 440  # likewise
+CONNECTION_AT, STRAND_STATE_AT = 88, 304  # in giopStrand
+SOCKET_AT, PEER_AT = 40, 104  # in tcpConnection
+_CONTEXT_SIZE = 32
+_NOW_IF_SELECTABLE = 2
+
+this_thread = function("_ZN11omni_thread4selfEv", c_size_t)
+_thread_value = function("_ZN11omni_thread9get_valueEj", c_size_t, c_size_t, c_uint)
+_current_key = c_uint.from_address(address_of("_ZN11omniCurrent10thread_keyE"))
+_set_selectable = function("_ZN4omni13tcpConnection13setSelectableEib", None, c_size_t, c_int, c_bool)
+_watches_all = c_bool.from_address(address_of("_ZN4omni13orbParameters24connectionWatchImmediateE"))
+
+
+class Request:
+    """Valid only on its own thread, until the ORB lets go of the call's results."""
+
+    __slots__ = ("_connection", "_strand", "_stream")
+
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+        self._strand = strand = pointer_at(stream + STRAND_AT).value
+        self._connection = pointer_at(strand + CONNECTION_AT).value
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self._strand, c_uint.from_address(self._stream + REQUEST_ID_AT).value
+
+    @property
+    def wants_reply(self) -> bool:
+        """False for a request sent one-way, and after a CancelRequest over GIOP 1.2."""
+        return c_bool.from_address(self._stream + REPLY_WANTED_AT).value
+
+    @property
+    def context_ids(self) -> list[int]:
+        """Of its service contexts."""
+        count = c_uint.from_address(self._stream + CONTEXT_COUNT_AT).value
+        first = pointer_at(self._stream + CONTEXTS_AT).value
+        return [c_uint.from_address(first + index * _CONTEXT_SIZE).value for index in range(count)]
+
+    @property
+    def connection_dying(self) -> bool:
+        """After a close, a protocol error or a CancelRequest before GIOP 1.2. The ORB would still reply."""
+        return bool(c_int.from_address(self._strand + STRAND_STATE_AT).value)
+
+    @property
+    def socket(self) -> int:
+        return c_int.from_address(self._connection + SOCKET_AT).value
+
+    @property
+    def peer(self) -> str:
+        """HOST:PORT."""
+        address = c_char_p.from_address(self._connection + PEER_AT).value or b""
+        return address.decode().removeprefix("giop:tcp:")
+
+
+def current_request() -> Request | None:
+    """Known from the decoding of its arguments on. None in an interceptor, and for a call in this process."""
+    if (
+        (thread := this_thread())
+        and (current := _thread_value(thread, _current_key))
+        and (call := pointer_at(current + CURRENT_CALL_AT).value)
+        and (handle := pointer_at(call + CALL_HANDLE_AT).value)
+        and (stream := pointer_at(handle).value)
+    ):
+        return Request(stream)
+    return None
+
+
+def watch_this_connection() -> None:
+    """Call this before the current request blocks.
+
+    During a call the ORB looks at its connection only every 50 ms. The client's death, a CancelRequest or
+    another call would go unnoticed for that long.
+    """
+    if request := current_request():
+        _set_selectable(request._connection, _NOW_IF_SELECTABLE, False)
+
+
+def watch_all_connections(watch: bool) -> None:
+    """omniORB offers this only as a start-up option. It makes every call half as costly again."""
+    _watches_all.value = watch
