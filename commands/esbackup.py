@@ -25,7 +25,7 @@ from eventservice_commands.shared.output import counted, note, print_json, progr
 from eventservice_commands.shared.program import command, json_option
 
 if TYPE_CHECKING:
-    from eventservice.admin.copying import Batch, Copy, Target
+    from eventservice.maintenance.copying import Batch, Copy, Target
     from eventservice.store import DurableStore
 
 Snapshot = Callable[[Callable[[Any], None]], object]  # gives every row to its argument, in batches
@@ -98,7 +98,7 @@ def _report(copy: "Copy", folder: Home | None, text: str, as_json: bool, **more:
 
 
 def _copy(snapshot: Snapshot, total: int, target: "Target") -> "Copy":
-    from eventservice.admin.copying import Copy, rows_of
+    from eventservice.maintenance.copying import Copy, rows_of
 
     copy = Copy(target)
 
@@ -205,7 +205,7 @@ def _remains(source: Home) -> Iterator[tuple[Iterable[tuple[bytes, bytes]], list
 
 
 def _salvage(source: Home, target: Home, as_json: bool) -> None:
-    from eventservice.admin.repair import salvage
+    from eventservice.maintenance.repair import salvage
 
     _check_empty(target)
     with (
@@ -225,7 +225,7 @@ def _salvage(source: Home, target: Home, as_json: bool) -> None:
 
 
 def _restore(source: Home, home: Home, as_json: bool) -> None:
-    from eventservice.admin.copying import emit_in_batches
+    from eventservice.maintenance.copying import emit_in_batches
     from eventservice.store.postgres.filling import filling
 
     with audited(source) as (service, problems):
@@ -233,7 +233,7 @@ def _restore(source: Home, home: Home, as_json: bool) -> None:
             raise CommandError(f"the store in {source.path} is damaged: {problems[0]}; {DAMAGE_CURE}")
         with filling(home.database, home.system) as target:
             snapshot = partial(emit_in_batches, service.store.snapshot())
-            copy = _copy(snapshot, service.broker.disk.used, target)
+            copy = _copy(snapshot, sum(each["bytes"] for each in service.ledgers()), target)
     text = (
         f"Copied {size(copy.size)} from {source.path} to PostgreSQL. Start a node: {home.command('esstart')}"
     )

@@ -38,7 +38,7 @@ from eventservice_commands.shared.program import (
 )
 
 if TYPE_CHECKING:
-    from eventservice.admin.admin import Admin
+    from eventservice.admin.access import AdminCalls
 
 LISTED, SHOWN = 100, 10
 CONDITIONS = ("ids", "where", "since", "until", "after")
@@ -144,7 +144,7 @@ def _job_name(query: Query) -> str:
     return hashlib.sha256(json.dumps(typed, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _start_reader(admin: "Admin", *, always: bool = False) -> None:
+def _start_reader(admin: "AdminCalls", *, always: bool = False) -> None:
     """With the service down, filters run in this process."""
     status = admin.status()
     if always or not status["running"]:
@@ -164,7 +164,7 @@ def _kind(query: Query) -> str:
 # ---- Looking ----
 
 
-def _stream(admin: "Admin", query: Query, take: Callable[[Sequence[Row]], None]) -> bool:
+def _stream(admin: "AdminCalls", query: Query, take: Callable[[Sequence[Row]], None]) -> bool:
     if not any(name in query for name in CONDITIONS):
         return admin.stream_events(emit=take, **query)
     with progress("Searching", 1) as advance:
@@ -326,7 +326,7 @@ def _again(query: Query) -> str:
     return "run this again" + " without --restart" * ("restart" in query)
 
 
-def _end_job(home: Home, admin: "Admin", query: Query) -> None:
+def _end_job(home: Home, admin: "AdminCalls", query: Query) -> None:
     """The work is done, so nothing here may fail the command: its user would run it again."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     job = {"path": query["path"], "job": query["job"]}

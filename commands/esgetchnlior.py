@@ -12,7 +12,7 @@ from eventservice_commands.shared.output import print_json, say
 from eventservice_commands.shared.program import command, json_option, option_c, option_g
 
 if TYPE_CHECKING:
-    from eventservice.admin.admin import Admin
+    from eventservice.admin.access import AdminCalls
 
 
 @command(example="esgetchnlior -g shop -c orders > orders.ior\nesgetchnlior --notification-factory")
@@ -45,7 +45,7 @@ def main(
         say(reference)
 
 
-def _start_orb_as_the_service_would(admin: "Admin") -> None:
+def _start_orb_as_the_service_would(admin: "AdminCalls") -> None:
     """It publishes the service's address but listens on a free port, since the service's may be in use."""
     from eventservice.corba.orb import published_addresses, start_orb
 

@@ -23,7 +23,7 @@ from eventservice_commands.shared.settings import (
 )
 
 if TYPE_CHECKING:
-    from eventservice.admin.admin import Admin
+    from eventservice.admin.access import AdminCalls
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -145,7 +145,7 @@ def _shown(value: object) -> str:
     return "default" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _report_restart(home: Home, admin: "Admin", before: Mapping[str, Mapping[str, Any]]) -> None:
+def _report_restart(home: Home, admin: "AdminCalls", before: Mapping[str, Mapping[str, Any]]) -> None:
     late = [
         f"-{name}"
         for name, entry in admin.settings().items()

@@ -15,7 +15,7 @@ from eventservice_commands.shared.overview import Row
 from eventservice_commands.shared.program import command, group, json_option
 
 if TYPE_CHECKING:
-    from eventservice.admin.admin import Admin
+    from eventservice.admin.access import AdminCalls
     from eventservice.client.databases.branches import Decision
     from eventservice.client.databases.recovery import Prepared, RecoveryCoordinator, Report
 
@@ -169,7 +169,7 @@ def _print_report(report: "Report") -> None:
 class _LocalCoordinator:
     """A RecoveryCoordinator over the admin object, so that it works while the service is down."""
 
-    def __init__(self, admin: "Admin") -> None:
+    def __init__(self, admin: "AdminCalls") -> None:
         self._admin = admin
 
     def unfinished(self) -> list["Decision"]:

@@ -10,7 +10,6 @@ from typing import Any
 
 from eventservice import log
 from eventservice.admin import transport
-from eventservice.admin.base import Json
 from eventservice.admin.shared import SharedSystem
 from eventservice.corba.orb import published_addresses
 from eventservice.core.settings import DEFAULTS, Values, is_wildcard, join_address
@@ -106,21 +105,21 @@ class Node:
         """Called once clients can connect."""
         relay = RequestRelay(lease)
 
-        def answer(method: str, arguments: Json) -> Any:
+        def answer(method: str, arguments: dict[str, Any]) -> Any:
             result = call(method, arguments)
             return result | self._nodes(relay.standbys()) if method == "status" else result
 
         relay.open(self.name, partial(transport.answer, answer))
         self._leading = lease, answer
 
-    def _nodes(self, standbys: list[str]) -> Json:
+    def _nodes(self, standbys: list[str]) -> dict[str, Any]:
         """`addresses` are for a client on any node's machine."""
         host, port, publish = (self.settings[name] for name in ("host", "port", "publish"))
         own = published_addresses(host, port, "")
         others = published_addresses(host, port, publish) if publish else [self.name, *standbys]
         return {"leader": self.name, "standbys": standbys, "addresses": list(dict.fromkeys(own + others))}
 
-    def call(self, method: str, arguments: Json) -> Any:
+    def call(self, method: str, arguments: dict[str, Any]) -> Any:
         """For this node's own socket."""
         call = self._leading[1] if self._leading and time.monotonic() < self._leading[0].valid_until else None
         if method == "stop":

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 from eventservice import log
 from eventservice.admin import transport
 from eventservice.admin.admin import Admin
-from eventservice.admin.pressure import PressureLog
 from eventservice.corba.addresses import guard_callbacks
 from eventservice.corba.interceptors import guard_calls, guard_lease
 from eventservice.corba.orb import published_addresses, start_orb
@@ -26,7 +25,6 @@ from eventservice.orb.check import require_fit
 from eventservice.service import systemd
 from eventservice.service.api import Service
 from eventservice.service.log_output import repeats, start_logging
-from eventservice.service.monitor import Monitor
 from eventservice.service.tuning import Tuning
 from eventservice.service.writer import Platform
 from eventservice.store import DurableStore, Lease, open_store
@@ -130,10 +128,8 @@ class Server:
     def _serve(self, store: DurableStore, lease: Lease | None) -> transport.Call:
         """Returns the way in for commands."""
         service = Service(store, self._reload, lease, Platform(outside_clock=store.clock))
-        broker = service.broker
-        codeset = service.run_exclusive(broker.start_serving)
-        broker.on_pressure = PressureLog(broker, self._home.command).review
-        settings = broker.settings | self._overrides
+        codeset = service.start_serving(self._home)
+        settings = service.settings | self._overrides
         check_exposure(settings)
         host, port = str(settings["host"]), int(settings["port"])
         self.address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
@@ -152,7 +148,7 @@ class Server:
         self._tuning = Tuning(service.active_clients) if settings["tuning"] == "yes" else None
         self.origin = OriginGuard(self._corba.objects, self._home, self.address)
         self._corba.open(self.origin)
-        Monitor(service).start()
+        service.start_monitor()
         if web:
             web.lead(service, admin)
         return admin.call
@@ -171,7 +167,7 @@ class Server:
 
     def _say_started(self) -> None:
         assert self._service
-        channels = len(self._service.broker.channels)
+        channels = len(self._service.channels.all())
         log.info("started", address=self._listening_on, pid=os.getpid(), channels=channels)
         systemd.notify("READY=1", f"STATUS=Listening on {self._listening_on}")
 

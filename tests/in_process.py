@@ -7,19 +7,26 @@ from types import SimpleNamespace
 import pytest
 
 from eventservice.admin.admin import Admin
-from eventservice.admin.audit import audit
-from eventservice.core.backoff import Failure
 from eventservice.core.event import PendingEvent
 from eventservice.core.records import ChannelRecord, GroupRecord
-from eventservice.core.session import Work
 from eventservice.filters import FilterInput
 from eventservice.home import Home
 from eventservice.service.api import Service
+from eventservice.service.monitor import Monitor
+from eventservice.service.values import Failure, Request
 from eventservice.service.writer import Platform
 from eventservice.store.memory import MemoryStore
 
 # A reader for payloads that are numbers in ASCII, so that filters can test them.
 NUMBERS = SimpleNamespace(filter_input=lambda payload: FilterInput(int(payload), False))
+
+
+class Caller:
+    def __init__(self, service, address):
+        self.arrived, self.address = service.arrival(), address
+
+    def will_block(self):
+        pass
 
 
 class InProcess:
@@ -36,9 +43,13 @@ class InProcess:
     def restart(self):
         platform = Platform(now=lambda: self.now(), wall=self.wall)
         self.service = Service(self.store, lambda: pytest.fail("it broke"), None, platform, self._reader)
-        self.service.callers.current = lambda: self.peer
-        self.service.listener = self
-        self.broker = self.service.broker
+        self.service.listen(self)
+        self.engine = self.service._engine  # tests look at the core's objects, which callers cannot
+        self.broker = self.engine.broker
+
+    @property
+    def caller(self):
+        return Caller(self.service, self.peer)
 
     def now(self):
         return self.time
@@ -48,8 +59,8 @@ class InProcess:
 
     def problems(self):
         """What the audit finds."""
-        self.service.run(self.service.flush)
-        return audit(self.broker, self.store.scan(b"", b"\xff", 10**9), lambda _: True)
+        self.engine.run(self.engine.flush)
+        return self.service.audit(self.store.scan(b"", b"\xff", 10**9), lambda _: True)
 
     def admin(self, method, **arguments):
         return Admin(self.service, Home(Path("unused")), None).call(method, arguments)
@@ -64,29 +75,29 @@ class InProcess:
     def group(self):
         return self.broker.groups.get("g", GroupRecord("g"))
 
-    def probe(self, proxy, asked_at):
-        self.probes.append((proxy, asked_at))
+    def probe(self, key, asked_at):
+        self.probes.append((key, asked_at))
 
     def _ignore(self, *_):
         pass
 
-    channel_changed = proxy_connected = proxy_closed = types_changed = filter_changed = _ignore
+    channel_changed = subscription_changed = proxy_connected = proxy_closed = types_changed = filter_changed = _ignore
 
     def advance(self, seconds):
         """Let time pass, and run each timer at its own deadline."""
         end = self.time + seconds
-        while (due := self.service.run_timers()) <= end:
+        while (due := self.engine.run_timers()) <= end:
             self.time = max(self.time, due)
         self.time = end
 
     def change(self, verb, *arguments, **keywords):
-        return self.service.run_exclusive(verb, *arguments, **keywords)
+        return self.engine.run_exclusive(verb, *arguments, **keywords)
 
     def set_quota(self, size):
         self.change(self.broker.configure, service=replace(self.broker.record, settings={"quota": size}))
 
     def make(self, name, **flags):
-        return self.service.make_channel(ChannelRecord("g", name, **flags))
+        return self.broker.channel(self.service.channels.make(ChannelRecord("g", name, **flags)).path)
 
     @property
     def channel(self):
@@ -99,21 +110,28 @@ class InProcess:
     def connect(self, role="consumer", mode="pull", callback="", channel=None, form="sequence", **fields):
         clients = self.broker.clients_of(channel or self.channel)
         proxy = self.change(clients.obtain, role, mode, form, **fields)
-        self.service.connect(proxy.record.key, callback, "")
+        self.service.proxies.connect(self.caller, proxy.record.key, callback)
         return proxy
+
+    def disconnect(self, proxy):
+        self.service.proxies.disconnect(self.caller, proxy.record.key)
+
+    def kill(self, proxy):
+        """Its connection breaks."""
+        Monitor(self.engine).connection_failed(proxy.peer, [proxy])
 
     def supplier(self, channel=None, **fields):
         return self.connect("supplier", "push", channel=channel, **fields)
 
     def push(self, supplier, *payloads, priority=None):
-        self.service.push(supplier.record.key, [PendingEvent(each, priority) for each in payloads])
+        self.service.proxies.push(self.caller, supplier.record.key, [PendingEvent(each, priority) for each in payloads])
 
     def pull(self, proxy, max_events=1):
-        return self.service.pull(proxy.record.key, max_events, wait=False)
+        return self.service.proxies.pull(self.caller, proxy.record.key, max_events, wait=False)
 
     def call(self, operation, proxy):
         """An operation of ChannelUtil."""
-        getattr(self.service, operation)(proxy.channel.record.token, proxy.record.key)
+        getattr(self.service.proxies, operation)(self.caller, proxy.channel.record.token, proxy.record.key)
 
 
 class Worker:
@@ -121,26 +139,33 @@ class Worker:
 
     def __init__(self, world, name, source="g/c", options=None):
         self._world = world
-        self.handle, self._number = world.service.open_session(name, source, None, options)
+        self.handle, self._number = world.service.sessions.open(world.caller, name, source, None, options)
+
+    def call(self, operation, *arguments):
+        return getattr(self._world.service.sessions, operation)(self._world.caller, self.handle, *arguments)
+
+    @property
+    def session(self):
+        return self._world.broker.sessions.by_token[self.handle.token]
 
     def receive(self, max_events):
-        return self._world.service.session_receive(self.handle, max_events, 0).deliveries
+        """The deliveries that it now holds as well."""
+        count = len(self.call("receive", max_events, 0).ids)
+        return self.session.participant.held[-count:] if count else []
 
-    def commit(self, confirmed=(), sent=(), xid=None, **work):
+    def commit(self, confirmed=(), sent=(), xid=None, **request):
         self._number += 1
-        work = Work(self._number, [each.id for each in confirmed], **work)
-        self._world.service.session_commit(self.handle, work, sent, xid)
+        return self.call("commit", Request(self._number, [each.id for each in confirmed], **request), sent, xid)
 
     def fail(self):
-        self._world.service.session_rollback(self.handle, Failure("it failed", splits=True))
+        self.call("rollback", Failure("it failed", splits=True))
 
     def postpone(self, delivery, seconds):
-        service = self._world.service
-        service.run(lambda: service.commit(service.find_session(self.handle).postpone(delivery.id, seconds)))
+        self.call("postpone", delivery.id, seconds)
 
     def drain(self):
         payloads = []
-        while (received := self._world.service.session_receive(self.handle, 1000, 0)).deliveries:
+        while (received := self.call("receive", 1000, 0)).ids:
             payloads += received.payloads
-            self.commit(received.deliveries)
+            self.commit(self.session.participant.held)
         return payloads

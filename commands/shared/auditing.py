@@ -29,24 +29,22 @@ def stopped_store(home: Home, cure: str) -> BinaryIO:
 
 @contextmanager
 def audited(home: Home) -> Iterator[tuple["Service", list[str]]]:
-    from eventservice.admin.audit import audit
     from eventservice_commands.shared import payloads
 
     with (
         stopped_store(home, "stop its service, or verify a copy"),
         open_service(home, must_exist=True, only_reads=True) as service,
     ):
-        broker = service.broker
-        payloads.start_reader(broker.record.stored_codeset)
-        with progress("Checking", broker.disk.used or None) as advance:
+        payloads.start_reader(service.record.stored_codeset)
+        with progress("Checking", sum(each["bytes"] for each in service.ledgers()) or None) as advance:
             rows = reporting(service.store.snapshot(), advance)
-            problems = service.store.check_files() or audit(broker, rows, payloads.is_readable)
+            problems = service.store.check_files() or service.audit(rows, payloads.is_readable)
         yield service, problems
 
 
 def verify_folder(home: Home, as_json: bool, name: str) -> None:
     with audited(home) as (service, problems):
-        ledgers = [channel.ledger.summary() for channel in service.broker.channels.values()]
+        ledgers = service.ledgers()
     totals = {state: sum(ledger[state] for ledger in ledgers) for state in ("queued", "dead")}
     if as_json:
         print_json({"ok": not problems, "channels": len(ledgers), **totals, "problems": problems})

@@ -22,11 +22,11 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
-from eventservice.admin.spelling import nearest
 from eventservice.database_url import without_password
 from eventservice.errors import CommandError, Refused, UsageError
 from eventservice.home import Home
 from eventservice.log import printable
+from eventservice.spelling import nearest
 from eventservice.times import parse_duration, parse_time
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -14,6 +14,10 @@ from eventservice.home import Home
 if TYPE_CHECKING:
     from eventservice.admin.admin import Admin
     from eventservice.service.api import Service
+    from eventservice.service.operations.calls import Operations
+
+    class AdminCalls(Admin, Operations):
+        """All that can be called through `open_admin`."""
 
 
 class _Stub:
@@ -32,7 +36,7 @@ def running_status(home: Home) -> dict[str, Any] | None:
 
 
 @contextmanager
-def open_admin(home: Home) -> Iterator["Admin"]:
+def open_admin(home: Home) -> Iterator["AdminCalls"]:
     """The running service's admin object, or else one in this process. Pass arguments by keyword."""
     home.create()
     deadline = time.monotonic() + WAIT_SECONDS
@@ -44,7 +48,7 @@ def open_admin(home: Home) -> Iterator["Admin"]:
                     f"another process holds the store in {home.path} and does not answer; try again"
                 )
             time.sleep(POLL_SECONDS)
-        yield cast("Admin", _Stub(call))
+        yield cast("AdminCalls", _Stub(call))
 
 
 def _reach(home: Home, stack: ExitStack) -> Call | None:
@@ -89,7 +93,7 @@ def _in_this_process(home: Home, opened: ExitStack) -> Call:
 @contextmanager
 def open_service(home: Home, *, must_exist: bool = False, only_reads: bool = False) -> Iterator["Service"]:
     """The store, loaded in this process. The caller holds its lock."""
-    from eventservice.core.broker import holds_a_system
+    from eventservice.core.loading import holds_a_system
     from eventservice.service.api import Service
     from eventservice.store import open_store
 

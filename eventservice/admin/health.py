@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from eventservice import log
-from eventservice.core.commit import Commit
 from eventservice.core.schema import PROBE_KEY
 from eventservice.errors import Cause, Refused
 from eventservice.service.api import Service
@@ -60,11 +59,10 @@ class Health:
 
     def problem(self) -> str:
         """Empty when all is well."""
-        if self._service.broker.runtime.stopping:
+        if self._service.stopping:
             return Cause.SERVICE_STOPPING.meaning
-        for channel in list(self._service.broker.channels.values()):
-            if channel.has_damaged_letters and channel.dead_letters.length:
-                return f"{channel.path} has damaged events among its dead letters"
+        if path := self._service.damaged_channel():
+            return f"{path} has damaged events among its dead letters"
         problem = self._probed.get()
         return f"the store has not committed within {TIMEOUT_SECONDS} s" if problem is None else problem
 
@@ -73,11 +71,11 @@ class Health:
         refusals = totals["disk_full"] + totals["write_failed"]
         service = self._service
         # A disk that has refused an event may still take one byte.
-        size = service.broker.settings["edsize"] if refusals > self._refusals_seen else 1
+        size = service.settings["edsize"] if refusals > self._refusals_seen else 1
         try:
             # Both join other callers' writes. A crash between them leaves the row, which loading ignores.
-            service.run(service.commit, Commit.of_records({PROBE_KEY: bytes(size)}, grows=True))
-            service.run(service.commit, Commit.of_records({PROBE_KEY: None}))
+            service.write({PROBE_KEY: bytes(size)}, grows=True)
+            service.write({PROBE_KEY: None})
         except Refused as refusal:
             return refusal.cause.meaning
         self._refusals_seen = refusals

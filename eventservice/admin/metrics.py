@@ -1,14 +1,16 @@
 """The admin object's numbers as Prometheus metrics."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from eventservice.admin.admin import Admin
-from eventservice.admin.base import Json
 from eventservice.admin.health import Recent
 from eventservice.service.log_output import repeats
+
+Json = dict[str, Any]
 
 FRESH_SECONDS = 1  # reading every channel holds the service's lock
 

@@ -20,7 +20,7 @@ Operator = dict[str, str]  # user, sudo_user and host, as far as they are known
 # Every other admin call counts as a change, so a new one is logged unless it is added here.
 READ_ONLY = frozenset({
     "channels", "clients", "export_configuration", "own_status", "reference", "settings", "snapshot",
-    "status", "stream_events", "transactions",
+    "status", "stream_events", "transactions", "subscriptions", "paths", "object_key",
     "end_job",  # the job's own call has been logged
 })  # fmt: skip
 MAX_FIELD_LENGTH = 4000

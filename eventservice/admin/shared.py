@@ -59,7 +59,7 @@ class SharedSystem:
     def _open_copy(self) -> transport.Call:
         """For calls that only read. Leading would migrate the system."""
         from eventservice.admin.admin import Admin
-        from eventservice.admin.copying import Copy
+        from eventservice.maintenance.copying import Copy
         from eventservice.service.api import Service
         from eventservice.store import open_store
         from eventservice.store.scratch import scratch_home
@@ -74,7 +74,7 @@ class SharedSystem:
         return Admin(Service(store, lambda: None), self._home, None).call
 
     def snapshot(self, emit: Callable[[Any], None]) -> None:
-        from eventservice.admin.copying import emit_in_batches
+        from eventservice.maintenance.copying import emit_in_batches
 
         if not self._candidate.record():
             raise CommandError("the system that ES_STORE names is empty; check ES_STORE and -M")

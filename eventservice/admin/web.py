@@ -58,7 +58,7 @@ class WebServer(socketserver.ThreadingTCPServer):
         self._callers = service.callers
         self.vitals.problem, self.vitals.leading = Health(service).problem, True
         self.registry.register(Figures(admin))
-        self._answer(lambda: service.broker.allowed)
+        self._answer(lambda: service.allowed)
 
     def _answer(self, allowed: Callable[[], Networks]) -> None:
         self._allowed = allowed

@@ -15,12 +15,12 @@ import omniORB
 from eventservice.corba import sockets
 from eventservice.corba.ior import Address, tcp_addresses
 from eventservice.corba.objects import Objects
-from eventservice.core.channel import Channel
 from eventservice.core.records import SERVICE_OBJECT, Role
-from eventservice.core.settings import join_address, networks
+from eventservice.core.settings import is_among, join_address, networks
 from eventservice.orb import hooks
 from eventservice.service.api import Service
-from eventservice.service.callers import LOOPBACK, Networks, is_among, refusal
+from eventservice.service.callers import LOOPBACK, Networks, refusal
+from eventservice.service.values import ChannelView
 
 MAX_ADDRESSES = 32  # in one reference; each may cost a name look-up
 INWARD = LOOPBACK + networks("0.0.0.0 ::")  # these mean the service's machine, whoever names them
@@ -41,15 +41,15 @@ def guard_callbacks(service: Service) -> None:
     hooks.never_retry_calls()
 
 
-def check_callback(objects: Objects, channel: Channel, role: Role, callback: str, owner: str = "") -> None:
+def check_callback(
+    objects: Objects, channel: ChannelView, role: Role, callback: str, owner: str = ""
+) -> None:
     """Raise Refused(NOT_ALLOWED) unless every address in the reference is allowed. No lock may be held.
 
-    `owner` is the address of the client that gave the reference; by default, the current caller. Outside a
-    call and without one, the reference has been accepted before, and its own address stands in.
+    `owner` is the address of the client that gave the reference. Without one, the
+    reference has been accepted before, and its own address stands in.
     """
-    callers, allowed = objects.service.callers, objects.service.broker.allowed
-    if not owner and omniORB.currentCallInfo():
-        owner = callers.current()
+    callers, allowed = objects.service.callers, objects.service.allowed
     listed = channel.limits.supallow if role == "supplier" else channel.limits.conallow
     addresses = tcp_addresses(callback)
     if not 0 < len(addresses) <= MAX_ADDRESSES:

@@ -7,42 +7,38 @@ from eventservice.corba.kinds import CLIENT_TYPES
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import property_value
 from eventservice.corba.views import serve_views, view_of
-from eventservice.core.clients import Clients
-from eventservice.core.notification.endpoint import Admin
-from eventservice.core.proxy import DORMANT, Proxy
-from eventservice.core.records import DEFAULT_ADMIN, Form, Mode, Role
+from eventservice.core.records import DEFAULT_ADMIN, Form, Mode, ProxyRecord, Role
 from eventservice.errors import Cause, Refused
+from eventservice.service.values import EndpointId
 
 import CosNotifyChannelAdmin
 import CosNotifyChannelAdmin__POA
 
 
-class AdminServant(EndpointServant[Admin]):
+class AdminServant(EndpointServant):
     role: ClassVar[Role]
 
-    def find(self) -> Admin:
-        return self.service.find_admin(self.role, self.key())
-
-    def _clients(self, admin: Admin) -> Clients:
-        return self.service.broker.clients_of(admin.channel)
+    def endpoint(self) -> EndpointId:
+        return self.role, self.key()
 
     def _get_MyID(self) -> int:
-        return self.target().record.id
+        admin = self.view().admin
+        return DEFAULT_ADMIN if admin.is_default else admin.id
 
     def _get_MyChannel(self) -> Reference:
-        return self.objects.channel_reference(self.target().channel)
+        view = self.view()
+        key = f"{view.channel.path}/{view.subscription}" if view.subscription else view.channel.key
+        return self.objects.channel_reference(key)
 
     def _get_MyOperator(self) -> Any:
-        return CosNotifyChannelAdmin.OR_OP if self.target().record.either else CosNotifyChannelAdmin.AND_OP
+        return CosNotifyChannelAdmin.OR_OP if self.view().admin.either else CosNotifyChannelAdmin.AND_OP
 
     def destroy(self) -> None:
-        self.change(lambda admin: self._clients(admin).destroy_admin(admin))
+        self.service.endpoints.destroy(self.caller(), self.role, self.key())
 
     def obtain(self, mode: Mode, form: Form) -> tuple[Reference, int]:
-        proxy = self.change(
-            lambda admin: self._clients(admin).obtain(self.role, mode, form, admin=admin.record.id)
-        )
-        return self.objects.proxy_reference(proxy), proxy.record.id
+        proxy = self.service.endpoints.obtain(self.caller(), self.role, self.key(), mode, form)
+        return self.objects.proxy_reference(proxy), proxy.id
 
     def obtain_numbered(self, mode: Mode, client_type: Any) -> tuple[Reference, int]:
         try:
@@ -51,36 +47,36 @@ class AdminServant(EndpointServant[Admin]):
             if refusal.cause is not Cause.TOO_MANY_CLIENTS:
                 raise
         name = "MaxSuppliers" if self.role == "supplier" else "MaxConsumers"
-        limit = self.target().channel.record.qos.get(name)
+        limit = self.view().channel.record.qos.get(name)
         if not limit:  # it was not this property's doing
             raise Refused(Cause.TOO_MANY_CLIENTS)
         raise CosNotifyChannelAdmin.AdminLimitExceeded(
             CosNotifyChannelAdmin.AdminLimit(name, property_value(name, limit))
         )
 
-    def _numbered(self) -> dict[int, Proxy]:
+    def _numbered(self) -> list[tuple[ProxyRecord, bool]]:
         """CosEvent's proxies and sessions have no id that Notification knows of."""
-        members = self.read(lambda admin: self._clients(admin).members(admin))
-        return {each.record.id: each for each in members if each.record.form not in ("event", "session")}
+        members = self.service.endpoints.proxies_of(self.caller(), self.role, self.key())
+        return [each for each in members if each[0].form not in ("event", "session")]
 
     def numbers(self, mode: Mode) -> list[int]:
         """A default admin leaves out dormant push suppliers, of which most are only in the store."""
+        hides = (self.role, mode) == ("supplier", "push")
         return [
-            number
-            for number, proxy in self._numbered().items()
-            if proxy.record.mode == mode
-            and (
-                proxy.state is not DORMANT or proxy.record.admin or (self.role, mode) != ("supplier", "push")
-            )
+            p.id
+            for p, dormant in self._numbered()
+            if p.mode == mode and not (dormant and hides and not p.admin)
         ]
 
     def look_up(self, number: int) -> Reference:
-        proxy = self._numbered().get(number)
+        proxy = next((each for each, _ in self._numbered() if each.id == number), None)
         if proxy is None:
             raise CosNotifyChannelAdmin.ProxyNotFound()
-        if proxy.record.admin == DEFAULT_ADMIN:
-            return view_of(self.objects, proxy)
-        return self.objects.proxy_reference(proxy)
+        return (
+            view_of(self.objects, proxy)
+            if self.view().admin.is_default
+            else self.objects.proxy_reference(proxy)
+        )
 
 
 def _servant_class(role: Role, proxy_role: Role) -> type[AdminServant]:

@@ -10,10 +10,9 @@ from eventservice import wire
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.kinds import kind_of
 from eventservice.corba.objects import Objects, Reference
-from eventservice.core.channel import Channel
-from eventservice.core.proxy import Proxy
 from eventservice.core.records import ProxyRecord
 from eventservice.errors import Refused
+from eventservice.service.values import ChannelView
 
 COURTESY_SECONDS = 5  # for calls that carry no event
 
@@ -26,7 +25,7 @@ NO_CONNECTION = (
 )
 
 
-def client_of(objects: Objects, channel: Channel, record: ProxyRecord, seconds: float) -> Reference:
+def client_of(objects: Objects, channel: ChannelView, record: ProxyRecord, seconds: float) -> Reference:
     """Call this on the thread that will use the reference. 0 seconds is no timeout."""
     objects.may_call.wait()
     check_callback(objects, channel, record.role, record.callback, record.address)
@@ -53,7 +52,7 @@ def unreachable(error: Exception) -> bool:
     return connection_failed(error) or isinstance(error, CORBA.TIMEOUT)
 
 
-def why_absent(objects: Objects, channel: Channel, record: ProxyRecord) -> str:
+def why_absent(objects: Objects, channel: ChannelView, record: ProxyRecord) -> str:
     """Ask whether the client is there. Empty if it is."""
     try:
         gone = client_of(objects, channel, record, COURTESY_SECONDS)._non_existent()
@@ -65,10 +64,11 @@ def why_absent(objects: Objects, channel: Channel, record: ProxyRecord) -> str:
     return "OBJECT_NOT_EXIST" if gone else ""
 
 
-def probe(objects: Objects, proxy: Proxy, asked_at: float) -> None:
-    objects.service.probed(proxy, asked_at, why_absent(objects, proxy.channel, proxy.record))
+def probe(objects: Objects, key: str, asked_at: float) -> None:
+    if found := objects.service.proxies.peek(key):
+        objects.service.proxies.probed(key, asked_at, why_absent(objects, *found))
 
 
-def disconnect(objects: Objects, channel: Channel, record: ProxyRecord) -> None:
+def disconnect(objects: Objects, channel: ChannelView, record: ProxyRecord) -> None:
     with contextlib.suppress(CORBA.Exception, Refused):
         getattr(client_of(objects, channel, record, COURTESY_SECONDS), kind_of(record).client_disconnect)()

@@ -8,12 +8,10 @@ from eventservice.corba.kinds import PROXY_KINDS
 from eventservice.corba.objects import FILTER_FACTORY, Objects, Reference
 from eventservice.corba.properties import QoSServant
 from eventservice.corba.servant import Servant
-from eventservice.core.clients import Clients
-from eventservice.core.ledger import QUEUED
 from eventservice.core.notification import qos
-from eventservice.core.records import DEFAULT_ADMIN, ROLES, Role
-from eventservice.core.transaction import ROLLED_BACK
-from eventservice.errors import Cause, Refused
+from eventservice.core.records import ROLES, Role
+from eventservice.service.prepared import LOCAL_ROLLBACK
+from eventservice.service.values import ChannelView
 from eventservice.stubs import ES, ES__POA
 from eventservice.wire.descriptors import Record
 from eventservice.wire.ior import stringified
@@ -34,49 +32,46 @@ _PROXY_KIND = {
 }
 
 
-class ChannelServant(QoSServant[Clients], ES__POA.EventChannel):
+class ChannelServant(QoSServant, ES__POA.EventChannel):
+    """Of a channel, or of a named subscription: the consumers that come through that attach to it."""
+
     def __init__(self, objects: Objects, name: str) -> None:
         super().__init__(objects)
         self._name = name
+        self._channels = objects.service.channels
 
-    def find(self) -> Clients:
-        return self.service.find_channel(self._name)
+    def name(self) -> str:
+        return self._name
 
-    def _check_caller(self, *roles: Role) -> None:
-        limits = self.target().channel.limits
-        for role in roles:
-            self.service.callers.check(limits.allowed(role))
+    def check_exists(self) -> ChannelView:
+        return self._channels.get(self.name())
 
     def _is_a(self, repository_id: str) -> bool:
         return repository_id in OMNIEVENTS_BASES  # the ORB asks only about what the skeleton is not
 
     def is_alive(self) -> bool:
-        return not self.target().channel.record.stopped
+        return not self.check_exists().record.stopped
 
     def create_util(self, _util_type: object) -> Reference:
-        return self.objects.reference("util", self.target().channel.record.token)
+        return self.objects.reference("util", self.check_exists().record.token)
 
     def destroy(self) -> None:
-        self._check_caller(*ROLES)
-        if self.target().channel.static:
-            raise Refused(Cause.STATIC_CHANNEL)
-        self.change(lambda clients: self.service.broker.remove_channels([clients.channel]))
+        self._channels.destroy(self.caller(), self.name())
 
     def _get_MyFactory(self) -> Reference:
-        self.target()
+        self.check_exists()
         return self.objects.factory_reference()
 
     def _get_default_filter_factory(self) -> Reference:
-        return self.objects.reference(FILTER_FACTORY, self.target().channel.record.token)
+        return self.objects.reference(FILTER_FACTORY, self.check_exists().record.token)
 
     # ---- Properties ----
 
     def scope(self) -> qos.Scope:
-        return self.read(Clients.scope)
+        return self._channels.scope(self.name())
 
     def set_properties(self, request: qos.Request, table: qos.Table) -> None:
-        self._check_caller(*ROLES)
-        self.change(Clients.set_qos, request, table)
+        self._channels.set_properties(self.caller(), self.name(), request, table)
 
     def get_admin(self) -> list[Any]:
         return self.read_properties(qos.ADMIN)
@@ -87,24 +82,25 @@ class ChannelServant(QoSServant[Clients], ES__POA.EventChannel):
     # ---- Admins ----
 
     def _new_admin(self, role: Role, operator: Any) -> tuple[Reference, int]:
-        self._check_caller(role)
-        admin = self.change(Clients.new_admin, role, operator == CosNotifyChannelAdmin.OR_OP)
-        return self.objects.admin_reference(admin), admin.record.id
+        token, admin = self._channels.new_admin(
+            self.caller(), self.name(), role, operator == CosNotifyChannelAdmin.OR_OP
+        )
+        return self.objects.admin_reference(token, admin), admin.id
 
     def _admin(self, role: Role, number: int) -> Reference:
-        admin = self.target().admins.get((role, number))
-        if admin is None:
+        token, admins = self._channels.admins(self.name(), role)
+        if number not in admins:
             raise CosNotifyChannelAdmin.AdminNotFound()
-        return self.objects.admin_reference(admin)
+        return self.objects.admin_reference(token, admins[number])
 
     def _admin_numbers(self, role: Role) -> list[int]:
-        return self.read(lambda clients: [number for of_role, number in clients.admins if of_role == role])
+        return list(self._channels.admins(self.name(), role)[1])
 
     def for_consumers(self) -> Reference:
-        return self._admin("consumer", DEFAULT_ADMIN)
+        return self.objects.admin_reference(*self._channels.default_admin(self.name(), "consumer"))
 
     def for_suppliers(self) -> Reference:
-        return self._admin("supplier", DEFAULT_ADMIN)
+        return self.objects.admin_reference(*self._channels.default_admin(self.name(), "supplier"))
 
     _get_default_consumer_admin = for_consumers
     _get_default_supplier_admin = for_suppliers
@@ -129,7 +125,7 @@ class ChannelServant(QoSServant[Clients], ES__POA.EventChannel):
 
 
 @taking_references_as_data
-class UtilServant(Servant[Clients], ES__POA.ChannelUtil):
+class UtilServant(Servant, ES__POA.ChannelUtil):
     """Proxies come to it as plain data. Having the ORB build a reference would cost as much as the call."""
 
     def __init__(self, objects: Objects) -> None:
@@ -145,56 +141,56 @@ class UtilServant(Servant[Clients], ES__POA.ChannelUtil):
     def _find_key(self, *profiles: Record) -> str:
         return self.objects.key_of(self.objects.orb.string_to_object(stringified("", profiles)), PROXY_KINDS)
 
-    def find(self) -> Clients:
-        return self.service.broker.owner_of(self.key())
+    def check_exists(self) -> object:
+        return self.service.channels.with_token(self.key())
 
     def local_begin(self, proxy: Record) -> None:
-        self.service.local_begin(self.key(), self._key_of(proxy))
+        self.service.proxies.local_begin(self.caller(), self.key(), self._key_of(proxy))
 
     def local_commit(self, proxy: Record, xid: str | None = None) -> None:
-        key = self._key_of(proxy)
+        caller, key = self.caller(), self._key_of(proxy)
         replies.before_commit(key)
-        self.service.local_commit(self.key(), key, xid)
+        self.service.proxies.local_commit(caller, self.key(), key, xid)
 
     local_prepare = local_commit
 
     def commit_prepared(self, xid: str) -> bool:
-        self.target()
-        return self.service.finish_prepared(xid, commit=True)
+        self.check_exists()
+        return self.service.undecided.finish(self.caller(), xid, commit=True)
 
     def rollback_prepared(self, xid: str) -> bool:
-        self.target()
-        return self.service.finish_prepared(xid, commit=False, failure=ROLLED_BACK)
+        self.check_exists()
+        return self.service.undecided.finish(self.caller(), xid, commit=False, failure=LOCAL_ROLLBACK)
 
     def prepared_ids(self) -> list[str]:
-        channel, channels_of = self.target().channel, self.service.broker.prepared.channels_of
-        return [each.xid for each in self.service.list_prepared() if channel in channels_of(each)]
+        self.check_exists()
+        return [
+            each.xid for each in self.service.undecided.listing(self.caller()) if self.key() in each.channels
+        ]
 
     def last_details(self, proxy: Record) -> list[Any]:
-        found = self.service.run(self.service.find_proxy, self._key_of(proxy), self.key())
-        return [ES.Detail(order_key, bool(replayed)) for order_key, replayed in found.last_pulled]
+        return self.service.proxies.last_details(self.caller(), self.key(), self._key_of(proxy))
 
     def local_rollback(self, proxy: Record) -> None:
-        self.service.local_rollback(self.key(), self._key_of(proxy))
+        self.service.proxies.local_rollback(self.caller(), self.key(), self._key_of(proxy))
 
     def pull_wait(self, proxy: Record) -> None:
-        self.service.pull_wait(self.key(), self._key_of(proxy))
+        self.service.proxies.pull_wait(self.caller(), self.key(), self._key_of(proxy))
 
     def pull_cancel(self, proxy: Record) -> None:
-        self.service.pull_cancel(self.key(), self._key_of(proxy))
+        self.service.proxies.pull_cancel(self.caller(), self.key(), self._key_of(proxy))
 
     def get_queue_length(self) -> int:
-        self.service.run(self.service.flush)  # push consumers' acks may be waiting
-        return self.target().channel.ledger.counts[QUEUED]
+        return self.service.channels.queue_length(self.key())
 
     def get_consumer_count(self) -> int:
-        return len(self.read(Clients.connected, "consumer"))
+        return len(self.service.channels.connected(self.key(), "consumer"))
 
     def get_supplier_count(self) -> int:
-        return len(self.read(Clients.connected, "supplier"))
+        return len(self.service.channels.connected(self.key(), "supplier"))
 
     def get_proxys(self, wanted: Any) -> list[Any]:
-        records = [proxy.record for role in ROLES for proxy in self.read(Clients.connected, role)]
+        records = [record for role in ROLES for record in self.service.channels.connected(self.key(), role)]
         return [
             ES.ProxyData(kind, record.address, int(record.connected_at), None)
             for record in sorted(records, key=lambda record: record.id)

@@ -16,24 +16,19 @@ from eventservice.corba.kinds import kind_of
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.replies import MIN_MESSAGE_LIMIT
 from eventservice.corba.supplier_calls import SupplierCall
-from eventservice.core.backoff import Failure
-from eventservice.core.clients import CONNECTION_FAILED
-from eventservice.core.event import Delivery, PendingEvent
-from eventservice.core.proxy import CLOSED, SUSPENDED, UNREACHABLE, Proxy
+from eventservice.core.event import PendingEvent
 from eventservice.core.settings import Limits
 from eventservice.errors import Cause, Refused, cause_of
 from eventservice.orb.operations import invoker_of
-from eventservice.service.callers import is_among, refusal
 from eventservice.service.dispatcher import Dispatcher
+from eventservice.service.values import CONNECTION_FAILED, SUSPENDED, UNREACHABLE, Failure
 
 import CosEventComm
 
-RUN_LENGTH = 64  # events taken at once for a consumer that has its queue to itself
 RUN_SECONDS = 0.05  # after which the rest of a run goes back, so that a slow consumer gets nothing stale
 # Without PullRetryPeriod_ms, the wait after an empty answer doubles from the first to the last.
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.01, 1.0
 ROOM_POLL_SECONDS = 0.1
-LINK_POLL_SECONDS = 1  # a pulling link waits on its far end, where it hears nothing of its own proxy
 
 ABOUT_THE_CLIENT = (
     CORBA.COMM_FAILURE,
@@ -53,10 +48,13 @@ ABOUT_THE_EVENT = (
 )
 
 
-class CorbaDispatcher(Dispatcher):
-    def __init__(self, objects: Objects, proxy: Proxy) -> None:
-        super().__init__(objects.service, proxy)
+class Runner:
+    """Works for one connection of a proxy."""
+
+    def __init__(self, objects: Objects, dispatcher: Dispatcher) -> None:
         self.objects = objects
+        self.dispatcher = dispatcher
+        self.record = dispatcher.record
         self.kind = kind_of(self.record)
         self.codec = CODECS[self.kind.form]
         self._client: Reference = None
@@ -64,24 +62,30 @@ class CorbaDispatcher(Dispatcher):
 
     def run(self) -> None:
         """Work until the proxy closes or its client connects again."""
-        self.attach()
-        while self.current:
+        self.dispatcher.attach()
+        while self.dispatcher.current:
             self.step()
 
     def step(self) -> None:
+        dispatcher = self.dispatcher
         if not self.record.link:
             self.objects.may_call.wait()  # before it takes events
         try:
-            self.work()
+            if not dispatcher.must_ask():
+                self.work()
+            elif reason := self.why_absent():
+                dispatcher.missed(UNREACHABLE, reason)
+            else:
+                dispatcher.answered()
         except Refused as refused:
             if refused.cause is Cause.NOT_ALLOWED:
-                self.missed(UNREACHABLE, str(refused))
+                dispatcher.missed(UNREACHABLE, str(refused))
             else:
-                self.pushed_back(str(refused))
+                dispatcher.pushed_back(str(refused))
         except Exception:
-            if self.proxy.state is not CLOSED:  # otherwise its channel's rows may have been cleared
+            if not dispatcher.closed:  # otherwise its channel's rows may have been cleared
                 log.error("internal_error", trace=traceback.format_exc())
-                self.pushed_back("internal error")
+                dispatcher.pushed_back("internal error")
 
     def work(self) -> None:
         raise NotImplementedError
@@ -90,97 +94,90 @@ class CorbaDispatcher(Dispatcher):
         """Its address is checked again after each change of settings."""
         if not self.objects.may_call.is_set():
             self.objects.may_call.wait()
-        limits = self.proxy.channel.limits
-        if self._checked_under is not limits:
-            self._client = callbacks.client_of(self.objects, self.proxy.channel, self.record, limits.calltime)
-            self._checked_under = limits
+        channel = self.dispatcher.channel
+        if self._checked_under is not channel.limits:
+            self._client = callbacks.client_of(self.objects, channel, self.record, channel.limits.calltime)
+            self._checked_under = channel.limits
         return self._client
 
-    def answers(self) -> bool:
-        return not callbacks.why_absent(self.objects, self.proxy.channel, self.record)
+    def why_absent(self) -> str:
+        return callbacks.why_absent(self.objects, self.dispatcher.channel, self.record)
 
     def client_failed(self, error: Exception) -> None:
         """Act on an error that says something about the client, rather than about an event."""
-        reason = callbacks.describe(error)
+        dispatcher, reason = self.dispatcher, callbacks.describe(error)
         vanished = isinstance(error, CORBA.OBJECT_NOT_EXIST)
-        if isinstance(error, CosEventComm.Disconnected) or (vanished and not self.proxy.durable):
-            self.client_left(f"it raised {reason}", on_purpose=not vanished)
+        if isinstance(error, CosEventComm.Disconnected) or (vanished and not dispatcher.durable):
+            dispatcher.client_left(f"it raised {reason}", on_purpose=not vanished)
         elif vanished:
-            self.missed(SUSPENDED, reason)
-        elif callbacks.connection_failed(error) and self.proxy.ends_with_connection and not self.answers():
-            self.client_left(CONNECTION_FAILED)
+            dispatcher.missed(SUSPENDED, reason)
+        elif callbacks.connection_failed(error) and dispatcher.ends_with_connection and self.why_absent():
+            dispatcher.client_left(CONNECTION_FAILED)
         elif callbacks.unreachable(error):
-            self.missed(UNREACHABLE, reason)
+            dispatcher.missed(UNREACHABLE, reason)
         else:
-            self.pushed_back(reason)
+            dispatcher.pushed_back(reason)
 
 
-class Pusher(CorbaDispatcher):
+class Pusher(Runner):
     def work(self) -> None:
-        # On Point-To-Point another consumer could use what this one is not yet working on.
-        run_length = 0 if self.kind.form == "sequence" else 1 if self.proxy.shares_queue else RUN_LENGTH
+        outbox, in_batches = self.dispatcher.outbox, self.kind.form == "sequence"
         descriptor = wire.operation_of(self.kind.client_interface, self.kind.transfer)
-        taken: Sequence[Delivery] = ()
-        while taken := self.next(taken, run_length):
-            if not self._deliver(descriptor, taken, 1 if run_length else len(taken)):
+        while payloads := outbox.next(0 if in_batches else outbox.run_length):
+            if not self._deliver(descriptor, payloads, len(payloads) if in_batches else 1):
                 return
 
-    def _deliver(self, descriptor: Any, taken: Sequence[Delivery], step: int) -> bool:
+    def _deliver(self, descriptor: Any, payloads: Sequence[bytes], step: int) -> bool:
         """Push them, `step` at a call. Unless all arrive, this settles them itself and returns False."""
         operation, argument, done = self.kind.transfer, self.codec.argument, 0
+        outbox, changed = self.dispatcher.outbox, self.dispatcher.changed
         try:
-            payloads = self.proxy.channel.payloads(taken)
             invoke = invoker_of(self.client())
             until = time.monotonic() + RUN_SECONDS
             while True:
                 invoke(operation, descriptor, (argument(payloads[done : done + step]),))
                 done += step
-                if done == len(taken):
+                if done == len(payloads):
                     return True
-                if not self.changed.empty() or time.monotonic() > until:
+                if not changed.empty() or time.monotonic() > until:
                     break
         except CORBA.Exception as error:
-            self._push_failed(error, taken[:done], taken[done : done + step], taken[done + step :])
+            outbox.confirm(done)
+            self._push_failed(error, payloads[done : done + step])
             return False
         except Exception:
-            self.settle(taken[:done], taken[done:])
+            outbox.settle(done)
             raise
-        self.settle(taken[:done], taken[done:])
+        outbox.settle(done)
         return False
 
-    def _push_failed(
-        self,
-        error: Exception,
-        delivered: Sequence[Delivery],
-        failed: Sequence[Delivery],
-        untried: Sequence[Delivery],
-    ) -> None:
-        self.settle(delivered, ())
+    def _push_failed(self, error: Exception, failed: Sequence[bytes]) -> None:
+        outbox = self.dispatcher.outbox
         cause = cause_of(error.minor) if isinstance(error, CORBA.SystemException) else None
         if cause in ABOUT_THE_EVENT or not (cause or isinstance(error, ABOUT_THE_CLIENT)):
             certain = bool(cause) or isinstance(error, CORBA.DATA_CONVERSION)
             failure = Failure(f"push raised {callbacks.describe(error)}", splits=True, certain=certain)
-            self.settle((), untried, failed, failure)
-        elif callbacks.connection_failed(error) and self.may_reconnect():
-            self.settle((), [*failed, *untried])
+            outbox.settle(0, len(failed), failure)
+        elif callbacks.connection_failed(error) and self.dispatcher.may_reconnect():
+            outbox.settle(0)
         elif self._was_too_large(error, failed):
             reason = "the consumer cut the connection; its message size limit may be too low"
-            self.settle((), untried, failed, Failure(reason, splits=True))
+            outbox.settle(0, len(failed), Failure(reason, splits=True))
         else:
-            self.settle((), [*failed, *untried])
+            outbox.settle(0)
             self.client_failed(error)
 
-    def _was_too_large(self, error: Exception, failed: Sequence[Delivery]) -> bool:
+    def _was_too_large(self, error: Exception, failed: Sequence[bytes]) -> bool:
         """An ORB refuses a message beyond its limit by closing the connection, and then answers again."""
-        size = sum(delivery.size for delivery in failed)
-        return callbacks.connection_failed(error) and size > MIN_MESSAGE_LIMIT and self.answers()
+        is_large = sum(map(len, failed)) > MIN_MESSAGE_LIMIT
+        return callbacks.connection_failed(error) and is_large and not self.why_absent()
 
 
-class Poller(CorbaDispatcher):
+class Poller(Runner):
     """Asks with try_pull: an event handed to a blocked pull that has timed out would be lost."""
 
-    def __init__(self, objects: Objects, proxy: Proxy) -> None:
-        super().__init__(objects, proxy)
+    def __init__(self, objects: Objects, dispatcher: Dispatcher) -> None:
+        super().__init__(objects, dispatcher)
         self._pull, self._try_pull = (
             SupplierCall(self.kind.client_interface, name, self._lost, batches=self.kind.form == "sequence")
             for name in (self.kind.transfer, f"try_{self.kind.transfer}")
@@ -192,26 +189,26 @@ class Poller(CorbaDispatcher):
     def work(self) -> None:
         try:
             with self.fetching:
-                fetched = self.has_room() and self._fetch()
+                fetched = self.dispatcher.inbox.has_room() and self._fetch()
         except CORBA.Exception as error:
             if isinstance(error, CORBA.NO_IMPLEMENT) and not self._only_blocks:
                 self._only_blocks = True
-            elif not (callbacks.connection_failed(error) and self.may_reconnect()):
+            elif not (callbacks.connection_failed(error) and self.dispatcher.may_reconnect()):
                 self.client_failed(error)
             return
         if fetched:
             self._interval = FIRST_POLL_SECONDS
         else:
             self._interval = min(self._interval * 2, LAST_POLL_SECONDS)
-            self.rest(self.proxy.qos.get("PullRetryPeriod_ms", 0) / 1000 or self._interval)
+            self.dispatcher.rest(self.dispatcher.qos("PullRetryPeriod_ms") / 1000 or self._interval)
 
     def _fetch(self) -> bool:
         if self._only_blocks:
-            client = callbacks.client_of(self.objects, self.proxy.channel, self.record, seconds=0)
-            events = self._pull.fetch(client, self.batch_size)
+            client = callbacks.client_of(self.objects, self.dispatcher.channel, self.record, seconds=0)
+            events = self._pull.fetch(client, self.dispatcher.batch_size)
         else:
-            events = self._try_pull.fetch(self.client(), self.batch_size)
-        self.answered()
+            events = self._try_pull.fetch(self.client(), self.dispatcher.batch_size)
+        self.dispatcher.answered()
         if events:
             self._keep(self._decoded(events))
         return bool(events)
@@ -219,9 +216,9 @@ class Poller(CorbaDispatcher):
     def _keep(self, events: list[PendingEvent]) -> None:
         """The supplier has let go of these, so they wait out a full disk or a lack of consumers."""
         waiting = deque([events])
-        while waiting and (events := waiting.popleft()) and not self.proxy.channel.removed:
+        while waiting and (events := waiting.popleft()):
             try:
-                self.accept(events)
+                self.dispatcher.inbox.accept(events)
             except Refused:
                 if len(events) > 1:
                     waiting.extend([event] for event in events)
@@ -240,7 +237,7 @@ class Poller(CorbaDispatcher):
         return decoded
 
     def _lost(self, reason: str, is_certain: bool) -> None:
-        fields = {"channel": self.proxy.channel.path, "client": self.proxy.label, "reason": reason}
+        fields = self.dispatcher.where | {"reason": reason}
         if not is_certain:
             log.warning("pull_in_doubt", **fields)
             return
@@ -253,59 +250,19 @@ class Poller(CorbaDispatcher):
         self._keep([note])
 
 
-class Link(CorbaDispatcher):
-    """Two of our own proxies connected to each other. Events cross in one commit, not by a call."""
-
-    _run_length = RUN_LENGTH
-
+class Linker(Runner):
     def work(self) -> None:
         try:
-            if self.kind.role == "consumer":
-                self._carry(self, None)
-            elif (far := self.far_end()).consumer and not self.proxy.record.suspended:
-                self._carry(Dispatcher(self.objects.service, far), self.proxy)
-            else:
-                self.rest(LINK_POLL_SECONDS)
+            self.dispatcher.link.carry(stored_event)
         except Refused as refused:
             if refused.cause is not Cause.NO_SUCH_OBJECT:
                 raise
             self.client_failed(CORBA.OBJECT_NOT_EXIST())
 
-    def _carry(self, source: Dispatcher, target: Proxy | None) -> None:
-        """Without a target, to the far end, which is looked up late: it may go dormant during the wait."""
-        taken = source.next((), self._run_length, LINK_POLL_SECONDS)
-        if not taken:
-            return
-        try:
-            target = target or self.far_end()
-            self._check_maker(source.proxy, target)
-            events = [stored_event(payload) for payload in source.proxy.channel.payloads(taken)]
-        except Exception:
-            source.settle((), taken)
-            raise
-        if not self.current or self.proxy.record.suspended:
-            source.settle((), taken)
-            return
-        try:
-            source.forward(taken, target, events)
-        except Refused:
-            self._run_length = 1  # the target may have room for some, and never for all
-            if len(taken) == 1:
-                raise
-        else:
-            self._run_length = min(self._run_length * 2, RUN_LENGTH)
-            self.answered()
 
-    def _check_maker(self, source: Proxy, target: Proxy) -> None:
-        """A link consumes and supplies in the name of the client that connected it."""
-        service, maker = self.objects.service, self.record.address
-        service.callers.admit(maker, service.broker.allowed)
-        for listed in (source.channel.limits.conallow, target.channel.limits.supallow):
-            if listed and not is_among(maker, listed):
-                raise refusal(maker)
-
-
-def dispatcher_for(objects: Objects, proxy: Proxy) -> CorbaDispatcher:
-    return (Link if proxy.record.link else Pusher if proxy.record.role == "consumer" else Poller)(
-        objects, proxy
-    )
+def runner_for(objects: Objects, key: str) -> Runner | None:
+    """None if the proxy has gone, or its client is not called."""
+    if not (dispatcher := objects.service.dispatcher(key)):
+        return None
+    record = dispatcher.record
+    return (Linker if record.link else Pusher if record.role == "consumer" else Poller)(objects, dispatcher)

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from eventservice.corba.objects import FILTER, MAPPING_FILTER, Reference
 from eventservice.corba.properties import QoSServant
 from eventservice.corba.updates import to_types
-from eventservice.core.notification.endpoint import Endpoint, InvalidType
-from eventservice.core.notification.filter import NotFound
 from eventservice.core.notification.qos import Request, Scope, Table
+from eventservice.service.values import EndpointId, EndpointView, InvalidType, NotFound
 
 import CosNotification
 import CosNotifyComm
 import CosNotifyFilter
-
-E = TypeVar("E", bound=Endpoint)
 
 
 @contextmanager
@@ -26,45 +23,61 @@ def _checking_types() -> Iterator[None]:
         raise CosNotifyComm.InvalidEventType(CosNotification.EventType(*error.event_type)) from None
 
 
-class EndpointServant(QoSServant[E]):
-    def scope(self) -> Scope:
-        return self.read(Endpoint.scope)
+class EndpointReader(QoSServant):
+    def endpoint(self) -> EndpointId:
+        raise NotImplementedError
 
+    def view(self) -> EndpointView:
+        return self.service.endpoints.get(self.caller(), self.endpoint())
+
+    def check_exists(self) -> object:
+        return self.view()
+
+    def scope(self) -> Scope:
+        return self.service.endpoints.scope(self.caller(), self.endpoint())
+
+    def get_all_filters(self) -> list[int]:
+        return list(map(int, self.view().filters))
+
+    def _get_MyAdmin(self) -> Reference:
+        view = self.view()
+        return self.objects.admin_reference(view.channel.record.token, view.admin)
+
+
+class EndpointServant(EndpointReader):
     def set_properties(self, request: Request, table: Table) -> None:
-        self.change(Endpoint.set_qos, request)
+        self.service.endpoints.set_qos(self.caller(), self.endpoint(), request)
 
     # ---- FilterAdmin ----
 
     def add_filter(self, reference: Reference) -> int:
-        return self.change(Endpoint.attach_filter, self.objects.key_of(reference, (FILTER,)))
+        key = self.objects.key_of(reference, (FILTER,))
+        return self.service.endpoints.attach_filter(self.caller(), self.endpoint(), key)
 
-    def remove_filter(self, number: int) -> None:
+    def remove_filter(self, number: int | None) -> None:
         try:
-            self.change(Endpoint.detach_filter, number)
+            self.service.endpoints.detach_filter(self.caller(), self.endpoint(), number)
         except NotFound:
             raise CosNotifyFilter.FilterNotFound() from None
 
     def remove_all_filters(self) -> None:
-        self.change(Endpoint.detach_filter, None)
+        self.remove_filter(None)
 
     def get_filter(self, number: int) -> Reference:
-        key = self.read(Endpoint.attached_filters).get(str(number))
+        key = self.view().filters.get(str(number))
         if key is None:
             raise CosNotifyFilter.FilterNotFound()
         return self.objects.reference(FILTER, key)
 
-    def get_all_filters(self) -> list[int]:
-        return list(map(int, self.read(Endpoint.attached_filters)))
-
     # ---- Mapping filters ----
 
     def _mapping(self, attribute: str) -> Reference:
-        found = self.read(Endpoint.mapping_filter, attribute)
-        return found and self.objects.reference(MAPPING_FILTER, found.record.key)
+        key = self.view().mappings.get(attribute)
+        return key and self.objects.reference(MAPPING_FILTER, key)
 
     def _set_mapping(self, attribute: str, reference: Reference) -> None:
         key = None if reference is None else self.objects.key_of(reference, (MAPPING_FILTER,))
-        self.change(Endpoint.set_mapping_filter, attribute, key)
+        self.service.endpoints.set_mapping_filter(self.caller(), self.endpoint(), attribute, key)
 
     def _get_priority_filter(self) -> Reference:
         return self._mapping("priority_filter")
@@ -82,8 +95,10 @@ class EndpointServant(QoSServant[E]):
 
     def offer_change(self, added: list[Any], removed: list[Any]) -> None:
         with _checking_types():
-            self.change(Endpoint.offer, to_types(added), to_types(removed))
+            self.service.endpoints.offer(self.caller(), self.endpoint(), to_types(added), to_types(removed))
 
     def subscription_change(self, added: list[Any], removed: list[Any]) -> None:
         with _checking_types():
-            self.change(Endpoint.subscribe, to_types(added), to_types(removed))
+            self.service.endpoints.subscribe(
+                self.caller(), self.endpoint(), to_types(added), to_types(removed)
+            )

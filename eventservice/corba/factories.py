@@ -1,7 +1,6 @@
 """The channel factories of omniEvents and of CosNotification."""
 
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +10,7 @@ from eventservice import wire
 from eventservice.corba.channels import ChannelServant
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import request_of, unsupported
-from eventservice.corba.servant import SingletonServant, T
-from eventservice.core.channel import Channel
-from eventservice.core.clients import Clients
+from eventservice.corba.servant import Servant
 from eventservice.core.notification import qos
 from eventservice.core.notification.vendors import log_ignored
 from eventservice.core.records import DEFAULT_CHANNEL, NOTIFICATION, OMNIEVENTS, ChannelRecord, Properties
@@ -31,7 +28,7 @@ NUMBERS = ("MaxQueueLength", "MaxNumProxies", "PullRetryPeriod_ms", "PullRetryPe
 KINDS = dict.fromkeys(TEXTS, CORBA.tk_string._v) | dict.fromkeys(NUMBERS, CORBA.tk_ulong._v)
 
 
-class OmniEventsFactoryServant(SingletonServant, omniEventsCompatible__POA.ChannelFactory):
+class OmniEventsFactoryServant(Servant, omniEventsCompatible__POA.ChannelFactory):
     def is_alive(self) -> bool:
         return True
 
@@ -56,19 +53,18 @@ class OmniEventsFactoryServant(SingletonServant, omniEventsCompatible__POA.Chann
         try:
             return self._make(name)
         except UsageError:
-            if "/" not in name and self.service.broker.key_in_use(name):
+            if "/" not in name and self.service.channels.is_taken(name):
                 raise omniEventsCompatible.NameAlreadyUsed from None
             raise Refused(Cause.BAD_ARGUMENT) from None
 
     def join_channel(self, name: str) -> Reference:
-        channel = self.service.broker.channels.get(name)
-        if channel is None:
+        if not self.service.channels.exists(name):
             raise omniEventsCompatible.EventChannelNotFound
-        return self.objects.channel_reference(channel)
+        return self.objects.channel_reference(name)
 
     def _make(self, name: str, **fields: Any) -> Reference:
         record = ChannelRecord(OMNIEVENTS, name or secrets.token_hex(12), **fields)
-        return self.objects.channel_reference(self.service.make_channel(record))
+        return self.objects.channel_reference(self.service.channels.make(record).key)
 
 
 def _qos(values: dict[str, Any]) -> Properties:
@@ -83,9 +79,9 @@ def _qos(values: dict[str, Any]) -> Properties:
 
 
 def _make_default_channel(service: Service) -> None:
-    if DEFAULT_CHANNEL not in service.broker.channels:
+    if not service.channels.exists(DEFAULT_CHANNEL):
         with suppress(UsageError):  # another call has just made it
-            service.make_channel(ChannelRecord(NOTIFICATION, DEFAULT_CHANNEL))
+            service.channels.make(ChannelRecord(NOTIFICATION, DEFAULT_CHANNEL))
 
 
 class DefaultChannelServant(ChannelServant):
@@ -94,20 +90,15 @@ class DefaultChannelServant(ChannelServant):
     def __init__(self, objects: Objects) -> None:
         super().__init__(objects, DEFAULT_CHANNEL)
 
-    def read(self, verb: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    def name(self) -> str:
         _make_default_channel(self.service)
-        return super().read(verb, *arguments, **keywords)
-
-    def target(self) -> Clients:
-        """Every operation that changes the channel calls this first."""
-        _make_default_channel(self.service)
-        return super().target()
+        return DEFAULT_CHANNEL
 
     def _non_existent(self) -> bool:
         return False
 
 
-class NotificationFactoryServant(SingletonServant, CosNotifyChannelAdmin__POA.EventChannelFactory):
+class NotificationFactoryServant(Servant, CosNotifyChannelAdmin__POA.EventChannelFactory):
     def create_channel(self, initial_qos: list[Any], initial_admin: list[Any]) -> tuple[Reference, int]:
         # Services differ on which list a property belongs in, so either will do.
         asked_qos = request_of(initial_qos)
@@ -119,14 +110,14 @@ class NotificationFactoryServant(SingletonServant, CosNotifyChannelAdmin__POA.Ev
             names = dict(asked_qos)
             of_qos = [problem for problem in error.problems if problem.name in names]
             raise unsupported(of_qos or error.problems, qos.QOS if of_qos else qos.ADMIN) from None
-        channel = self.service.make_channel(record)
+        channel = self.service.channels.make(record)
         log_ignored(channel.path, request)
-        return self.objects.channel_reference(channel), channel.record.id
+        return self.objects.channel_reference(channel.key), channel.record.id
 
-    def _channels(self) -> dict[int, Channel]:
-        channels = self.read(lambda broker: list(broker.channels.values()))
-        own = (channel for channel in channels if channel.record.group == NOTIFICATION)
-        return {0 if channel.key == DEFAULT_CHANNEL else channel.id: channel for channel in own}
+    def _channels(self) -> dict[int, str]:
+        """Their keys, by id."""
+        own = (channel for channel in self.service.channels.all() if channel.record.group == NOTIFICATION)
+        return {0 if channel.key == DEFAULT_CHANNEL else channel.record.id: channel.key for channel in own}
 
     def get_all_channels(self) -> list[int]:
         return sorted(self._channels())

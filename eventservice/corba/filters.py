@@ -8,10 +8,11 @@ from eventservice import wire
 from eventservice.corba.addresses import check_callback
 from eventservice.corba.objects import FILTER, FILTER_FACTORY, MAPPING_FILTER, Objects, Reference
 from eventservice.corba.servant import Servant
-from eventservice.core.notification.filter import Constraint, Entry, Filter, Filters, NotFound, check_size
 from eventservice.core.notification.qos import number_of
 from eventservice.errors import Cause, Refused
 from eventservice.filters import GRAMMARS, FilterInput, InvalidConstraint
+from eventservice.service.filters import FilterView
+from eventservice.service.values import Caller, Constraint, Entry, NotFound, check_size
 
 import CosNotification
 import CosNotifyFilter
@@ -56,16 +57,16 @@ def _finding_constraints() -> Iterator[None]:
         raise CosNotifyFilter.ConstraintNotFound(error.number) from None
 
 
-class FilterFactoryServant(Servant[Filters], CosNotifyFilter__POA.FilterFactory):
-    def find(self) -> Filters:
-        clients = self.service.broker.owner_of(self.key())
-        self.service.callers.check_either(clients.channel.limits)
-        return clients.filters
+class FilterFactoryServant(Servant, CosNotifyFilter__POA.FilterFactory):
+    def check_exists(self) -> object:
+        return self.service.channels.with_token(self.key())
 
     def _create(self, kind: str, grammar: str, default: Entry | None) -> Reference:
         if grammar not in GRAMMARS:
             raise CosNotifyFilter.InvalidGrammar()
-        return self.objects.reference(kind, self.change(Filters.create, grammar, default).record.key)
+        return self.objects.reference(
+            kind, self.service.filters.create(self.caller(), self.key(), grammar, default)
+        )
 
     def create_filter(self, grammar: str) -> Reference:
         return self._create(FILTER, grammar, None)
@@ -74,16 +75,19 @@ class FilterFactoryServant(Servant[Filters], CosNotifyFilter__POA.FilterFactory)
         return self._create(MAPPING_FILTER, grammar, _result(default))
 
 
-class ConstraintsServant(Servant[Filter]):
+class ConstraintsServant(Servant):
     """What both kinds of filter do. They differ in what a constraint holds and what a match returns."""
 
     maps = False
 
-    def find(self) -> Filter:
-        found = self.service.find_filter(self.key())
-        if found.is_mapping != self.maps:
-            raise Refused(Cause.NO_SUCH_OBJECT)
-        return found
+    def _filter(self) -> tuple[Caller, str, bool]:
+        return self.caller(), self.key(), self.maps
+
+    def view(self) -> FilterView:
+        return self.service.filters.get(*self._filter())
+
+    def check_exists(self) -> object:
+        return self.view()
 
     def info(self, number: int, entry: Entry) -> Any:
         raise NotImplementedError
@@ -92,28 +96,30 @@ class ConstraintsServant(Servant[Filter]):
         raise NotImplementedError
 
     def add(self, entries: list[Entry]) -> list[Any]:
-        return list(map(self.info, self.change(Filter.edit, add=_compiled(entries)), entries))
+        return list(
+            map(self.info, self.service.filters.edit(*self._filter(), add=_compiled(entries)), entries)
+        )
 
     def modify(self, removed: list[int], infos: list[Any], entries: list[Entry]) -> None:
         changed = list(zip((info.constraint_id for info in infos), _compiled(entries), strict=True))
         with _finding_constraints():
-            self.change(Filter.edit, change=changed, remove=removed)
+            self.service.filters.edit(*self._filter(), change=changed, remove=removed)
 
     def get(self, numbers: list[int]) -> list[Any]:
         with _finding_constraints():
-            return [self.info(*each) for each in self.read(Filter.look_up, numbers)]
+            return [self.info(*each) for each in self.service.filters.look_up(*self._filter(), numbers)]
 
     def get_all(self) -> list[Any]:
-        return [self.info(number, each.entry) for number, each in self.target().constraints.items()]
+        return [self.info(number, each.entry) for number, each in self.view().constraints.items()]
 
     def remove_all(self) -> None:
-        self.change(Filter.clear)
+        self.service.filters.clear(*self._filter())
 
     def _get_constraint_grammar(self) -> str:
-        return self.target().record.grammar
+        return self.view().record.grammar
 
     def destroy(self) -> None:
-        self.change(lambda found: self.service.broker.clients_of(found.channel).filters.destroy(found))
+        self.service.filters.destroy(*self._filter())
 
     def match(self, data: wire.OpaqueAny) -> Any:
         return self.outcome(FilterInput(wire.value_of(data), structured=False))
@@ -122,7 +128,7 @@ class ConstraintsServant(Servant[Filter]):
         return self.outcome(self.service.reader.filter_input(wire.pack_structured(event)))
 
     def match_typed(self, _properties: list[Any]) -> Any:
-        self.target()
+        self.view()
         raise CosNotifyFilter.UnsupportedFilterableData()
 
 
@@ -135,7 +141,7 @@ class FilterServant(ConstraintsServant, CosNotifyFilter__POA.Filter):
         return CosNotifyFilter.ConstraintInfo(_expression(entry), number)
 
     def outcome(self, event: FilterInput) -> bool:
-        return any(each.test(event) for each in self.target().constraints.values())
+        return any(each.test(event) for each in self.view().constraints.values())
 
     def add_constraints(self, expressions: list[Any]) -> list[Any]:
         return self.add(list(map(_entry, expressions)))
@@ -147,17 +153,17 @@ class FilterServant(ConstraintsServant, CosNotifyFilter__POA.Filter):
         if client is None:
             raise Refused(Cause.BAD_ARGUMENT)
         callback = self.objects.orb.object_to_string(client)
-        check_callback(self.objects, self.target().channel, "consumer", callback)
-        return self.change(Filter.add_callback, callback)
+        check_callback(self.objects, self.view().channel, "consumer", callback, self.caller().address)
+        return self.service.filters.add_callback(self.caller(), self.key(), callback)
 
     def detach_callback(self, number: int) -> None:
         try:
-            self.change(Filter.remove_callback, number)
+            self.service.filters.remove_callback(self.caller(), self.key(), number)
         except NotFound:
             raise CosNotifyFilter.CallbackNotFound() from None
 
     def get_callbacks(self) -> list[int]:
-        return list(map(int, self.target().record.callbacks))
+        return list(map(int, self.view().record.callbacks))
 
 
 class MappingFilterServant(ConstraintsServant, CosNotifyFilter__POA.MappingFilter):
@@ -170,13 +176,13 @@ class MappingFilterServant(ConstraintsServant, CosNotifyFilter__POA.MappingFilte
         return CosNotifyFilter.MappingConstraintInfo(_expression(entry), number, _value(entry))
 
     def outcome(self, event: FilterInput) -> tuple[bool, wire.OpaqueAny]:
-        for entry, test in self.read(Filter.best_first):
+        for entry, test in self.view().best_first:
             if test(event):
                 return True, _value(entry)
         return False, self._default()
 
     def _default(self) -> wire.OpaqueAny:
-        return _value(self.target().record.default or {})
+        return _value(self.view().record.default or {})
 
     def _get_default_value(self) -> wire.OpaqueAny:
         return self._default()

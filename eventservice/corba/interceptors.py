@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from eventservice.corba.caller import OrbCaller
 from eventservice.corba.objects import Objects
 from eventservice.corba.servant import system_exception
 from eventservice.errors import Refused
@@ -15,9 +16,7 @@ from eventservice.service.api import Service
 
 def guard_calls(service: Service) -> None:
     """Apply -allow. It costs every call a little, which a loopback port need not pay."""
-    hooks.before_each_request_from(
-        _refusing(lambda peer: service.callers.admit(peer, service.broker.allowed))
-    )
+    hooks.before_each_request_from(_refusing(lambda peer: service.callers.admit(peer, service.allowed)))
 
 
 def guard_lease(service: Service) -> None:
@@ -39,7 +38,7 @@ def _refusing(check: Callable[..., None]) -> Callable[..., None]:
 
 
 class _Decoding(threading.local):
-    push: tuple[Service, str] | None = None  # the servant clears this once the push has succeeded
+    push: tuple[Service, OrbCaller, str] | None = None  # the servant clears this once the push has succeeded
 
 
 decoding = _Decoding()
@@ -48,14 +47,14 @@ decoding = _Decoding()
 def pass_key_first(objects: Objects, servant_class: Any, operation: str) -> None:
     """The ORB's hook for exceptions does not say which object was called.
 
-    So the push gets a first argument of no bytes, whose constructor runs first and notes the proxy.
+    So the push gets a first argument of no bytes, whose constructor runs first, and notes the proxy
+    and the time of the call.
     """
     service, object_id = objects.service, objects.object_id
 
-    def note_key() -> str:
-        key: str = object_id().decode("latin-1")
-        decoding.push = service, key
-        return key
+    def note_key() -> tuple[Service, OrbCaller, str]:
+        push = decoding.push = service, OrbCaller(service.arrival()), object_id().decode("latin-1")
+        return push
 
     operations.add_first_argument(servant_class, operation, note_key)
 
@@ -68,4 +67,4 @@ def watch_exceptions() -> None:
 def _exception_sent(*_: object) -> None:
     push, decoding.push = decoding.push, None
     if push:
-        Service.push_refused(*push)
+        push[0].proxies.push_refused(*push[1:])

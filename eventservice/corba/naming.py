@@ -61,7 +61,7 @@ class Rival(NamedTuple):
 
 
 class Naming(threading.Thread):
-    """A name is a key of FIXED_NAMES, or a channel's path."""
+    """A name is a key of FIXED_NAMES, a channel's path, or GROUP/CHANNEL/SUBSCRIPTION."""
 
     def __init__(self, objects: Objects, uri: str, origin: OriginGuard) -> None:
         super().__init__(name="naming", daemon=True)
@@ -88,7 +88,7 @@ class Naming(threading.Thread):
         self._wait()
 
     def update(self, path: str) -> None:
-        """Bind or unbind a static channel. Waits up to WAIT_SECONDS for that."""
+        """Bind or unbind a static channel, or a subscription of one. Waits up to WAIT_SECONDS for that."""
         self._add([path])
         self._wait()
 
@@ -103,8 +103,13 @@ class Naming(threading.Thread):
         return found
 
     def _all_names(self) -> list[str]:
-        channels = list(self._objects.service.broker.channels.values())
-        return [*FIXED_NAMES, *(channel.path for channel in channels if channel.static)]
+        channels = self._objects.service.channels
+        paths = dict.fromkeys(channel.path for channel in channels.all() if channel.static)
+        return [
+            *FIXED_NAMES,
+            *paths,
+            *(f"{path}/{name}" for path, name in channels.subscriptions() if path in paths),
+        ]
 
     def _add(self, names: Iterable[str]) -> None:
         with self._changed:
@@ -204,7 +209,7 @@ class Naming(threading.Thread):
         components = _components(name)
         holder = _resolve(root, components)
         is_ours = holder is not None and ours._is_equivalent(holder)
-        if name not in FIXED_NAMES and name not in self._objects.service.broker.channels:
+        if name not in FIXED_NAMES and not self._objects.service.channels.exists(name):
             self._bound.discard(name)
             self._conceded.discard(name)
             self._rivals.pop(name, None)
@@ -256,7 +261,7 @@ class Naming(threading.Thread):
 
     def _without_channel(self, root: Reference) -> Iterator[str]:
         """Bound paths that match no channel. Ours among them were removed while the service was down."""
-        channels = self._objects.service.broker.channels
+        channels = set(self._all_names())
         for group in _names(root, CosNaming.ncontext):
             with suppress(CORBA.Exception):  # someone else's context may be anywhere, or gone
                 names = _names(_context(root.resolve([_component(group)])), CosNaming.nobject)
@@ -317,12 +322,13 @@ def _components(name: str) -> list[Reference]:
     if name in FIXED_NAMES:
         identifier, _, kind = name.partition(".")
         return [CosNaming.NameComponent(identifier, kind)]
-    return [_component(part) for part in name.split("/")]
+    group, *rest = name.split("/", 2)
+    return [_component(group), _component(*rest)]  # a subscription's name is the kind
 
 
-def _component(name: str) -> Reference:
+def _component(name: str, kind: str = "") -> Reference:
     """A corbaloc reference carries only Latin-1, so a name goes as UTF-8 bytes, as C++ clients send it."""
-    return CosNaming.NameComponent(name.encode().decode("latin-1"), "")
+    return CosNaming.NameComponent(*(each.encode().decode("latin-1") for each in (name, kind)))
 
 
 def _names(context: Reference, binding_type: object) -> Iterator[str]:
@@ -335,6 +341,6 @@ def _names(context: Reference, binding_type: object) -> Iterator[str]:
         iterator.destroy()
     for binding in bindings:
         part = binding.binding_name[-1]
-        if binding.binding_type == binding_type and not part.kind and "/" not in part.id:
+        if binding.binding_type == binding_type and "/" not in part.id:
             with suppress(UnicodeError):
-                yield part.id.encode("latin-1").decode()
+                yield "/".join(filter(None, (part.id, part.kind))).encode("latin-1").decode()

@@ -12,10 +12,7 @@ from omniORB import CORBA, PortableServer, omniPolicy
 
 from eventservice.corba.ior import endpoints_apart
 from eventservice.corba.kinds import kind_of
-from eventservice.core.channel import Channel
-from eventservice.core.notification.endpoint import Admin
-from eventservice.core.proxy import Proxy
-from eventservice.core.records import NOTIFICATION
+from eventservice.core.records import NOTIFICATION, AdminRecord, ProxyRecord
 from eventservice.orb.operations import object_id_function
 from eventservice.service.api import Service
 from eventservice.stubs import ES
@@ -82,17 +79,18 @@ class Objects:
     def named_reference(self, key: str, repository_id: str) -> Reference:
         return self._named_poa.create_reference_with_id(key.encode(), repository_id)
 
-    def channel_reference(self, channel: Channel) -> Reference:
-        return self.named_reference(channel.key, ES.EventChannel._NP_RepositoryId)
+    def channel_reference(self, key: str) -> Reference:
+        """Or of a named subscription."""
+        return self.named_reference(key, ES.EventChannel._NP_RepositoryId)
 
     def factory_reference(self) -> Reference:
         return self.named_reference(NOTIFICATION, CosNotifyChannelAdmin.EventChannelFactory._NP_RepositoryId)
 
-    def admin_reference(self, admin: Admin) -> Reference:
-        return self.reference(f"{admin.record.role}-admin", f"{admin.channel.record.token}.{admin.record.id}")
+    def admin_reference(self, token: str, admin: AdminRecord) -> Reference:
+        return self.reference(f"{admin.role}-admin", f"{token}.{admin.id}")
 
-    def proxy_reference(self, proxy: Proxy) -> Reference:
-        return self.reference(kind_of(proxy.record).name, proxy.record.key)
+    def proxy_reference(self, proxy: ProxyRecord) -> Reference:
+        return self.reference(kind_of(proxy).name, proxy.key)
 
     def open(self) -> None:
         """Take calls. Everything must be served by now, or a client could be told that it does not exist."""

@@ -14,7 +14,7 @@ from eventservice.corba.interceptors import watch_exceptions
 from eventservice.corba.threads import report_shortage
 from eventservice.core.settings import MAX_EVENT_BYTES, is_wildcard, join_address, split_address
 from eventservice.errors import CommandError
-from eventservice.orb import faults, hooks, process, requests
+from eventservice.orb import faults, hooks, process
 from eventservice.service.api import Service
 
 # Above the largest -edsize, so that a large event gets IMP_LIMIT; a larger message closes the connection.
@@ -82,16 +82,11 @@ def _check_port(host: str, port: int) -> None:
 def listen(orb: Any, service: Service, ready: threading.Event) -> None:
     """Bind the port, and tell the service of its connections. None is served until `ready` is set."""
 
-    def current() -> str:
-        request = requests.current_request()
-        return request.peer if request else ""
-
     def hold() -> None:
         ready.wait()  # even with every POA on hold, omniORB answers OBJECT_NOT_EXIST for one not yet made
         service.hold_if_deposed()
 
-    service.callers.current, service.callers.on_block = current, requests.watch_this_connection
-    connections = Connections(service.callers, lambda: service.broker.allowed, hold)
+    connections = Connections(service.callers, lambda: service.allowed, hold)
     hooks.on_connection_event(connections.on_event)
     try:
         orb.resolve_initial_references("RootPOA")

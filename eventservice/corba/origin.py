@@ -29,7 +29,6 @@ from eventservice.corba.ior import tcp_addresses
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.orb import published_addresses
 from eventservice.corba.sessions import ServiceServant
-from eventservice.core.commit import Commit
 from eventservice.core.records import SERVICE_OBJECT
 from eventservice.core.schema import SERVED_KEY
 from eventservice.core.settings import is_wildcard, join_address
@@ -64,7 +63,7 @@ class OriginGuard:
         self._objects = objects
         self._service = objects.service
         self._home = home
-        self._store_id = self._service.broker.record.store_id
+        self._store_id = self._service.record.store_id
         self._location = _location(home)
         self._addresses = {address} | _addresses_in([objects.named_reference(SERVICE_OBJECT, "")])
         self._saved = self._service.store.get_many([SERVED_KEY])[0]
@@ -153,7 +152,7 @@ class OriginGuard:
         with self._lock:
             found = {}
             if not self._history:  # older releases kept none, so go by the settings and the names
-                host, port, publish = (self._service.broker.settings[n] for n in ("host", "port", "publish"))
+                host, port, publish = (self._service.settings[n] for n in ("host", "port", "publish"))
                 local = join_address("localhost" if is_wildcard(host) else host, port)
                 found = self._ask_all(
                     {local, *published_addresses(host, port, publish), *_addresses_in(bound())}
@@ -169,7 +168,7 @@ class OriginGuard:
     def _save(self) -> None:
         row = json.dumps(self._history).encode()
         if row != self._saved:
-            self._service.run(self._service.commit, Commit.of_records({SERVED_KEY: row}))
+            self._service.write({SERVED_KEY: row})
             self._saved = row
 
     # ---- Asking other services ----
@@ -210,7 +209,7 @@ class OriginGuard:
 
     def _shares_a_channel(self, service: Reference) -> bool:
         """A channel's token is random, so only a copy has the same."""
-        for channel in list(self._service.broker.channels.values())[:MAX_CHANNELS_COMPARED]:
+        for channel in self._service.channels.all()[:MAX_CHANNELS_COMPARED]:
             with suppress(ES.NoSuchChannel):
                 if service.full_reference().describe(channel.key).id.endswith(f".{channel.record.token}"):
                     return True

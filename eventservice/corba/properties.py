@@ -8,7 +8,7 @@ from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.corba.events import NO_ANY
-from eventservice.corba.servant import Servant, Target
+from eventservice.corba.servant import Servant
 from eventservice.core.notification import qos
 from eventservice.core.notification.qos import Problem, Range, Request, Scope, Table
 
@@ -63,7 +63,7 @@ def refusing(table: Table) -> Iterator[None]:
         raise unsupported(error.problems, table) from None
 
 
-class QoSServant(Servant[Target]):
+class QoSServant(Servant):
     def scope(self) -> Scope:
         raise NotImplementedError
 

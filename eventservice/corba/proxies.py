@@ -16,9 +16,9 @@ from eventservice.corba.replies import Reply, settle, track_results
 from eventservice.corba.threads import require_callback_thread
 from eventservice.corba.updates import from_types
 from eventservice.core.notification import qos
-from eventservice.core.proxy import ABSENT, CONNECTED, NEW, Proxy
-from eventservice.core.records import Role
+from eventservice.core.records import Role, token_of
 from eventservice.errors import Cause, Disconnected, Refused
+from eventservice.service.values import Caller, EndpointId
 
 import CosNotifyChannelAdmin
 from CosNotifyChannelAdmin import ALL_NOW_UPDATES_OFF, ALL_NOW_UPDATES_ON, NONE_NOW_UPDATES_ON
@@ -26,31 +26,30 @@ from CosNotifyChannelAdmin import ALL_NOW_UPDATES_OFF, ALL_NOW_UPDATES_ON, NONE_
 WORTH_REMEMBERING = 8192  # bytes; a lone smaller event is decoded again faster than it is kept
 
 
-class ProxyServant(EndpointServant[Proxy]):
+class ProxyServant(EndpointServant):
     kind: ClassVar[Kind]
     codec: ClassVar[Codec]
 
-    def find(self) -> Proxy:
-        return self.service.find_proxy(self.key())
+    def endpoint(self) -> EndpointId:
+        return "proxy", self.key()
 
     def connect(self, client: Reference) -> None:
-        proxy = self.target()
-        again = proxy.is_callback and proxy.durable and proxy.state in (CONNECTED, ABSENT)
-        if client is not None and again and not proxy.link_state:
-            # Its owner may have restarted, with no event to show that the old address is dead.
-            callbacks.probe(self.objects, proxy, self.read(Proxy.start_probe))
+        caller, key = self.caller(), self.key()
+        channel, needs_thread, probe_at = self.service.proxies.before_connect(caller, key)
+        if client is not None and probe_at:
+            callbacks.probe(self.objects, key, probe_at)
         callback = "" if client is None else self.objects.orb.object_to_string(client)
         if callback:
-            check_callback(self.objects, proxy.channel, proxy.record.role, callback)
-        if proxy.is_callback and proxy.state is NEW:
+            check_callback(self.objects, channel, self.kind.role, callback, caller.address)
+        if needs_thread:
             require_callback_thread()
-        self.service.connect(self.key(), callback, self.objects.key_of(client, PROXY_KINDS))
+        self.service.proxies.connect(caller, key, callback, self.objects.key_of(client, PROXY_KINDS))
 
     def disconnect(self) -> None:
         settle(self.key())
-        self.change(self.service.disconnect, "the client disconnected", tell_client=True)
+        self.service.proxies.disconnect(self.caller(), self.key())
 
-    def accept(self, key: str, argument: Any) -> None:
+    def accept(self, call: tuple[object, Caller, str], argument: Any) -> None:
         events = self.codec.events(argument)
         if self.codec.has_headers:
             check_headers(events, self.scope)
@@ -58,16 +57,17 @@ class ProxyServant(EndpointServant[Proxy]):
             wire.remember([event.payload for event in events], argument)
         elif len(events[0].payload) > WORTH_REMEMBERING:
             wire.remember([events[0].payload], [argument])
-        self.service.push(key, events)
+        self.service.proxies.push(call[1], call[2], events)
         decoding.push = None
-        if len(events) == 1 and len(events[0].targets) > 1 and self.kind.form != "sequence":
+        if len(events) == 1 and events[0].audience > 1 and self.kind.form != "sequence":
             wire.remember([events[0].payload], [argument])  # or each subscriber would decode it
 
     def hand_over(self, max_events: int = 1, *, wait: bool = True) -> Reply:
         if max_events < 1:
             raise Refused(Cause.BAD_ARGUMENT)
+        caller, count = self.caller(), min(max_events, qos.MAX_PULL)
         reply = Reply(key := self.key())
-        if payloads := self.service.pull(key, min(max_events, qos.MAX_PULL), wait=wait, reply=reply):
+        if payloads := self.service.proxies.pull(caller, key, count, wait=wait, reply=reply):
             return reply.send(self.codec.argument, payloads)
         return reply.send_nothing(self.codec.nothing)
 
@@ -77,15 +77,12 @@ class ProxyServant(EndpointServant[Proxy]):
     # ---- What only Notification's skeletons have ----
 
     def _get_MyType(self) -> Any:
-        self.target()
+        self.view()
         return self.kind.proxy_type
-
-    def _get_MyAdmin(self) -> Reference:
-        return self.objects.admin_reference(self.target().admin)
 
     def _suspend(self, suspended: bool, if_already: Any) -> None:
         try:
-            if not self.change(Proxy.suspend, suspended):
+            if not self.service.proxies.suspend(self.caller(), self.key(), suspended):
                 raise if_already()
         except Disconnected:
             raise CosNotifyChannelAdmin.NotConnected() from None
@@ -97,12 +94,11 @@ class ProxyServant(EndpointServant[Proxy]):
         self._suspend(False, CosNotifyChannelAdmin.ConnectionAlreadyActive)
 
     def _obtain_types(self, role: Role, mode: Any) -> list[Any]:
-        self.change(lambda proxy: proxy.save(wants_updates=mode in (ALL_NOW_UPDATES_ON, NONE_NOW_UPDATES_ON)))
+        wanted = mode in (ALL_NOW_UPDATES_ON, NONE_NOW_UPDATES_ON)
+        self.service.endpoints.want_updates(self.caller(), self.key(), wanted)
         if mode not in (ALL_NOW_UPDATES_ON, ALL_NOW_UPDATES_OFF):
             return []
-        return from_types(
-            self.read(lambda proxy: self.service.broker.clients_of(proxy.channel).event_types(role))
-        )
+        return from_types(self.service.channels.event_types(token_of(self.key()), role))
 
     def obtain_offered_types(self, mode: Any) -> list[Any]:
         return self._obtain_types("supplier", mode)

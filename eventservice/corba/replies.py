@@ -23,7 +23,7 @@ from eventservice.corba.text import Repertoire
 from eventservice.errors import Cause, Refused
 from eventservice.orb import operations
 from eventservice.orb.requests import current_request
-from eventservice.service.callers import Undelivered
+from eventservice.service.values import Undelivered
 
 MIN_MESSAGE_LIMIT = 8000  # bytes; no ORB refuses less
 GOODBYE, MIN_REQUEST = 12, 20  # the bytes of a CloseConnection, and of the shortest call

@@ -1,17 +1,17 @@
-"""What every servant shares: opaque anys, errors as CORBA exceptions, and finding the call's target."""
+"""What every servant shares: opaque anys, errors as CORBA exceptions, and who is calling."""
 
 import traceback
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, ClassVar
 
 from omniORB import CORBA
 
 from eventservice import log, wire
+from eventservice.corba.caller import OrbCaller
 from eventservice.corba.connections import sharing
 from eventservice.corba.objects import Objects
 from eventservice.corba.text import refuse_if_garbled
-from eventservice.core.broker import Broker
 from eventservice.errors import AlreadyConnected, Cause, Disconnected, Fenced, NoSuchChannel, Refused
 from eventservice.orb.faults import garbled
 from eventservice.orb.operations import served_by
@@ -20,10 +20,6 @@ from eventservice.stubs import ES
 
 import CosEventChannelAdmin
 import CosEventComm
-
-P = ParamSpec("P")
-T = TypeVar("T")
-Target = TypeVar("Target")
 
 
 def system_exception(cause: Cause) -> Any:
@@ -52,7 +48,7 @@ def _translated(error: Exception) -> Any:
 
 
 def _guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(self: "Servant[Any]", *arguments: Any) -> Any:
+    def guarded(self: "Servant", *arguments: Any) -> Any:
         try:
             if self.blocked and monotonic() > sharing.next_look:
                 sharing.look(self.blocked)
@@ -65,8 +61,8 @@ def _guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-class Servant(Generic[Target]):
-    """Comes before the skeleton among a servant's bases. It stands for one kind of object in the core."""
+class Servant:
+    """Comes before the skeleton among a servant's bases."""
 
     _NP_RepositoryId: ClassVar[str]
 
@@ -89,34 +85,19 @@ class Servant(Generic[Target]):
         """The object id of the current call."""
         return self._object_id().decode("latin-1")
 
-    def find(self) -> Target:
-        """The current call's target; raises if that is gone. Only `read` and `change` may call this."""
-        raise NotImplementedError
+    def caller(self) -> OrbCaller:
+        """Call this first: what happens to its transaction from now on came after the call."""
+        return OrbCaller(self.service.arrival())
 
-    def read(self, verb: Callable[Concatenate[Target, P], T], *arguments: P.args, **keywords: P.kwargs) -> T:
-        return self.service.run(lambda: verb(self.find(), *arguments, **keywords))
-
-    def change(
-        self, verb: Callable[Concatenate[Target, P], T], *arguments: P.args, **keywords: P.kwargs
-    ) -> T:
-        return self.service.run_exclusive(lambda: verb(self.find(), *arguments, **keywords))
-
-    def target(self) -> Target:
-        """For what never changes about it, or is replaced whole, such as its record."""
-        return self.service.run(self.find)
+    def check_exists(self) -> object:
+        """Raise if the current call's object has gone."""
+        return None
 
     def _non_existent(self) -> bool:
         try:
-            self.target()
+            self.check_exists()
         except Refused as refusal:
             if refusal.cause is not Cause.NO_SUCH_OBJECT:
                 raise
             return True
         return False
-
-
-class SingletonServant(Servant[Broker]):
-    """Stands for the service as a whole."""
-
-    def find(self) -> Broker:
-        return self.service.broker

@@ -10,17 +10,22 @@ from urllib.parse import quote, unquote
 from eventservice import wire
 from eventservice.corba.events import NO_ANY, check_headers, structured_event
 from eventservice.corba.objects import Reference
-from eventservice.corba.servant import Servant, SingletonServant
-from eventservice.core.backoff import Failure
-from eventservice.core.broker import Broker
+from eventservice.corba.servant import Servant
 from eventservice.core.event import MAX_ORDER_KEY, PendingEvent
 from eventservice.core.notification.qos import Scope
 from eventservice.core.records import SERVICE_OBJECT, Branch
-from eventservice.core.routing import order_key_of
-from eventservice.core.session import Session, SourceOptions, Work, key_digest
 from eventservice.errors import Cause, Fenced, NoSuchChannel, Refused
 from eventservice.filters import InvalidConstraint, compile_constraint
-from eventservice.service.api import Handle, Outgoing
+from eventservice.service.values import (
+    Caller,
+    Failure,
+    Handle,
+    Outgoing,
+    Request,
+    SourceOptions,
+    key_digest,
+    order_key_of,
+)
 from eventservice.stubs import ES, ES__POA
 from eventservice.wire import packed
 
@@ -35,8 +40,10 @@ def _branch(branch: Any) -> Branch:
     return Branch(branch.session_name, branch.epoch, branch.number, branch.database)
 
 
-def _work(changes: Any) -> Work:
-    work = Work(changes.number, changes.confirmed, sent_ahead=changes.sent_ahead, databases=changes.databases)
+def _request(changes: Any) -> Request:
+    work = Request(
+        changes.number, changes.confirmed, sent_ahead=changes.sent_ahead, databases=changes.databases
+    )
     for rejection in changes.rejected:
         work.rejected[rejection.id] = rejection.reason
     for each in changes.checkpoint[:1]:
@@ -55,99 +62,91 @@ def _parse(key: bytes, store_id: str) -> Handle:
     )
 
 
-class SessionServant(Servant[Session], ES__POA.Session):
-    def _handle(self) -> Handle:
-        return _parse(self._object_id()[:MAX_KEY_BYTES], self.service.broker.record.store_id)
+Call = tuple[Caller, Handle]
+
+
+class SessionServant(Servant, ES__POA.Session):
+    def _call(self) -> Call:
+        return self.caller(), _parse(self._object_id()[:MAX_KEY_BYTES], self.service.record.store_id)
 
     def packed(self) -> Reference:
         return self.objects.reference("session", self.key().removesuffix(_PACKED) + _PACKED)
 
-    def find(self) -> Session:
-        return self.service.find_session(self._handle())
-
     def _non_existent(self) -> bool:
-        return self.key().partition(".")[0] not in self.service.broker.sessions.by_token
+        return not self.service.sessions.exists(self.key().partition(".")[0])
 
     def receive_detailed(self, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
-        return self._receive(self._handle(), max_events, wait_ms)
+        return self._receive(self._call(), max_events, wait_ms)
 
     def receive(self, max_events: int, wait_ms: int) -> list[Any]:
-        return self._receive(self._handle(), max_events, wait_ms)[0]
+        return self._receive(self._call(), max_events, wait_ms)[0]
 
-    def _receive(
-        self, handle: Handle, max_events: int, wait_ms: int, *, again: bool = False
-    ) -> tuple[list[Any], list[Any]]:
-        taken, payloads, checkpoints = self.service.session_receive(
-            handle, max_events, wait_ms / 1000, again=again
+    def _receive(self, call: Call, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
+        ids, failures, payloads, details, states = self.service.sessions.receive(
+            *call, max_events, wait_ms / 1000
         )
-        body_of, received, details = packed.wrap if handle.packed else packed.decoded, [], []
-        for each, payload in zip(taken, payloads, strict=True):
-            checkpoint = wire.to_any(checkpoints[each.id]) if each.id in checkpoints else NO_ANY
-            received.append(ES.Received(each.id, each.failures, body_of(payload), checkpoint))
-            if each.order_key or each.replayed:
-                details = taken  # a Delivery has the members of an ES::Detail
-        return received, details
+        bodies = map(packed.wrap if call[1].packed else packed.decoded, payloads)
+        checkpoints = [wire.to_any(states[each]) if each in states else NO_ANY for each in ids]
+        return list(map(ES.Received, ids, failures, bodies, checkpoints)), details
 
     def send(self, events: Sequence[Any], places: Sequence[Any] = ()) -> None:
-        handle = self._handle()
+        call = self._call()
         try:
-            outgoing = self._outgoing(handle, events, places)
+            outgoing = self._outgoing(call[1], events, places)
         except Exception as error:
-            self._refused(handle, error)
+            self._refused(call, error)
             raise
-        self.service.session_send(handle, outgoing)
+        self.service.sessions.send(*call, outgoing)
 
     send_placed = send
 
-    def _commit(
-        self, handle: Handle, changes: Any, places: Sequence[Any] = (), xid: str | None = None
-    ) -> int:
+    def _commit(self, call: Call, changes: Any, places: Sequence[Any] = (), xid: str | None = None) -> int:
         try:
-            work, outgoing = _work(changes), self._outgoing(handle, changes.sent, places)
+            request, outgoing = _request(changes), self._outgoing(call[1], changes.sent, places)
         except Exception as error:
-            self._refused(handle, error)
+            self._refused(call, error)
             raise
-        return self.service.session_commit(handle, work, outgoing, xid)
+        return self.service.sessions.commit(*call, request, outgoing, xid)
 
     def commit(self, changes: Any) -> None:
-        self._commit(self._handle(), changes)
+        self._commit(self._call(), changes)
 
     def commit_and_count(self, changes: Any) -> int:
-        return self._commit(self._handle(), changes)
+        return self._commit(self._call(), changes)
 
     def prepare(self, changes: Any, places: Sequence[Any], xid: str) -> None:
-        self._commit(self._handle(), changes, places, xid)
+        self._commit(self._call(), changes, places, xid)
 
     def prepare_and_receive(
         self, changes: Any, places: Sequence[Any], xid: str, earlier_xid: str, max_events: int
     ) -> tuple[list[Any], list[Any]]:
-        prepare = partial(self._commit, handle := self._handle(), changes, places, xid)
+        prepare = partial(self._commit, call := self._call(), changes, places, xid)
         if earlier_xid:
-            self.service.commit_prepared_during(earlier_xid, prepare)
+            self.service.undecided.commit_during(call[0], earlier_xid, prepare)
         else:
             prepare()
-        return self._receive_next(handle, max_events, 0)
+        return self._receive_next(call, max_events, 0)
 
     def commit_placed(
         self, changes: Any, places: Sequence[Any], max_events: int, wait_ms: int
     ) -> tuple[list[Any], list[Any], int]:
-        skipped = self._commit(handle := self._handle(), changes, places)
-        return *self._receive_next(handle, max_events, wait_ms), skipped
+        skipped = self._commit(call := self._call(), changes, places)
+        return *self._receive_next(call, max_events, wait_ms), skipped
 
-    def _receive_next(self, handle: Handle, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
+    def _receive_next(self, call: Call, max_events: int, wait_ms: int) -> tuple[list[Any], list[Any]]:
         try:
-            return self._receive(handle, max_events, wait_ms, again=True) if max_events else ([], [])
+            return self._receive(call, max_events, wait_ms) if max_events else ([], [])
         except (Refused, Fenced, NoSuchChannel):
             return [], []  # an exception would say that the commit had failed
 
     def commit_and_receive(self, changes: Any, max_events: int, wait_ms: int) -> list[Any]:
         return self.commit_placed(changes, (), max_events, wait_ms)[0]
 
-    def _refused(self, handle: Handle, error: Exception) -> None:
+    def _refused(self, call: Call, error: Exception) -> None:
         """A transaction must not commit without what was refused."""
         failure = Failure(f"an event that it sent was refused: {error}", splits=True, certain=True)
-        self.service.session_rollback(
-            handle, None if isinstance(error, NoSuchChannel) else failure, asked=False
+        self.service.sessions.rollback(
+            *call, None if isinstance(error, NoSuchChannel) else failure, asked=False
         )
 
     def _outgoing(self, handle: Handle, events: Sequence[Any], places: Sequence[Any]) -> Outgoing:
@@ -179,49 +178,48 @@ class SessionServant(Servant[Session], ES__POA.Session):
         return outgoing
 
     def _scope(self, channel: str) -> Scope:
-        record = self.service.broker.channel(channel).record
+        record = self.service.channels.named(channel).record
         return Scope(record, None, record.qos)
 
     def postpone(self, event_id: int, after_ms: int) -> None:
-        self.read(lambda session: self.service.commit(session.postpone(event_id, after_ms / 1000)))
+        self.service.sessions.postpone(*self._call(), event_id, after_ms / 1000)
 
     def rollback(self, failed: bool, reason: str) -> bool:
-        return self.service.session_rollback(self._handle(), Failure(reason, splits=True) if failed else None)
+        return self.service.sessions.rollback(*self._call(), Failure(reason, splits=True) if failed else None)
 
     def settle(self, number: int) -> bool:
-        return self.change(Session.settle, number)
+        return self.service.sessions.settle(*self._call(), number)
 
     def keep_alive(self) -> None:
-        self.read(Session.keep_alive)
+        self.service.sessions.keep_alive(*self._call())
 
     def ping(self) -> None:
-        self.target()
+        self.service.sessions.ping(*self._call())
 
     def backlog(self) -> int:
-        _, consumer = self.service.run(self.service.find_reader, self._handle())
-        channel, queue = consumer.channel, consumer.queue
-        catching_up = queue.id in channel.schedule.held_back  # first, since its end adds to the queue
-        return max(self.service.run(channel.backlog, queue), int(catching_up))
+        return self.service.sessions.backlog(*self._call())
+
+    def complete_since_ms(self) -> int:
+        return int(self.service.sessions.complete_since(*self._call()) * 1000)
 
     def close(self) -> None:
-        self.change(self.service.broker.sessions.close)
+        self.service.sessions.close(*self._call())
 
 
-class ServiceServant(SingletonServant, ES__POA.Service):
+class ServiceServant(Servant, ES__POA.Service):
     def full_reference(self) -> Reference:
         return self.objects.reference(SERVICE_OBJECT, "service")
 
     def store_id(self) -> str:
-        return self.service.broker.record.store_id
+        return self.service.record.store_id
 
     def code_set(self) -> str:
-        return self.service.broker.record.stored_codeset
+        return self.service.record.stored_codeset
 
     def describe(self, name: str) -> Any:
-        channel = self.read(Broker.channel, name)
-        record, limits = channel.record, channel.limits
+        record, limits, _, key, _ = self.service.channels.named(name)
         return ES.ChannelInfo(
-            self.objects.channel_reference(channel), f"{self.store_id()}.{record.token}",
+            self.objects.channel_reference(key), f"{self.store_id()}.{record.token}",
             record.ptp, record.persistent, record.tran, limits.wtime, limits.ltrntime, limits.edsize,
         )  # fmt: skip
 
@@ -242,7 +240,7 @@ class ServiceServant(SingletonServant, ES__POA.Service):
         return self._open(name, source, request, chosen)
 
     def _open(self, name: str, source: str, request: int | None, options: SourceOptions) -> Any:
-        handle, last_number = self.service.open_session(name, source, request, options)
+        handle, last_number = self.service.sessions.open(self.caller(), name, source, request, options)
         # With its name, a handle can be told that it is fenced even after its session has been removed.
         key = f"{handle.token}.{handle.epoch}.{self.store_id()}.{quote(name).replace('.', '%2E')}"
         return ES.OpenedSession(
@@ -250,47 +248,42 @@ class ServiceServant(SingletonServant, ES__POA.Service):
         )
 
     def list_prepared(self, store_id: str) -> list[Any]:
-        self._check(store_id, [])
+        self._check(store_id)
         now = time.time()
         return [
             ES.Prepared(
                 each.xid,
-                each.by.name,
-                each.by.epoch,
-                each.by.number,
+                each.name,
+                each.epoch,
+                each.number,
                 int(max(now - each.prepared_at, 0) * 1000),
             )
-            for each in self.service.list_prepared()
+            for each in self.service.undecided.listing(self.caller())
         ]
 
     def commit_prepared(self, store_id: str, xid: str) -> bool:
-        self._check(store_id, [])
-        return self.service.finish_prepared(xid, commit=True)
+        self._check(store_id)
+        return self.service.undecided.finish(self.caller(), xid, commit=True)
 
     def rollback_prepared(self, store_id: str, xid: str, failed: bool, reason: str) -> bool:
-        self._check(store_id, [])
-        return self.service.finish_prepared(
-            xid, commit=False, failure=Failure(reason, splits=True) if failed else None
-        )
+        self._check(store_id)
+        failure = Failure(reason, splits=True) if failed else None
+        return self.service.undecided.finish(self.caller(), xid, commit=False, failure=failure)
 
     def resolve(self, store_id: str, prepared: Any) -> Any:
-        self._check(store_id, [prepared])
-        outcome = self.change(lambda broker: broker.sessions.resolve(_branch(prepared)))
+        self._check(store_id)
+        outcome = self.service.undecided.resolve(self.caller(), _branch(prepared))
         return ES.UNDECIDED if outcome is None else ES.COMMITTED if outcome else ES.ROLLED_BACK
 
     def unfinished(self, store_id: str) -> list[Any]:
-        self._check(store_id, [])
-        branches = self.read(lambda broker: broker.sessions.decisions.unfinished())
-        return [ES.Branch(*branch) for branch in branches]
+        self._check(store_id)
+        return [ES.Branch(*branch) for branch in self.service.undecided.unfinished()]
 
     def finish(self, store_id: str, finished: Sequence[Any]) -> None:
-        self._check(store_id, finished)
-        self.change(lambda broker: broker.sessions.decisions.finish([_branch(branch) for branch in finished]))
+        self._check(store_id)
+        self.service.undecided.finish_branches(self.caller(), list(map(_branch, finished)))
 
-    def _check(self, store_id: str, branches: Sequence[Any]) -> None:
-        if (
-            store_id != self.store_id()
-        ):  # another store on this port would call a committed branch rolled back
+    def _check(self, store_id: str) -> None:
+        """Another store on this port would call a committed branch rolled back."""
+        if store_id != self.store_id():
             raise Refused(Cause.NO_SUCH_OBJECT)
-        for name in {branch.session_name for branch in branches}:
-            self.service.check_session_access(name)

@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import omniORB
 from omniORB import CORBA
@@ -15,11 +15,9 @@ from eventservice.corba.addresses import check_callback
 from eventservice.corba.callbacks import COURTESY_SECONDS, describe
 from eventservice.corba.objects import Objects
 from eventservice.corba.threads import MAX_COURTESY_THREADS, Pool
-from eventservice.core.channel import Channel
-from eventservice.core.clients import Clients
-from eventservice.core.notification.filter import Filter, Types
-from eventservice.core.records import ROLES, Role
+from eventservice.core.records import ROLES, FilterRecord, Role, token_of
 from eventservice.errors import Refused
+from eventservice.service.values import ChannelView, Types
 
 import CosNotification
 import CosNotifyComm
@@ -37,15 +35,11 @@ def from_types(types: Types) -> list[Any]:
 
 
 class Recipient(NamedTuple):
-    channel: Channel
+    token: str  # its channel's
     role: Role
     callback: str
     about: Role  # whose types
     source: str = ""  # the filter's key, for a filter's callback
-
-
-def _types(clients: Clients) -> dict[Role, Types]:
-    return {role: clients.event_types(role) for role in ROLES}
 
 
 class Updates:
@@ -53,24 +47,27 @@ class Updates:
         self._objects = objects
         self._guard = threading.Condition()
         self._pool = Pool("updates", objects.may_call, MAX_COURTESY_THREADS)
-        self._changed: set[Channel] = set()
+        self._changed: set[str] = set()  # the channels' tokens
         self._unsent: dict[Recipient, Types] = {}  # the newest types, while a thread is telling it
-        self._known: WeakKeyDictionary[Channel, dict[Role, Types]] = WeakKeyDictionary(
-            {clients.channel: _types(clients) for clients in objects.service.broker.clients.values()}
-        )
+        self._channels = objects.service.channels
+        self._known = {each.record.token: self._types(each.record.token) for each in self._channels.all()}
         threading.Thread(target=self._watch, name="updates", daemon=True).start()
 
-    def review(self, channel: Channel) -> None:
+    def _types(self, token: str) -> dict[Role, Types]:
+        return {role: self._channels.event_types(token, role) for role in ROLES}
+
+    def review(self, channel: ChannelView) -> None:
         """The channel's types may have changed. Returns at once."""
         with self._guard:
-            self._changed.add(channel)
+            self._changed.add(channel.record.token)
             self._guard.notify()
 
-    def filter_changed(self, changed: Filter, before: Types) -> None:
+    def filter_changed(self, changed: FilterRecord, before: Types) -> None:
         with self._guard:  # notices can overtake each other, so the newest types are read here
-            for callback in changed.record.callbacks.values():
-                recipient = Recipient(changed.channel, "consumer", callback, "consumer", changed.record.key)
-                self._tell(recipient, before, changed.event_types)
+            after = self._objects.service.filters.event_types(changed.key)
+            for callback in changed.callbacks.values():
+                recipient = Recipient(token_of(changed.key), "consumer", callback, "consumer", changed.key)
+                self._tell(recipient, before, after)
 
     def _tell(self, recipient: Recipient, before: Types, after: Types) -> None:
         """Returns at once. Changes that come while a recipient is busy are merged."""
@@ -89,15 +86,15 @@ class Updates:
                 self._compare(channels.pop())
             time.sleep(max(GATHERING_SECONDS, (time.monotonic() - began) * REST_PER_LOOK))
 
-    def _compare(self, channel: Channel) -> None:
-        service = self._objects.service
-        if not (clients := service.broker.clients.get(channel.record.token)):
-            return
-        known = self._known.get(channel, dict.fromkeys(ROLES, Types()))
-        now = self._known[channel] = service.run(_types, clients)
-        for about in ROLES:
-            for record in service.run(clients.listeners, about) if now[about] != known[about] else ():
-                self._tell(Recipient(channel, record.role, record.callback, about), known[about], now[about])
+    def _compare(self, token: str) -> None:
+        known = self._known.pop(token, dict.fromkeys(ROLES, Types()))
+        with suppress(Refused):  # the channel has been removed
+            now = self._known[token] = self._types(token)
+            for about in ROLES:
+                for record in self._channels.listeners(token, about) if now[about] != known[about] else ():
+                    self._tell(
+                        Recipient(token, record.role, record.callback, about), known[about], now[about]
+                    )
 
     def _deliver(self, recipient: Recipient, told: Types) -> None:
         while True:
@@ -111,12 +108,16 @@ class Updates:
             except (CORBA.NO_IMPLEMENT, CORBA.BAD_OPERATION):
                 pass  # how a client says that it has no use for updates
             except (CORBA.Exception, Refused) as error:
-                log.info("update_not_delivered", channel=recipient.channel.path, reason=describe(error))
+                with suppress(Refused):
+                    path = self._channels.with_token(recipient.token).path
+                    log.info("update_not_delivered", channel=path, reason=describe(error))
             told = types
 
     def _call(self, recipient: Recipient, added: list[Any], removed: list[Any]) -> None:
         self._objects.may_call.wait()
-        check_callback(self._objects, recipient.channel, recipient.role, recipient.callback)
+        check_callback(
+            self._objects, self._channels.with_token(recipient.token), recipient.role, recipient.callback
+        )
         offers = recipient.about == "supplier"
         interface = CosNotifyComm.NotifyPublish if offers else CosNotifyComm.NotifySubscribe
         client = self._objects.orb.string_to_object(wire.prefer_utf8(recipient.callback))._unchecked_narrow(

@@ -6,56 +6,50 @@ look-up gives a view: an object of the same interface that describes the proxy, 
 
 from typing import Any, ClassVar, NoReturn
 
+from eventservice.corba.endpoints import EndpointReader
 from eventservice.corba.kinds import KINDS, Kind, kind_of
 from eventservice.corba.objects import Objects, Reference
-from eventservice.corba.properties import QoSServant
-from eventservice.core.notification.qos import Request, Scope, Table
-from eventservice.core.proxy import Proxy
-from eventservice.core.records import DEFAULT_ADMIN, token_of
+from eventservice.core.notification.qos import Request, Table
+from eventservice.core.records import ProxyRecord, token_of
 from eventservice.errors import Cause, Refused
 from eventservice.orb.operations import served_by
+from eventservice.service.values import EndpointId, EndpointView
 
 
-def view_of(objects: Objects, proxy: Proxy) -> Reference:
-    record = proxy.record
-    return objects.reference(f"{kind_of(record).name}-view", f"{token_of(record.key)}.{record.id}")
+def view_of(objects: Objects, proxy: ProxyRecord) -> Reference:
+    admin = f"{token_of(proxy.key)}.{proxy.admin}" if proxy.admin else token_of(proxy.key)
+    return objects.reference(f"{kind_of(proxy).name}-view", f"{admin}.{proxy.id}")
 
 
-class ViewServant(QoSServant[Proxy]):
+class ViewServant(EndpointReader):
+    """It lists filters, but has no get_filter, since whoever has a filter can change it."""
+
     kind: ClassVar[Kind]
 
-    def find(self) -> Proxy:
-        token, _, number = self.key().partition(".")
-        admin = self.service.find_admin(self.kind.role, f"{token}.{DEFAULT_ADMIN}")
-        for proxy in self.service.broker.clients_of(admin.channel).members(admin):
-            if str(proxy.record.id) == number and kind_of(proxy.record) is self.kind:
-                return proxy
-        raise Refused(Cause.NO_SUCH_OBJECT)
+    def endpoint(self) -> EndpointId:
+        return "supplier view" if self.kind.role == "supplier" else "consumer view", self.key()
+
+    def view(self) -> EndpointView:
+        found = super().view()
+        if not isinstance(found.record, ProxyRecord) or kind_of(found.record) is not self.kind:
+            raise Refused(Cause.NO_SUCH_OBJECT)
+        return found
 
     def refuse(self, *_: object) -> NoReturn:
-        self.target()
+        self.view()
         raise Refused(Cause.NOT_OWNER)
-
-    def scope(self) -> Scope:
-        return self.read(Proxy.scope)
 
     def set_properties(self, request: Request, table: Table) -> None:
         self.refuse()
 
     def _get_MyType(self) -> Any:
-        self.target()
+        self.view()
         return self.kind.proxy_type
-
-    def _get_MyAdmin(self) -> Reference:
-        return self.objects.admin_reference(self.target().admin)
-
-    def get_all_filters(self) -> list[int]:
-        """But not get_filter, since whoever has a filter can change it."""
-        return list(map(int, self.read(Proxy.attached_filters)))
 
     def retire(self) -> None:
         """A Tango server disconnects every push supplier that it finds, as left by its earlier runs."""
-        self.change(lambda proxy: self.service.broker.clients_of(proxy.channel).retire(proxy))
+        self.view()
+        self.service.endpoints.retire(self.caller(), self.endpoint())
 
 
 def serve_views(objects: Objects) -> None:

@@ -2,58 +2,42 @@
 
 import json
 import secrets
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from eventservice import log
 from eventservice.core import schema
-from eventservice.core.channel import Channel
-from eventservice.core.clients import Clients, Directory
+from eventservice.core.channel.channel import Channel
+from eventservice.core.channel.retention import Retention, Sweep
+from eventservice.core.channel.routing import PayloadReader
+from eventservice.core.channel.upkeep import expire
+from eventservice.core.clients.clients import Clients, Directory
+from eventservice.core.clients.proxy import Proxy
+from eventservice.core.clients.sessions import Sessions
 from eventservice.core.commit import Commit, Runtime
-from eventservice.core.committer import Committer
-from eventservice.core.history import HistoryLimit
-from eventservice.core.large import LargeCommits
+from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import DEAD, QUEUED
-from eventservice.core.prepared import PreparedTransactions
-from eventservice.core.proxy import Proxy
-from eventservice.core.quota import MAX_IN_MEMORY, NEARLY_FULL, disk_quota, memory_quota
+from eventservice.core.quota import MAX_IN_MEMORY, Quota
 from eventservice.core.records import (
     FACTORY_GROUPS,
     RESERVED_KEYS,
-    AdminRecord,
     ChannelRecord,
-    Decision,
-    EpochRecord,
-    FilterRecord,
     GroupRecord,
-    ProxyRecord,
     ServiceRecord,
-    SessionRecord,
-    Succession,
     token_of,
 )
-from eventservice.core.routing import PayloadReader
 from eventservice.core.schema import SERVICE_KEY, Rows, Store, rows_under, u32
-from eventservice.core.sessions import Sessions
-from eventservice.core.settings import DEFAULTS, Limits, Network, Values, check_exposure, networks
+from eventservice.core.settings import DEFAULTS, MAX_QUOTA, Limits, Network, Values, check_exposure, networks
 from eventservice.core.timers import CLOCK_JUMP_SECONDS, NEVER, Timer, Timers
-from eventservice.errors import DAMAGE_CURE, Cause, CommandError, NoSuchChannel, Refused, UsageError
+from eventservice.core.transaction.committer import Committer
+from eventservice.core.transaction.stored import StoredWorks
+from eventservice.core.transaction.transaction import Transactions
+from eventservice.errors import Cause, NoSuchChannel, Refused, UsageError
 
 MAX_NAME_BYTES = 64
 MAX_FACTORY_NAME_BYTES = 255
 PURGE_ROWS, PURGE_BYTES = 5000, 16 << 20  # of a removed channel, at one time
-
-_CHANNEL_KEY_SIZE = len(schema.CHANNELS) + 4
-
-
-def holds_a_system(store: Store) -> bool:
-    """False if the store is empty. Raises if it holds anything else."""
-    if store.get_many([SERVICE_KEY]) != [None]:
-        return True
-    if store.scan(b"\0", b"\xff", 1):
-        raise CommandError(f"the store is damaged or is not an event store; {DAMAGE_CURE}")
-    return False
 
 
 def check_name(kind: str, name: str, max_bytes: int = MAX_NAME_BYTES) -> None:
@@ -75,7 +59,7 @@ class Broker:
         write: Callable[[Commit], None],
         is_locked: Callable[[], bool],
     ) -> None:
-        """Call `load` next. `write` is as in Runtime."""
+        """Call `loading.load` next. `write` is as in Runtime."""
         self._store = store
         self._memory_store = memory_store
         self._reader = reader
@@ -83,34 +67,25 @@ class Broker:
         self.allowed: tuple[Network, ...] = ()
         self.groups: dict[str, GroupRecord] = {}
         self.channels: dict[str, Channel] = {}  # by object key
-        self._by_id: dict[int, Channel] = {}
+        self.by_id: dict[int, Channel] = {}
         self.clients: dict[str, Clients] = {}  # by the channel's token
-        self.directory = Directory()
+        self.directory = Directory(Transactions(timers))
         self.tombstones: list[int] = []  # removed channels whose bulk rows are still to be cleared
-        self.disk, self.memory = disk_quota(), memory_quota()
+        self.disk, self.memory = Quota(), Quota()
         self.on_pressure: Callable[[], None] = lambda: None  # called while channels fill, and once after
-        self.committer = Committer(self._by_id, timers, is_locked)
+        self.committer = Committer(self.by_id, timers, is_locked)
         self.runtime = Runtime(
             now=timers.now, wall=timers.wall, timers=timers, defer=self.committer.defer, write=write,
             make_room=self.directory.transactions.abort_disconnected,
             pressure=Timer(timers, self._review_pressure),
         )  # fmt: skip
         self.sessions = self.committer.sessions = Sessions(self.runtime, self.directory.transactions)
-        self.prepared = self.committer.prepared = PreparedTransactions(
-            self._by_id, self.sessions, self.runtime, store.set_aside
+        self.stored = self.committer.stored = StoredWorks(
+            self.by_id, self.sessions, self.runtime, self.committer, store.set_aside
         )
-        self.committer.large = LargeCommits(
-            self._by_id,
-            self.sessions,
-            timers,
-            self.committer.enqueue,
-            self.committer.fail,
-            self.prepared.set_aside,
-        )
-        self.history_limit = self.committer.history_limit = HistoryLimit(
-            lambda: (channel.history for channel in self.channels.values()), self.disk, self.runtime
-        )
-        self._steady_leads = {"wall": 0.0}  # as they were loaded
+        self.retention = self.committer.retention = Retention(self.channels.values(), self.runtime)
+        self._group_quotas: dict[tuple[str, bool], Quota] = {}  # by group, and whether it is on disk
+        self.steady_leads = {"wall": 0.0}  # as they were loaded
         timers.on_clock_set = self._note_clock
         self.sessions.subscribed = lambda: {p.record.session for p in self.directory.proxies.values()} - {""}
 
@@ -146,84 +121,7 @@ class Broker:
             "channel": channel.record.settings if channel else {},
         }
 
-    # ---- Loading. No event is read. ----
-
-    def load(self) -> None:
-        if not holds_a_system(self._store):
-            self.runtime.write(Commit.of_records({SERVICE_KEY: ServiceRecord(secrets.token_hex(8)).encode()}))
-        try:
-            self._load_records()
-        except (ValueError, TypeError, LookupError, struct.error) as error:
-            raise CommandError(f"the store has a damaged record ({error}); {DAMAGE_CURE}") from error
-        self.runtime.notices.clear()
-
-    def _load_records(self) -> None:
-        parts: list[tuple[bytes, int, bytes, bytes]] = []
-        prepared, large = [], {}
-        for key, row in rows_under(self._store, schema.RECORDS):
-            if not schema.is_sound(row) and key != schema.PROBE_KEY:
-                raise ValueError(f"{key!r} fails its checksum")
-            if key.startswith(schema.CHANNELS) and (part := key[_CHANNEL_KEY_SIZE:]):
-                parts.append(
-                    (part[:1], int.from_bytes(key[len(schema.CHANNELS) : _CHANNEL_KEY_SIZE]), part, row)
-                )
-            elif key.startswith(schema.CHANNELS):
-                self._add_channel(ChannelRecord.decode(row))
-            elif key.startswith(schema.GROUPS):
-                group = GroupRecord.decode(row)
-                self.groups[group.name] = group
-            elif key.startswith(schema.SESSIONS):
-                self.sessions.load(SessionRecord.decode(row))
-            elif key.startswith(schema.DECISIONS):
-                self.sessions.decisions.load(Decision.decode(row))
-            elif key.startswith(schema.TOMBSTONES):
-                self.tombstones.append(int.from_bytes(key[-4:]))
-            elif key == schema.EPOCHS_KEY:
-                self.sessions.epochs = EpochRecord.decode(row)
-            elif key.startswith(schema.PREPARED):
-                prepared.append((key[len(schema.PREPARED) :].decode(), row))
-            elif key.startswith(schema.LARGE):
-                large[key] = row
-            elif key == schema.CLOCK_KEY:
-                self._steady_leads = json.loads(row)
-                self.runtime.timers.resume_steady(self._steady_leads)
-            elif key == SERVICE_KEY:
-                self.record = ServiceRecord.decode(row)
-        self._apply_settings(self.channels.values())
-        # Each kind needs those before it in the alphabet, of every channel: admins, filters, proxies, queues.
-        # A shared subscription's members come after it, as their ids are higher.
-        parts.sort(key=lambda each: (each[0], each[0] == b"p" and ProxyRecord.decode(each[3]).id))
-        with_totals = {channel_id for kind, channel_id, _, _ in parts if kind == b"h"}
-        for kind, channel_id, part, row in parts:
-            channel = self._by_id[channel_id]
-            clients = self.clients_of(channel)
-            if kind == b"a":
-                clients.load_admin(AdminRecord.decode(row))
-            elif kind == b"f":
-                clients.filters.load(FilterRecord.decode(row))
-            elif kind == b"l":
-                channel.ledger.load(row)
-                channel.quota.used += channel.ledger.size
-                if channel_id not in with_totals and any(channel.ledger.counts[DEAD + 1 :]):
-                    channel.history.complete_from = channel.ledger.next_id  # format 1 kept no history
-            elif kind == b"h":
-                channel.history.load(row)
-                self.history_limit.size += channel.history.size
-            elif kind == b"o":
-                channel.successions[int.from_bytes(part[1:])] = Succession.decode(row)
-            elif kind == b"p":
-                clients.load_proxy(ProxyRecord.decode(row))
-            elif kind == b"q":
-                channel.load_queue(int.from_bytes(part[1:]), int.from_bytes(row))
-        for clients in self.clients.values():
-            clients.channel.check_counts()
-            clients.channel.configure(clients.channel.limits)
-            for admin in clients.admins.values():
-                admin.refilter()
-        for xid, row in prepared:
-            self.prepared.load(xid, row)
-        self.committer.large.load(large)
-        self._apply_settings(())
+    # ---- Starting ----
 
     def _note_clock(self) -> None:
         log.warning("clock_set", note="delays keep their length")
@@ -236,22 +134,22 @@ class Broker:
         """End the proxies that ended with their connections. Returns the code set to serve with."""
         for clients in self.clients.values():
             if temporary := [proxy for proxy in clients.proxies.values() if proxy.record.temporary]:
-                clients.disconnect(temporary, "the service restarted", succession=Succession())
+                clients.reclaim(temporary, "the service restarted")
         leads = self.runtime.timers.steady_leads()
         if any(
-            abs(lead - self._steady_leads.get(name, NEVER)) > CLOCK_JUMP_SECONDS
+            abs(lead - self.steady_leads.get(name, NEVER)) > CLOCK_JUMP_SECONDS
             for name, lead in leads.items()
         ):
             self._save_clock(leads)
         wanted, stored = self.settings["codeset"], self.record.stored_codeset
         if wanted != stored:  # stored payloads are in the old one, and do not say so themselves
             channels = self.channels.values()
-            unapplied = self.prepared.by_xid or any(each.decided for each in self.committer.large.all)
+            unapplied = self.stored.by_xid or self.stored.applying
             if unapplied or any(each.ledger.counts[QUEUED] or each.ledger.counts[DEAD] for each in channels):
                 cure = f"empty every channel and restart to change to {wanted}"
                 log.warning("codeset_kept", codeset=stored, cure=cure)
             else:
-                while commit := self.history_limit.giving_way():  # it could not be read any more
+                while commit := self.retention.giving_way():  # it could not be read any more
                     self.runtime.write(commit)
                 self.configure(service=replace(self.record, stored_codeset=wanted))
         return self.record.stored_codeset
@@ -287,12 +185,12 @@ class Broker:
         self.record = service
         self.groups.update((group.name, group) for group in groups)
         for record in changed:
-            self._by_id[record.id].record = record
+            self.by_id[record.id].record = record
             if record.stopped:
                 self.clients[record.token].halt(Cause.CHANNEL_STOPPED)
-        made = [self._add_channel(record) for record in new]
-        touched = made + [self._by_id[record.id] for record in changed]
-        self._apply_settings(self.channels.values() if everywhere else touched)
+        made = [self.add_channel(record) for record in new]
+        touched = made + [self.by_id[record.id] for record in changed]
+        self.apply_settings(self.channels.values() if everywhere else touched)
         for channel in made:
             log.info("channel_made", channel=channel.path)
             self.runtime.notices.append(("channel_changed", channel))
@@ -314,35 +212,48 @@ class Broker:
             if added and added + sum(c.static == static for c in self.channels.values()) > settings[setting]:
                 raise Refused(Cause.TOO_MANY_CHANNELS, f"-{setting} allows {settings[setting]} channels")
 
-    def _add_channel(self, record: ChannelRecord) -> Channel:
-        store, quota = (self._store, self.disk) if record.persistent else (self._memory_store(), self.memory)
-        channel = Channel(record, store, quota, self.runtime, self._reader)
-        self.channels[channel.key] = self._by_id[record.id] = channel
+    def add_channel(self, record: ChannelRecord) -> Channel:
+        store = self._store if record.persistent else self._memory_store()
+        channel = Channel(record, store, self.runtime, self._reader)
+        channel.expiry_timer = Timer(self.runtime.timers, partial(expire, channel))
+        channel.history_timer = Timer(self.runtime.timers, Sweep(channel))
+        self.channels[channel.key] = self.by_id[record.id] = channel
         self.clients[record.token] = Clients(channel, self.directory)
         return channel
 
-    def _apply_settings(self, channels: Iterable[Channel]) -> None:
+    def apply_settings(self, channels: Iterable[Channel]) -> None:
         settings = self.settings = DEFAULTS | self.record.settings
         self.allowed = networks(settings["allow"])
-        self.disk.set_limit(settings["quota"])
-        self.memory.set_limit(min(settings["quota"], MAX_IN_MEMORY))
-        self.history_limit.keepsize = settings["keepsize"]
-        if self.history_limit.size:
-            self.history_limit.timer.start_in(0)
-        self.prepared.configure(settings["2pctime"])
+        self.disk.set_limits(settings["quota"], settings["keepsize"])
+        self.memory.set_limits(min(settings["quota"], MAX_IN_MEMORY), 0)
+        self.stored.configure(settings["2pctime"])
         self.sessions.configure(settings["keytime"], settings["2pctime"])
         for channel in channels:
             group = self.groups.get(channel.record.group)
-            layers = self.layers(channel.record.group, channel).values()
-            values = {name: value for layer in layers for name, value in layer.items()}
+            layers = self.layers(channel.record.group, channel)
+            values = {name: value for layer in layers.values() for name, value in layer.items()}
             durable = channel.static and channel.persistent
+            channel.room.set_quotas(self._quotas_of(channel, layers), channel.history.size)
             channel.configure(Limits(values, durable=durable, max_clients=group.max_clients if group else 0))
             self.clients_of(channel).refresh()
+        if self.disk.history:
+            self.retention.timer.start_in(0)
+
+    def _quotas_of(self, channel: Channel, layers: dict[str, Values]) -> list[Quota]:
+        """The service's, and then those of its group and of itself, if they set -quota or -keepsize."""
+        quotas = [self.disk if channel.persistent else self.memory]
+        shared = self._group_quotas.setdefault((channel.record.group, channel.persistent), Quota())
+        for quota, values in ((shared, layers["group"]), (Quota(), layers["channel"])):
+            if "quota" in values or "keepsize" in values:
+                quotas.append(
+                    quota.set_limits(values.get("quota", MAX_QUOTA), values.get("keepsize", MAX_QUOTA))
+                )
+        return quotas
 
     def remove_channels(self, channels: Sequence[Channel]) -> None:
         """Remove channels with all that they hold. Their bulk rows are cleared later, by `purge`."""
-        for prepared in self.prepared.by_xid.values():
-            if prepared.stored and set(self.prepared.channels_of(prepared)).intersection(channels):
+        for stored in self.stored.by_xid.values():
+            if stored.is_prepared and set(self.stored.channels_of(stored)).intersection(channels):
                 raise Refused(Cause.PREPARED_WORK)
         rows: Rows = {}
         for channel in channels:
@@ -364,8 +275,7 @@ class Broker:
             self.groups.pop(name, None)
         for channel in channels:
             channel.close()
-            self.history_limit.size -= channel.history.size
-            del self.channels[channel.key], self._by_id[channel.id]
+            del self.channels[channel.key], self.by_id[channel.id]
             self.clients.pop(channel.record.token).close()
             if channel.persistent:
                 self.tombstones.append(channel.id)
@@ -417,13 +327,19 @@ class Broker:
             reached += feeds.pop(channel, [])
         return key
 
+    def in_the_way(self, channel: Channel, events: Sequence[PendingEvent]) -> Clients | None:
+        """If these routed events lack room, the clients of the channel whose backlog takes most of it."""
+        room = channel.room
+        size, _ = room.reserve(events)
+        is_long = room.max_queued < channel.limits.edmax and room.lacks_places(None)
+        quota = room.short_quota(size, None, leave_headroom=True)
+        room.release(events)
+        if not (is_long or quota) or channel.removed:
+            return None
+        covered = (each for each in self.channels.values() if quota in each.room.quotas)
+        return self.clients_of(channel if is_long else max(covered, key=lambda each: each.ledger.size))
+
     def _review_pressure(self) -> None:
-        for clients in self.clients.values():
-            channel, quota = clients.channel, clients.channel.quota
-            channel.filling = bool(channel.ledger.size) and (
-                channel.ledger.counts[QUEUED] >= channel.max_queued * NEARLY_FULL
-                or quota.used >= quota.limit * NEARLY_FULL
-            )
-            for proxy in clients.proxies.values() if channel.filling else ():
-                proxy.review_backlog()
+        for channel in self.channels.values():
+            channel.room.filling = channel.room.is_nearly_full
         self.on_pressure()

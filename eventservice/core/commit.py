@@ -1,14 +1,24 @@
-"""Every write is a Commit: plain data that says what is to happen, whole or not at all."""
+"""Work says what is to happen to channels, and never changes. A Commit is one attempt to write it."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from eventservice.core.event import Delivery, PendingEvent
-from eventservice.core.queue import Queue
-from eventservice.core.records import Branch, Succession
+from eventservice.core.event import PendingEvent, Target
+from eventservice.core.log.entry import Entry
+from eventservice.core.queue.delivery import Delivery
+from eventservice.core.queue.queue import Queue
+from eventservice.core.records import Branch
 from eventservice.core.schema import Rows
 from eventservice.core.timers import Timer, Timers
+
+
+class Ack(NamedTuple):
+    queue: Queue
+    deliveries: Sequence[Delivery]
+    fate: int  # the state of the ledger that they end in
+    actor: str = ""  # for history
+    lapsed: bool = False  # they are no loss to the subscription, which does not want them or has them
 
 
 class Move(NamedTuple):
@@ -18,6 +28,55 @@ class Move(NamedTuple):
     deliveries: Sequence[Delivery]
     target: Queue
     due_rank: int = 0  # if they are being scheduled
+
+
+class Gift(NamedTuple):
+    """An event of the log goes to a subscription that started after its push."""
+
+    entry: Entry
+    target: Target
+    due_at: float  # 0 if it is not yet due
+
+
+class Bequest(NamedTuple):
+    """Deliveries of a subscription that has gone. Those that no consumer has got are not lost."""
+
+    source: Queue
+    deliveries: Sequence[Delivery]
+    heir: Queue | None = None
+    accepted: Collection[int] = ()  # the events that the heir would take
+    heir_first_id: int = 0
+
+
+class Upkeep(NamedTuple):
+    """What only the service itself or an operator does to a channel."""
+
+    restores: tuple[Queue, Sequence[Delivery], Sequence[bytes]] | None = None  # consumed, but never sent
+    expired_keys: Sequence[tuple[bytes, bytes]] = ()  # the two rows of each remembered key
+    bequests: Sequence[Bequest] = ()
+    gifts: Sequence[Gift] = ()
+    trimmed: Sequence[bytes] = ()  # rows of history
+    erased: Collection[int] = ()  # events to be taken out of history; the change's acks are then not noted
+
+
+class Change(NamedTuple):
+    """To one channel. Its events have room reserved, and the deliveries that it ends are in flight."""
+
+    channel: int
+    events: Sequence[PendingEvent] = ()
+    acks: Sequence[Ack] = ()
+    moves: Sequence[Move] = ()
+    updates: Sequence[tuple[Queue, Delivery]] = ()  # to be stored with their failure counts
+    checkpoint: tuple[Queue, Delivery, bytes] | None = None
+    upkeep: Upkeep | None = None
+
+    @property
+    def held(self) -> list[tuple[Queue, Sequence[Delivery]]]:
+        held = [(ack.queue, ack.deliveries) for ack in self.acks] + [move[:2] for move in self.moves]
+        return held + ([(self.checkpoint[0], [self.checkpoint[1]])] if self.checkpoint else [])
+
+
+Work = tuple[Change, ...]  # done whole or not at all; what it ends comes before what it publishes
 
 
 class SessionStep(NamedTuple):
@@ -32,25 +91,13 @@ class SessionStep(NamedTuple):
 
 
 class Commit:
-    """Its published events have room reserved. What it acks, moves or checkpoints is in flight."""
-
-    # These belong to the `source` channel.
-    moves: Sequence[Move] = ()
-    updates: Sequence[Delivery] = ()  # to be stored again, with their failure counts
-    checkpoint: tuple[Queue, Delivery, bytes] | None = None
-    restores: tuple[Queue, Sequence[Delivery], Sequence[bytes]] | None = None  # consumed, but never sent
-    expired_keys: Sequence[tuple[bytes, bytes]] = ()  # remembered keys' rows by age
-    bequests: Sequence[tuple[Queue, Sequence[Delivery], Succession]] = ()  # of subscribers that have gone
-    trimmed: Sequence[bytes] = ()  # rows of history
-    erased: Collection[int] = ()  # events to be taken out of history; its own acks are then not recorded
-    actor = ""  # who ends its acks, for history
-
-    records: Rows | None = None
+    records: Rows | None = None  # written with the work
     session: SessionStep | None = None
-    xid = ""  # if it stores or finishes a prepared transaction
+    checks: Work = ()  # it is refused if this would be, as well as its own work
+    on_done: Callable[["Commit"], None] | None = None  # called once it has been applied, or has failed
     decided = False  # it can no longer be refused, and if its write fails it keeps all that it holds
     counts_for = ("", 0)  # of a slice: the session and the number of the commit that it is part of
-    weight = 0  # see large.py; set when it is submitted
+    weight = 0  # see slices.py; set when it is submitted
     in_one_piece = False  # it must be applied whole by the time that it is done, however large it is
     grows = False  # as `Store.write` takes it; publishing implies it
     needs_consumer = False  # whatever -chkcon says
@@ -62,34 +109,18 @@ class Commit:
     error: Exception | None = None
     skipped = 0  # published events whose keys were known
 
-    def __init__(
-        self,
-        publishes: dict[int, Sequence[PendingEvent]],
-        source: int = 0,
-        acks: Sequence[tuple[Queue, Sequence[Delivery], int]] = (),
-    ) -> None:
-        """Channels go by id. Each ack names the ledger's state that its deliveries end in."""
-        self.publishes = publishes
-        self.source = source
-        self.acks = acks
-
-    def copy(self) -> "Commit":
-        """For one attempt at a commit that may have to be written again."""
-        copy = Commit({})
-        vars(copy).update(vars(self))
-        return copy
+    def __init__(self, *work: Change) -> None:
+        self.work: Work = work
 
     @classmethod
     def of_records(cls, records: Rows, *, grows: bool = False) -> "Commit":
-        commit = cls({})
+        commit = cls()
         commit.records, commit.grows = records, grows
         return commit
 
     @classmethod
-    def of_moves(cls, source: int, *moves: Move) -> "Commit":
-        commit = cls({}, source)
-        commit.moves = moves
-        return commit
+    def of_upkeep(cls, channel: int, **parts: Any) -> "Commit":
+        return cls(Change(channel, upkeep=Upkeep(**parts)))
 
 
 @dataclass(kw_only=True)

@@ -1,77 +1,51 @@
 """Counting events. Each accepted event is in exactly one state, so the ledger always balances."""
 
-import struct
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any
 
-from eventservice.core.schema import LEDGER_ROW, REFCOUNT_ROW, u32
+from eventservice.core.schema import LEDGER_ROW
 
 STATES = ("queued", "dead", "consumed", "expired", "discarded", "removed")
 QUEUED, DEAD, CONSUMED, EXPIRED, DISCARDED, REMOVED = range(len(STATES))
-SEEN = 0x80  # added to a shared event's outcome once any subscriber has consumed it
+
 
 
 @dataclass(slots=True)
 class Ledger:
-    next_id: int = 1  # of events, and of positions in queues
+    next_id: int = 1  # of events, of positions in the log, and of places in queues
     accepted: int = 0
     size: int = 0  # bytes, as charged against the quota
+    broadcasts: int = 0  # ever; a queue that follows the log works out its length from this
+    last_broadcast: int = 0
+    latest_push: float = 0
     counts: list[int] = field(default_factory=lambda: [0] * len(STATES))
 
     def load(self, row: bytes) -> None:
-        self.next_id, self.accepted, self.size, *self.counts = LEDGER_ROW.unpack(row)
+        self._assign(*LEDGER_ROW.unpack(row))
+
+    def encode(self) -> bytes:
+        return LEDGER_ROW.pack(*self._fields())
+
+    def copy(self) -> "Ledger":
+        return Ledger(
+            self.next_id, self.accepted, self.size, self.broadcasts, self.last_broadcast, self.latest_push,
+            self.counts.copy(),
+        )  # fmt: skip
+
+    def assign(self, other: "Ledger") -> None:
+        self._assign(*other._fields())
+
+    def _fields(self) -> tuple[float, ...]:
+        of_log = self.broadcasts, self.last_broadcast, self.latest_push
+        return self.next_id, self.accepted, self.size, *of_log, *self.counts
+
+    def _assign(self, *fields: Any) -> None:
+        self.next_id, self.accepted, self.size, self.broadcasts, self.last_broadcast = fields[:5]
+        self.latest_push, *self.counts = fields[5:]
+
+    def take_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
 
     def summary(self) -> dict[str, int]:
         return {"accepted": self.accepted, **dict(zip(STATES, self.counts, strict=True))}
-
-
-@dataclass(slots=True)
-class RefCount:
-    """The deliveries of an event that has several subscribers.
-
-    The event is queued while any of them is, then dead while any is. It ends as consumed only if all
-    were, so one subscriber's loss always shows.
-    """
-
-    queued: int
-    dead: int = 0
-    outcome: int = CONSUMED
-    given_to: frozenset[int] = (
-        frozenset()
-    )  # the subscriptions that have inherited it, or had a dead letter of it
-
-    def encode(self) -> bytes:
-        row = REFCOUNT_ROW.pack(self.queued, self.dead, self.outcome)
-        return row + b"".join(map(u32, self.given_to)) if self.given_to else row
-
-    @classmethod
-    def decode(cls, row: bytes) -> Self:
-        self = cls(*REFCOUNT_ROW.unpack_from(row))
-        if tail := row[REFCOUNT_ROW.size :]:
-            self.given_to = frozenset(each for (each,) in struct.iter_unpack(">I", tail))
-        return self
-
-    def move(self, source: int, target: int, lapsed: bool = False) -> tuple[int, int]:
-        """Move one delivery between states. Returns the event's state before and after.
-
-        A delivery has `lapsed` if its subscriber's successor has the event, so that it is no loss.
-        """
-        before = QUEUED if self.queued else DEAD
-        if source == QUEUED:
-            self.queued -= 1
-        else:
-            self.dead -= 1
-        if target == QUEUED:
-            self.queued += 1
-        elif target == DEAD:
-            self.dead += 1
-        elif target == CONSUMED:
-            self.outcome |= SEEN
-        elif self.outcome & ~SEEN == CONSUMED and not lapsed:
-            self.outcome += target - CONSUMED
-        return before, QUEUED if self.queued else DEAD if self.dead else self.outcome & ~SEEN
-
-    @property
-    def is_last_chance(self) -> bool:
-        """Whether one delivery is left, and no subscriber has got the event."""
-        return self.queued == 1 and not self.dead and not self.outcome & SEEN

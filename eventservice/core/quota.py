@@ -1,34 +1,49 @@
 """Room for events, in bytes. It is reserved at the push, so that no commit fails later for lack of it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-ROW_BYTES = 100  # charged on disk for a delivery or a remembered key; part of the store's format
+ROW_BYTES = 100  # part of the store's format
 MAX_IN_MEMORY = 1 << 30  # bytes of volatile events
 NEARLY_FULL = 0.8
 HEADROOM_PER_MIB = 1024  # bytes
+# While others have filled the service's quota, a channel may still hold this much, up to a tenth more in all.
+OWN_SHARE, MAX_OWN_SHARE, OVERDRAFT = 0.05, 16 << 20, 1.1
+
+
+class Charges(NamedTuple):
+    """What is charged besides an event's payload."""
+
+    event: int
+    row: int  # for a delivery that has a row of its own, or a remembered key
+    index_entry: int
+
+
+ON_DISK = Charges(ROW_BYTES, ROW_BYTES, 0)
+IN_MEMORY = Charges(500, 350, 200)  # about what CPython's objects take
 
 
 @dataclass(slots=True, eq=False)
 class Quota:
-    """An event is charged its payload and `event_bytes`, and `row_bytes` for each delivery and key."""
+    """Of the service, a group or a channel. It bounds the channels that it covers together."""
 
-    event_bytes: int
-    row_bytes: int
-    index_bytes: int  # for each index entry of a delivery
     limit: int = 0
     headroom: int = 0  # the part of the limit that pushes leave free
     used: int = 0
     reserved: int = 0  # for events that are not yet committed
+    keepsize: int = 0
+    history: int = 0  # bytes
 
-    def set_limit(self, limit: int) -> None:
+    def set_limits(self, limit: int, keepsize: int) -> "Quota":
         """Links and workers may store more than they free. If pushes could take all, they would be stuck."""
-        self.limit, self.headroom = limit, (limit >> 20) * HEADROOM_PER_MIB
+        self.limit, self.headroom, self.keepsize = limit, (limit >> 20) * HEADROOM_PER_MIB, keepsize
+        return self
 
+    @property
+    def room_for_history(self) -> int:
+        return max(min(self.keepsize, self.limit - self.used), 0)
 
-def disk_quota() -> Quota:
-    return Quota(event_bytes=0, row_bytes=ROW_BYTES, index_bytes=0)
-
-
-def memory_quota() -> Quota:
-    """The charges are what CPython's objects take, measured with tracemalloc."""
-    return Quota(event_bytes=150, row_bytes=350, index_bytes=200)
+    def spares(self, size: int) -> bool:
+        """Whether a channel that would hold this much is within its own share."""
+        share = min(self.limit * OWN_SHARE, MAX_OWN_SHARE)
+        return size <= share and self.used + self.reserved <= self.limit * OVERDRAFT

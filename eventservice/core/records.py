@@ -2,8 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from eventservice.core.settings import Values
@@ -74,7 +73,9 @@ class ChannelRecord(Record):
     settings: Values = field(default_factory=dict)
     qos: Properties = field(default_factory=dict)
     only_type: str = ""  # omniEvents' FilterId
-    last_node: int = 1  # the newest admin, proxy or queue id; queues 0 and 1 are the channel's own
+    last_node: int = (
+        1  # the newest id of an admin, proxy or subscription; queues 0 and 1 are the channel's own
+    )
 
 
 def new_key(channel: ChannelRecord) -> str:
@@ -100,12 +101,18 @@ class EndpointRecord(Record):
     lifetime_filter: str = ""
     event_types: EventTypes = field(default_factory=list)  # offered or subscribed
     selects: bool = False  # subscription_change has been called, so an empty list means no events
+    subscription: int = 0  # the named subscription that its consumers attach to
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdminRecord(EndpointRecord):
     either: bool = False  # OR_OP: this admin's filters or the proxy's are enough
     claims: bool = False  # its owner has asked for a Persistent connection, which claims its subscriptions
+
+    @property
+    def is_default(self) -> bool:
+        """Whether all clients share it. A named subscription has one of its own, with its id."""
+        return self.id in (DEFAULT_ADMIN, self.subscription)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,38 +131,35 @@ class ProxyRecord(EndpointRecord):
     session: str = ""  # the session's name
     temporary: bool = False  # ends with its client's connection
     dormant_since: float = 0  # wall time, in the row of a dormant client
-    constraints: list[str] = field(default_factory=list)  # a session's filter: any one must match
-    subscription: str = ""  # the name of a shared one, whose queue this proxy owns
-    member_of: int = 0  # or the id of that proxy, for a session that competes for its events
-
-    # A durable MultiCast subscription that nobody has claimed can be replaced: see succession.py.
-    claimed: bool = True  # as are all of format 1
-    subscribed_at: float = 0  # its first connect; this and the next are 0 in format 1
-    first_id: int = 0  # of the events that it has collected
-    last_call: float = 0  # once it has a successor: when its client was last heard from
-    missed_before: int = 0  # and that successor's first_id
-    resume_from: int = 0  # once it has stopped collecting: the first event that it lacks
-    inherits: list[int] = field(default_factory=list)  # the subscriptions whose dead letters it gets
-    catch_up: dict[str, float] = field(default_factory=dict)  # cursor, end, since, former_id: see catch_up.py
-
-    def lacking(self, event_ids: Iterable[int]) -> Self:
-        """With a `resume_from` that covers these events, except those that it has only inherited."""
-        own = (each for each in event_ids if each >= self.first_id)
-        return replace(self, resume_from=min(self.resume_from, min(own, default=self.resume_from)))
+    constraint: str = ""  # a session's filter
+    claimed: bool = False  # its own subscription is never reclaimed
 
 
 @dataclass(frozen=True)
-class Succession(Record):
-    """What becomes of the backlog of a subscriber that has gone, if it is not simply removed.
+class SubscriptionRecord(Record):
+    """Of a MultiCast channel. An anonymous one has the id of the proxy that it belongs to."""
 
-    The events that its heir has missed, and those that nobody else gets, become dead letters.
-    """
+    id: int
+    name: str = ""
+    first_id: int = 0  # it has collected the events from this one on
 
-    heir: int = 0  # a subscription's id; 0 for none
-    missed_before: int = 0
-    hand_over: bool = False  # they go to the heir's queue instead
-    owner: str = ""  # the key of its proxy, if a dormant row is kept for its owner's return
-    missed_until: float = 0  # for an heir of format 1, which has no first_id: when it connected
+    # These are for a named one.
+    declared: bool = False  # by an operator, so that `where` alone says what it collects
+    where: str = ""
+    addresses: str = ""  # whose consumers attach to it through the channel's own reference
+    workers: dict[str, str] = field(default_factory=dict)  # each one's filter, by its name: see Subscription
+    narrowed: bool = False  # a worker has given up a filter
+
+    # For one that starts in history.
+    since: float = 0
+    complete_since: float = 0  # a later time, if history did not reach back
+    fill_at: int = 0  # while it is being filled: the next id to look at
+    fill_end: int = 0
+
+    # For one that has ended, while its backlog is dealt with.
+    ended: bool = False
+    reclaimed: bool = False  # so what no consumer got becomes dead letters
+    heir: int = 0  # the subscription that gets what it has missed
 
 
 @dataclass(frozen=True)
@@ -183,9 +187,9 @@ class SessionRecord(Record):
     skipped: int = 0  # events of that commit whose keys were known
     first_epoch: int = 1  # lower ones belonged to an earlier session of this name
     # Its latest commits that named databases, as [epoch, first number, last number]. The list is complete
-    # above the number `decided_after`. Format 1 kept no list, which None stands for.
+    # above the number `decided_after`.
     decided: list[list[int]] = field(default_factory=list)
-    decided_after: int | None = None
+    decided_after: int = 0
 
 
 @dataclass(frozen=True)

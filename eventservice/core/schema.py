@@ -5,29 +5,39 @@ channel's bulk rows are only read in pages, so neither memory nor start-up time 
 
     r s                            ServiceRecord          r g NAME           GroupRecord
     r n TOKEN                      SessionRecord          r d EPOCH N NAME   Decision
+    r u TOKEN                      the number of a session's commit that was prepared and then rolled back
     r e                            EpochRecord            r h                the health check's probe
-    r x XID                        a prepared transaction      r k           the steady clock's leads
-    r l ID                         a large commit's decision, and under it:  N  a slice
+    r w ID                         the head of stored work, and under it:  N  a slice
+    r k                            the steady clock's leads
     r t CHANNEL                    a removed channel whose bulk rows are still to be cleared
     r o                            where this store and those that it was copied from have been served
     r c CHANNEL                    ChannelRecord, and under it:
-        a ID  AdminRecord    f KEY  FilterRecord    p KEY  ProxyRecord    l  LEDGER_ROW    q QUEUE  its length
-        h  HISTORY_TOTALS    o QUEUE  Succession: what becomes of the backlog of a subscriber that has gone
+        a ID  AdminRecord    f KEY  FilterRecord    p KEY  ProxyRecord    s ID  SubscriptionRecord
+        g  LEDGER_ROW        u QUEUE  QUEUE_ROW     y  HISTORY_TOTALS
         j NAME  JobRecord: how far an operator's unfinished command has come
-    b CHANNEL                      the bulk rows:
-        q QUEUE RANK SEQUENCE      DELIVERY_ROW, its reason, and the payload if that is small and not shared
-        x QUEUE INDEX VALUE SEQ    an index entry: the delivery's key
-        e EVENT                    a payload               c EVENT           REFCOUNT_ROW of a shared event
-        s QUEUE EVENT              a checkpoint            z KEY             ProxyRecord of a dormant client
+    b CHANNEL                      the bulk rows. First the log:
+        l ID                       ENTRY_ROW of a broadcast, which went to every queue that follows the log
+        m ID                       ENTRY_ROW of any other event, or the mark of where a delayed one became due
+        e ID                       a payload that is not small
+        o KEY ID                   an unfinished broadcast with this order key
+        n BUCKET                   the tallies of events that some of their subscriptions have finished
+        h BUCKET SEQUENCE          HISTORY_ROW, who ended the events, and a byte for each
+                                   Then the queues:
+        v QUEUE STOP               the start of a span of the log that is unfinished, behind the position
+        d QUEUE RANK SEQUENCE      DELIVERY_ROW, which points at an entry
+        i QUEUE INDEX VALUE SEQ    an index entry: the delivery's key
+        s QUEUE ID                 a checkpoint
+                                   And the rest:
+        z KEY                      ProxyRecord of a dormant client
         k HASH                     a remembered key        t TIME HASH       the same, by age
-        y BUCKET SEQUENCE          HISTORY_ROW, who ended the events, and a HISTORY_ENTRY for each
 
 Numbers are big-endian, so that they sort. Records are JSON. store/format.py says how to change any of this.
 """
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol, TypeGuard
+from hashlib import blake2b
+from typing import NamedTuple, Protocol, TypeGuard
 
 from eventservice.errors import Damaged
 
@@ -42,53 +52,66 @@ SERVED_KEY = b"ro"
 EPOCHS_KEY = b"re"
 PROBE_KEY = b"rh"
 CLOCK_KEY = b"rk"
-PREPARED = b"rx"
-LARGE = b"rl"
+STORED_WORK = b"rw"
 GROUPS = b"rg"
 SESSIONS = b"rn"
+UNDONE = b"ru"
 DECISIONS = b"rd"
 TOMBSTONES = b"rt"
 CHANNELS = b"rc"
 BULK = b"b"
 
-# A channel's own queues. A subscription's queue has its proxy's id.
+# A queue has its subscription's id. These two are the channel's own; the second is for Point-To-Point.
 DEAD_LETTERS, SHARED = 0, 1
 SCHEDULED = 1 << 31  # added to a queue's id: where its events wait until they are due
 
-POSITION = struct.Struct(">QQ")  # rank and sequence: the end of a delivery's key
+PLACE = struct.Struct(">QQ")  # rank and sequence: the end of a delivery's key
 BY_AGE, BY_EXPIRY, BY_DISCARD, BY_ORDER_KEY = b"a", b"e", b"d", b"o"  # the indexes
+MAX_UNHASHED = 40  # bytes of an order key in an index
 
-LEDGER_ROW = struct.Struct(">9Q")  # next id, accepted, bytes, and the count of each state
-REFCOUNT_ROW = struct.Struct(">IIB")  # queued, dead, outcome; then the id of each subscription in `given_to`
-# event id, size, accepted at, expires at, discard rank, origin, failures, checkpoint size, flags, shared,
-# length of the reason
-DELIVERY_ROW = struct.Struct(">QIddQIIIB?H")
-RETRY_ALONE, HAS_EXTRA, DAMAGED = 1, 2, 4  # its flags
-# With HAS_EXTRA it goes on: rank, pushed at, not before, replayed, length of the order key; then that key.
-DELIVERY_EXTRA = struct.Struct(">QdQBH")
+# next id, accepted, bytes, broadcasts, the last broadcast's id, the latest push's time, each state's count
+LEDGER_ROW = struct.Struct(">5Qd6Q")
+# length (less the ledger's broadcasts, if it follows the log), position or 0, spans, rows, dead letters
+QUEUE_ROW = struct.Struct(">q4Q")
 
-BUCKET_BITS = 7  # of an event's id, which are left out of its history bucket's number
-HISTORY_TOTALS = struct.Struct(">4Q")  # bytes, events, next sequence, complete from
-# ended at, first pushed at, highest id, origin, fate, final entries, their payload rows' bytes, actor length
-HISTORY_ROW = struct.Struct(">ddQIBHQH")
-# id, pushed at, size, flags, length of the order key; then that key, a small payload, and a due rank
-HISTORY_ENTRY = struct.Struct(">QdIBH")
+# flags, size, audience, pushed at, link, length of the order key; then any extra, that key, a small payload
+ENTRY_ROW = struct.Struct(">BIIdQH")
+ENTRY_EXTRA = struct.Struct(">dQQ")  # expires at, due rank, position
+
+# id, size, audience, position, pushed at, accepted at, expires at, discard rank, rank, not before, origin,
+# failures, checkpoint size, flags, replayed, length of the order key; then that key, and the reason
+DELIVERY_ROW = struct.Struct(">QIIQdddQQQIIIBBH")
+
+BUCKET_BITS = 6  # of an event's id, which are left out of its bucket's number
+# bytes, events, next sequence, the id from which it is complete, the latest push that it has lost
+HISTORY_TOTALS = struct.Struct(">4Qd")
+HISTORY_ROW = struct.Struct(">ddIBH")  # ended at, first pushed at, origin, fate, length of the actor
+
+
+class QueueKeys(NamedTuple):
+    record: bytes
+    deliveries: bytes  # this and the rest are prefixes
+    indexes: bytes
+    spans: bytes
 
 
 class ChannelKeys:
     """The keys, and the prefixes of keys, of one channel's rows."""
 
     def __init__(self, channel_id: int) -> None:
-        self.record = CHANNELS + u32(channel_id)
-        self.ledger = self.record + b"l"
-        self.clients = self.record + b"a", self.record + b"f", self.record + b"p"  # admins, filters, proxies
-        self.bulk = BULK + u32(channel_id)
-        self.history_totals = self.record + b"h"
-        self.history = self.bulk + b"y"
-        self.payloads = self.bulk + b"e"
-        self.refcounts = self.bulk + b"c"
-        self.remembered = self.bulk + b"k"
-        self.remembered_by_age = self.bulk + b"t"
+        record = self.record = CHANNELS + u32(channel_id)
+        self.ledger = record + b"g"
+        self.history_totals = record + b"y"
+        # Admins, filters, proxies and subscriptions: all that decides who gets an event.
+        self.clients = record + b"a", record + b"f", record + b"p", record + b"s"
+        bulk = self.bulk = BULK + u32(channel_id)
+        self.broadcasts = bulk + b"l"
+        self.other_entries = bulk + b"m"
+        self.payloads = bulk + b"e"
+        self.tallies = bulk + b"n"
+        self.history = bulk + b"h"
+        self.remembered = bulk + b"k"
+        self.remembered_by_age = bulk + b"t"
 
     def admin(self, role: str, number: int) -> bytes:
         return self.record + b"a" + role[:1].encode() + u32(number)
@@ -99,8 +122,8 @@ class ChannelKeys:
     def proxy(self, key: str) -> bytes:
         return self.record + b"p" + key.encode()
 
-    def succession(self, queue_id: int) -> bytes:
-        return self.record + b"o" + u32(queue_id)
+    def subscription(self, number: int) -> bytes:
+        return self.record + b"s" + u32(number)
 
     def job(self, name: str) -> bytes:
         return self.record + b"j" + name.encode()
@@ -108,13 +131,23 @@ class ChannelKeys:
     def dormant(self, key: str) -> bytes:
         return self.bulk + b"z" + key.encode()
 
-    def queue(self, queue_id: int) -> tuple[bytes, bytes, bytes]:
-        """The prefixes of its deliveries and of its index entries, and the key of its length."""
-        number = u32(queue_id)
-        return self.bulk + b"q" + number, self.bulk + b"x" + number, self.record + b"q" + number
+    def entry(self, event_id: int, broadcast: bool) -> bytes:
+        return (self.broadcasts if broadcast else self.other_entries) + u64(event_id)
+
+    def queue(self, queue_id: int) -> QueueKeys:
+        number, bulk = u32(queue_id), self.bulk
+        return QueueKeys(self.record + b"u" + number, *(bulk + kind + number for kind in (b"d", b"i", b"v")))
 
     def checkpoint(self, queue_id: int, event_id: int) -> bytes:
         return self.bulk + b"s" + u32(queue_id) + u64(event_id)
+
+
+def by_order_key(order_key: str) -> bytes:
+    """No key's result begins with another's. A short key needs no hash, and keeps its neighbours."""
+    text = order_key.encode("utf-8", "replace")
+    if len(text) > MAX_UNHASHED:
+        return BY_ORDER_KEY + b"\xfd" + blake2b(text, digest_size=16).digest()
+    return BY_ORDER_KEY + text + b"\xfe"  # neither byte occurs in UTF-8
 
 
 def decision_key(name: str, epoch: int, number: int) -> bytes:
@@ -150,8 +183,18 @@ def end_of(prefix: bytes) -> bytes:
     return stem[:-1] + bytes([stem[-1] + 1])
 
 
-def rows_under(store: Store, prefix: bytes, page: int = 1000) -> Iterator[tuple[bytes, bytes]]:
-    start, stop = prefix, end_of(prefix)
-    while rows := store.scan(start, stop, page):
+def number_in(key: bytes) -> int:
+    """The id or sequence that it ends with."""
+    return int.from_bytes(key[-8:])
+
+
+def rows_under(
+    store: Store, prefix: bytes, page: int = 1000, start: bytes = b""
+) -> Iterator[tuple[bytes, bytes]]:
+    start, stop = max(start, prefix), end_of(prefix)
+    while True:
+        rows = store.scan(start, stop, page)
         yield from rows
+        if len(rows) < page:
+            return
         start = rows[-1][0] + b"\0"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from eventservice.errors import UsageError
@@ -83,6 +84,21 @@ def networks(text: str) -> tuple[Network, ...]:
     return tuple(ipaddress.ip_network(item) for item in _items(text))
 
 
+def host_of(address: str) -> str:
+    """A port that listens on every address sees IPv4 callers in their IPv6 form."""
+    return re.sub(r"^::ffff:(?=\d+\.)", "", address.rpartition(":")[0].strip("[]"))
+
+
+@lru_cache(4096)
+def is_among(address: str, listed: tuple[Network, ...]) -> bool:
+    """Whether HOST:PORT, with a numeric host, lies in one of the networks."""
+    try:
+        host = ipaddress.ip_address(host_of(address))
+    except ValueError:
+        return False
+    return any(host in network for network in listed)
+
+
 def _host(text: str) -> str:
     host = text.removeprefix("[").removesuffix("]")
     if re.fullmatch(r"[\d.]*|.*:.*", host):
@@ -141,7 +157,7 @@ _PORT = _number(1, 65535)
 _SECONDS = _duration(1, 1_000_000)
 _WAIT = _duration(0.001, 1_000_000)
 _YES_NO = _choice("yes", "no")
-_NETWORKS = ValueType(
+NETWORKS = ValueType(
     "addresses and networks, such as 192.0.2.7,198.51.100.0/24",
     lambda text: ",".join(map(str, networks(text))),
 )
@@ -197,7 +213,9 @@ SETTINGS = {setting.name: setting for setting in (
     Setting("backoffmax", "longest retry wait", "sec", 60, _WAIT,
             "The longest wait between retries, also while every delivery fails."),
     Setting("contime", "absent client timeout", "sec", 600, _SECONDS,
-            "How long a client may be silent and unreachable before it is reclaimed."),
+            "How long a client may be silent or unreachable before it counts as gone."),
+    Setting("awaytime", "absent subscriber time", "sec", 7 * 86_400, _duration(0, 100_000_000),
+            "How long the anonymous subscription of an absent consumer is kept; 0 is for ever."),
     Setting("calltime", "callback timeout", "sec", 60, _SECONDS,
             "How long the service waits for a client's push or try_pull to return."),
     Setting("keytime", "key life time", "sec", 86_400, _duration(1, 100_000_000),
@@ -208,9 +226,9 @@ SETTINGS = {setting.name: setting for setting in (
             "How long a persistent channel's events stay in history after they have ended; 0 is no history."),
     Setting("orderby", "order key", "", "", ValueType("all, or a path such as '$.customer'", _order_by),
             "The member that gives an event its order key, if its supplier gives none; all is strict order."),
-    Setting("supallow", "allowed suppliers", "", "", _NETWORKS,
+    Setting("supallow", "allowed suppliers", "", "", NETWORKS,
             "Of the addresses that may call the service, those that may supply; empty is all of them."),
-    Setting("conallow", "allowed consumers", "", "", _NETWORKS,
+    Setting("conallow", "allowed consumers", "", "", NETWORKS,
             "Of the addresses that may call the service, those that may consume; empty is all of them."),
     _service("schmax", "maximum static channels", "", 10_000, _number(1, 10_000),
              "Most channels made by commands."),
@@ -218,12 +236,11 @@ SETTINGS = {setting.name: setting for setting in (
              "Most channels made by factories."),
     _service("2pctime", "in-doubt warning time", "sec", 60, _SECONDS,
              "Warn of a database branch or prepared transaction that is unfinished after this long."),
-    _service("quota", "store quota", "bytes", 16 << 30, _size(1, MAX_QUOTA, "1-1T, such as 500M or 20G"),
-             "Most bytes of stored events, dead letters and keys."),
-    _service("keepsize", "history size", "bytes", 1 << 30,
-             _size(0, MAX_QUOTA, "0-1T, such as 500M or 20G"),
-             "Most bytes of history, of all channels; the oldest goes first."),
-    _service("allow", "allowed addresses", "", "", _NETWORKS,
+    Setting("quota", "store quota", "bytes", 16 << 30, _size(1, MAX_QUOTA, "1-1T, such as 500M or 20G"),
+            "Most bytes of stored events, dead letters and keys. A group's is for its channels together."),
+    Setting("keepsize", "history size", "bytes", 1 << 30, _size(0, MAX_QUOTA, "0-1T, such as 500M or 20G"),
+            "Most bytes of history, shared in the same way. The channel that has the most loses its oldest."),
+    _service("allow", "allowed addresses", "", "", NETWORKS,
              "Who may call the service and be called back. Needed for a -host beyond loopback."),
     _service("host", "host", "", "127.0.0.1", ValueType("an IP address or host name", _host),
              "Address to listen on.", needs_restart=True),
@@ -316,6 +333,7 @@ class Limits:
         self.backoff: float = values["backoff"]
         self.backoffmax: float = values["backoffmax"]
         self.contime: int = values["contime"]
+        self.awaytime: int = values["awaytime"]
         self.calltime: int = values["calltime"]
         self.keytime: int = values["keytime"]
         self.lonefilter: bool = values["lonefilter"] == "yes"

@@ -82,7 +82,7 @@ class Timer:
 
     __slots__ = ("_action", "_timers", "by_wall_clock", "due", "writes_records")
 
-    def __init__(self, timers: Timers, action: Callable[[], None], *, writes_records: bool = False) -> None:
+    def __init__(self, timers: Timers, action: Callable[[], object], *, writes_records: bool = False) -> None:
         self._timers = timers
         self._action = action
         self.writes_records = writes_records  # so it needs the writer's turn

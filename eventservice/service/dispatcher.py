@@ -5,18 +5,25 @@ from contextlib import suppress
 from queue import Empty
 
 from eventservice import log
-from eventservice.core.backoff import Failure
-from eventservice.core.channel import Credit
-from eventservice.core.commit import Commit
-from eventservice.core.consumer import Call, Consumer
-from eventservice.core.event import Delivery, PendingEvent
+from eventservice.core.channel.room import Credit
+from eventservice.core.channel.routing import TICKS_PER_SECOND
+from eventservice.core.clients.presence import CLOSED
+from eventservice.core.clients.proxy import Proxy
+from eventservice.core.commit import Change, Commit
+from eventservice.core.event import PendingEvent
 from eventservice.core.notification.qos import DEFAULT_BATCH
-from eventservice.core.proxy import CLOSED, Proxy
-from eventservice.core.routing import TICKS_PER_SECOND
+from eventservice.core.queue.delivery import Delivery
+from eventservice.core.settings import is_among
+from eventservice.core.subscription.consumer import Call, Consumer
 from eventservice.core.timers import NEVER, Timer
 from eventservice.errors import Cause, Disconnected, Refused
-from eventservice.service.api import Service
+from eventservice.service.callers import refusal as not_allowed
+from eventservice.service.engine import Engine, view_of
+from eventservice.service.finding import find_proxy
+from eventservice.service.values import ChannelView, Failure
 
+RUN_LENGTH = 64  # events taken at once for a consumer that has its queue to itself
+LINK_POLL_SECONDS = 1  # a pulling link waits on its far end, where it hears nothing of its own proxy
 IDLE_SECONDS = 3600
 STOPPING_SECONDS = 0.1  # the longest rest while the service stops, when volatile events have to drain
 STREAMING_SECONDS = 0.001  # events that come closer together than this are a stream
@@ -51,246 +58,101 @@ class Pause:
 
 
 class Dispatcher:
-    """For one connection of a proxy, and one thread at a time. Connecting again makes a new one."""
+    """For one connection of a proxy, and one thread at a time. Connecting again makes a new one.
 
-    def __init__(self, service: Service, proxy: Proxy) -> None:
-        self._service = service
-        self._runtime = proxy.channel.runtime
-        self.proxy = proxy
+    It is the waiting, and the record of how the client is doing. Outbox, Inbox and Link move the events.
+    """
+
+    def __init__(self, engine: Engine, proxy: Proxy) -> None:
+        self._engine = engine
+        self._proxy = proxy
         self.record = proxy.record
-        self.changed = service.platform.signal()  # not empty once anything about the proxy has changed
-        self._pause = Pause()
-        self._setbacks = 0
-        self._taken_at = NEVER  # when it took the events that it is pushing
-        self._reconnects = 0
-        self._resume: Call | None = None
+        self.changed = engine.platform.signal()  # not empty once anything about the proxy has changed
         self.waits = False  # something will resume it
+        self.resume: Call | None = None
+        self.called_at = NEVER  # when it began the call to its client that is under way
+        self._setbacks = self._reconnects = 0
+        self.outbox = Outbox(engine, proxy, self)
+        self.inbox = Inbox(engine, proxy, self)
+        self.link = Link(engine, proxy, self)
 
     def attach(self, resume: Callable[[], None] | None = None) -> None:
         """With `resume` it has no thread of its own. It then never waits, but returns and is resumed."""
-        self.proxy.on_change = self._on_change
+        self._proxy.on_change = self._on_change
         if resume:
-            self._resume, self._rest_timer = Call(resume, ""), Timer(self._runtime.timers, resume)
+            self.resume, self._rest_timer = Call(resume, ""), Timer(self._engine.runtime.timers, resume)
 
     def _on_change(self) -> None:
         if self.changed.empty():
             self.changed.put(None)
-        if self._resume:
-            self._resume.wake()
+        if self.resume:
+            self.resume.wake()
 
     def detach(self) -> None:
-        def detach() -> None:
-            if self._resume:
+        with self._engine.lock:
+            if self.resume and self._proxy.consumer:
                 self._rest_timer.stop()
-                self._consumer.leave(self._resume)
+                self._proxy.consumer.leave(self.resume)
 
-        self._service.run(detach)
-
-    @property
-    def current(self) -> bool:
-        return self.proxy.state is not CLOSED and self.proxy.record.connected_at == self.record.connected_at
-
-    @property
-    def batch_size(self) -> int:
-        return self.proxy.qos.get("MaximumBatchSize", DEFAULT_BATCH)
-
-    @property
-    def _consumer(self) -> Consumer:
-        assert self.proxy.consumer
-        return self.proxy.consumer
-
-    def _forget_changes(self) -> None:
+    def forget_changes(self) -> None:
         """Call with the lock held, before looking at the proxy."""
         while not self.changed.empty():
             self.changed.get()
 
-    # ---- Events out ----
+    # ---- Its proxy ----
 
-    def next(
-        self, delivered: Sequence[Delivery], run_length: int, seconds: float = IDLE_SECONDS
-    ) -> list[Delivery]:
-        """Ack what was delivered, and take the next events. None come if the proxy changes meanwhile.
+    @property
+    def current(self) -> bool:
+        return not self.closed and self._proxy.record.connected_at == self.record.connected_at
 
-        A `run_length` of 0 asks for a batch, as the proxy's QoS sets it.
-        """
-        pause = self._service.run(self._ack, delivered, run_length) if delivered else 0
-        if self._resume and delivered and self._consumer.queue.has_ready:
-            return []  # so that others get the thread
-        if pause and not self._resume:
-            self._service.platform.sleep(pause)
-        taken = self._service.run(self._take, run_length, seconds)
-        if taken is None:
-            self.rest(seconds)
-        return taken or []
+    @property
+    def closed(self) -> bool:
+        return self._proxy.presence.state is CLOSED
 
-    def _ack(self, delivered: Sequence[Delivery], run_length: int) -> float:
-        """Returns the seconds to pause for."""
-        channel, queue = self.proxy.channel, self._consumer.queue
-        self._answered()
-        commit = self._consumer.ack(delivered)
-        if len(queue.in_flight) > MAX_UNWRITTEN:
-            commit.retried = True
-            self._service.commit(commit)
-        else:
-            self._runtime.defer(commit)
-        wanted = run_length or self.batch_size
-        discards = channel.discard_above or (channel.router or channel.make_router()).has_bounds
-        may_pause = queue.waiting < wanted and channel.max_queued >= ROOMY and not discards
-        return self._pause.steps * STREAMING_SECONDS if may_pause else 0
+    @property
+    def channel(self) -> ChannelView:
+        return view_of(self._proxy.channel)
 
-    def _take(self, run_length: int, seconds: float) -> list[Delivery] | None:
-        """None if it may not work. It must not then wait for events, and use up others' wake-ups."""
-        proxy, consumer = self.proxy, self._consumer
-        self._forget_changes()
-        waiting = consumer.queue.waiting
-        if not self.current or proxy.record.suspended:
-            return None
-        wanted = run_length or self.batch_size
-        pacing = 0 if run_length or wanted == 1 else proxy.qos.get("PacingInterval", 0) / TICKS_PER_SECOND
-        try:
-            if self._resume:
-                taken = self._take_or_listen(self._resume, wanted, pacing)
-            else:
-                taken = self._service.receive(consumer, self._look, wanted, seconds, pacing=pacing)
-            now = self._runtime.now()
-            newest_age = self._runtime.wall() - taken[-1].accepted_at if taken else NEVER
-            self._pause.adjust(waiting, newest_age, len(proxy.channel.queues))
-            if 0 <= now - self._taken_at < STREAMING_SECONDS / 2:
-                self._pause.try_it(now)
-            self._taken_at = now
-            return taken
-        except Disconnected:
-            return []
-        except Refused as refusal:
-            if refusal.cause is Cause.CANCELLED:
-                return []
-            if refusal.cause in HALTS:
-                return None
-            raise
+    @property
+    def where(self) -> dict[str, str]:
+        """For the log."""
+        return {"channel": self._proxy.channel.path, "client": self._proxy.label}
 
-    def _look(self, max_events: int, peek: bool) -> list[Delivery]:
-        consumer = self._consumer
-        searching = consumer.selector and consumer.behind  # a filter looks at a page at a time
-        if consumer.may_be_blocked and not searching:
-            self._service.flush()  # its last acks may be what the next events wait for
-            self._service.check_lease()
-            if not self.changed.empty():  # it may have been suspended meanwhile
-                raise Refused(Cause.CANCELLED)
-        return consumer.take(max_events, peek)
+    @property
+    def durable(self) -> bool:
+        return self._proxy.durable
 
-    def _take_or_listen(self, resume: Call, wanted: int, pacing: float) -> list[Delivery]:
-        """It keeps its thread only while a paced batch fills."""
-        consumer = self._consumer
-        seconds = pacing if consumer.queue.has_ready else 0
-        taken = self._service.receive(consumer, self._look, wanted, seconds, pacing=seconds)
-        consumer.leave(resume)  # which wakes the next consumer, if events are left
-        if not taken:
-            consumer.call = resume
-            consumer.listen(resume, watching=False)
-            self.waits = not consumer.behind
-        return taken
+    @property
+    def ends_with_connection(self) -> bool:
+        return self._proxy.ends_with_connection
 
-    def settle(
-        self,
-        delivered: Sequence[Delivery],
-        untried: Sequence[Delivery],
-        failed: Sequence[Delivery] = (),
-        failure: Failure | None = None,
-    ) -> None:
-        def settle() -> None:
-            if delivered or failure:
-                self._answered()
-            if delivered:
-                self._runtime.defer(self._consumer.ack(delivered))
-            self._consumer.requeue(failed, failure)
-            self._consumer.requeue(untried)
+    def qos(self, name: str, default: int = 0) -> int:
+        return self._proxy.qos.get(name, default)
 
-        self._service.run(settle)
-        if failure:
-            log.warning(
-                "delivery_failed",
-                channel=self.proxy.channel.path,
-                client=self.proxy.label,
-                reason=failure.reason,
-            )
+    @property
+    def batch_size(self) -> int:
+        return self.qos("MaximumBatchSize", DEFAULT_BATCH)
 
-    # ---- Events in ----
-
-    def has_room(self) -> bool:
-        """Whether the channel would take an event now. A pull supplier is asked only then."""
-
-        def try_it() -> bool:
-            self._forget_changes()
-            if not self.current or self._runtime.stopping or self.proxy.record.suspended:
-                return False
-            self._service.check_lease()
-            self.proxy.channel.admit(probe := [PendingEvent(b"")])
-            self.proxy.channel.release(probe)
-            return True
-
-        try:
-            return self._service.run(try_it)
-        except Refused:
-            return False
-
-    def accept(self, events: Sequence[PendingEvent]) -> None:
-        """Store what a pull supplier has handed over, even if the room or the supplier has gone since."""
-
-        def store() -> None:
-            self._service.route(channel, events, self.record.key)
-            for event in events:
-                if len(event.payload) > channel.limits.edsize:
-                    event.rejection = Cause.EVENT_TOO_LARGE.meaning
-            channel.reserve(events)
-            self._service.commit(Commit({channel.id: events}))
-
-        channel = self.proxy.channel
-        self._service.run(store)
-
-    # ---- Links ----
-
-    def far_end(self) -> Proxy:
-        """The other proxy of a link."""
-
-        def find() -> Proxy:
-            self._forget_changes()
-            return self._service.find_proxy(self.record.link, calling=False)
-
-        return self._service.run(find)
-
-    def forward(self, deliveries: Sequence[Delivery], target: Proxy, events: Sequence[PendingEvent]) -> None:
-        """Move deliveries over a link in one commit. They are no longer in flight, even if this raises."""
-
-        def move() -> None:
-            consumer, channel = self._consumer, target.channel
-            for event, delivery in zip(events, deliveries, strict=True):
-                event.order_key = delivery.order_key
-            try:
-                if not target.record.connected_at:
-                    raise Refused(Cause.CHANNEL_BLOCKED, "the link's far end is not connected yet")
-                self._service.route(channel, events, target.record.key)
-                channel.admit(events, credit=Credit(consumer.channel, deliveries))
-            except Exception as error:
-                too_large = isinstance(error, Refused) and error.cause is Cause.EVENT_TOO_LARGE
-                failure = Failure(Cause.EVENT_TOO_LARGE.meaning, splits=True, certain=True)
-                consumer.requeue(deliveries, failure if too_large else None)
-                if too_large:
-                    return
-                raise
-            commit = consumer.ack(deliveries)
-            commit.publishes[channel.id] = events
-            self._service.commit(commit)
-
-        self._service.run(move)
+    def set_stalled(self, stalled: bool) -> None:
+        """Whether the process has no thread to call its client on."""
+        self._proxy.stalled = stalled
 
     # ---- How the client is doing ----
 
-    def answered(self) -> None:
-        self._service.run(self._answered)
+    def must_ask(self) -> bool:
+        """Whether its client has to answer before it gets events. Then call `answered` or `missed`."""
+        if self._proxy.presence.doubted:
+            self._engine.run(self.forget_changes)
+            self.called_at = self._engine.now()
+        return self._proxy.presence.doubted
 
-    def _answered(self) -> None:
+    def answered(self) -> None:
+        self._engine.run(self.note_answer)
+
+    def note_answer(self) -> None:
+        """With the lock held."""
         self._setbacks, self._reconnects = 0, 0
-        self.proxy.answered(self._taken_at)
+        self._proxy.presence.answered(self.called_at)
 
     def may_reconnect(self) -> bool:
         """Whether to call again at once. Each connection that the client closed as idle fails one call."""
@@ -299,35 +161,283 @@ class Dispatcher:
 
     def pushed_back(self, reason: str) -> None:
         """The client is there, but it or the service cannot go on. Waits before the next try."""
-        proxy = self.proxy
+        presence = self._proxy.presence
         if self.current:
-            if proxy.link_state or not self._setbacks:
-                log.warning("pushed_back", channel=proxy.channel.path, client=proxy.label, reason=reason)
-            self._service.run(proxy.answered, self._taken_at)
+            if presence.link_state or not self._setbacks:
+                log.warning("pushed_back", **self.where, reason=reason)
+            self._engine.run(presence.answered, self.called_at)
             self._back_off()
 
     def missed(self, link_state: str, reason: str) -> None:
         """The client could not be reached. Waits before the next try."""
-        self._service.run(
-            lambda: self.proxy.missed(link_state, reason, self._runtime.now()) if self.current else None
-        )
+        with self._engine.lock:
+            if self.current:
+                self._proxy.presence.missed(link_state, reason, self._engine.now())
         self._back_off()
 
     def client_left(self, reason: str, *, on_purpose: bool = False) -> None:
-        end = self._service.disconnect if on_purpose else self._service.reclaim
-        self._service.run_exclusive(lambda: end(self.proxy, reason) if self.current else None)
+        def end() -> None:
+            if self.current:
+                clients = self._engine.broker.clients_of(self._proxy.channel)
+                (clients.disconnect if on_purpose else clients.reclaim)([self._proxy], reason)
+
+        self._engine.run_exclusive(end)
+        if self.current:  # it has prepared work
+            self._back_off()
 
     def _back_off(self) -> None:
         self._setbacks, self._reconnects = self._setbacks + 1, 0
-        self.rest(self.proxy.channel.limits.retry_wait(self._setbacks))
+        self.rest(self._proxy.channel.limits.retry_wait(self._setbacks))
 
     def rest(self, seconds: float) -> None:
         """Sleep until the time is up or something about the proxy changes."""
-        seconds = min(seconds, STOPPING_SECONDS) if self._runtime.stopping else seconds
-        if self._resume:
+        seconds = min(seconds, STOPPING_SECONDS) if self._engine.runtime.stopping else seconds
+        if self.resume:
             self.detach()
-            self._service.run(self._rest_timer.start_in, seconds)
+            self._engine.run(self._rest_timer.start_in, seconds)
             self.waits = True
         elif self.current:
             with suppress(Empty):
                 self.changed.get(timeout=seconds)
+
+
+class _Part:
+    def __init__(self, engine: Engine, proxy: Proxy, dispatcher: Dispatcher) -> None:
+        self._engine = engine
+        self._proxy = proxy
+        self._dispatcher = dispatcher
+
+
+class Outbox(_Part):
+    """The events on their way to a push consumer. Each `next` or `settle` deals with the last ones."""
+
+    taken: Sequence[Delivery] = ()
+
+    def __init__(self, engine: Engine, proxy: Proxy, dispatcher: Dispatcher) -> None:
+        super().__init__(engine, proxy, dispatcher)
+        self._pause = Pause()
+
+    @property
+    def _consumer(self) -> Consumer:
+        assert self._proxy.consumer
+        return self._proxy.consumer
+
+    @property
+    def run_length(self) -> int:
+        """A consumer that competes takes only what it is about to work on."""
+        return (
+            1
+            if self._proxy.channel.record.ptp or len(self._consumer.subscription.present) > 1
+            else RUN_LENGTH
+        )
+
+    def next(self, run_length: int, seconds: float = IDLE_SECONDS) -> list[bytes]:
+        """Ack the last events, and take the next. None come if the proxy changes meanwhile.
+
+        A `run_length` of 0 asks for a batch, as the proxy's QoS sets it.
+        """
+        engine, dispatcher = self._engine, self._dispatcher
+        delivered, self.taken = self.taken, ()
+        pause = engine.run(self._ack, delivered, run_length) if delivered else 0
+        if dispatcher.resume and delivered and self._consumer.queue.has_ready:
+            return []  # so that others get the thread
+        if pause and not dispatcher.resume:
+            engine.platform.sleep(pause)
+        taken = engine.run(self._take, run_length, seconds)
+        if taken is None:
+            dispatcher.rest(seconds)
+        self.taken = taken or ()
+        try:
+            return self._proxy.channel.payloads(self.taken)
+        except Exception:
+            self.settle(0)
+            raise
+
+    def _ack(self, delivered: Sequence[Delivery], run_length: int) -> float:
+        """Returns the seconds to pause for."""
+        channel, queue = self._proxy.channel, self._consumer.queue
+        self._dispatcher.note_answer()
+        commit = Commit(self._consumer.ack(delivered))
+        if len(queue.in_flight) > MAX_UNWRITTEN:
+            commit.retried = True
+            self._engine.commit(commit)
+        else:
+            channel.runtime.defer(commit)
+        wanted = run_length or self._dispatcher.batch_size
+        discards = channel.discard_above or channel.current_router().has_bounds
+        may_pause = queue.waiting < wanted and channel.room.max_queued >= ROOMY and not discards
+        return self._pause.steps * STREAMING_SECONDS if may_pause else 0
+
+    def _take(self, run_length: int, seconds: float) -> list[Delivery] | None:
+        """None if it may not work. It must not then wait for events, and use up others' wake-ups."""
+        proxy, dispatcher = self._proxy, self._dispatcher
+        dispatcher.forget_changes()
+        if not dispatcher.current or proxy.record.suspended:
+            return None
+        if proxy.presence.doubted:
+            return []
+        waiting, wanted = self._consumer.queue.waiting, run_length or dispatcher.batch_size
+        pacing = 0 if run_length or wanted == 1 else dispatcher.qos("PacingInterval") / TICKS_PER_SECOND
+        try:
+            if dispatcher.resume:
+                taken = self._take_or_listen(dispatcher.resume, wanted, pacing)
+            else:
+                taken = self._engine.receive(self._consumer, self._look, wanted, seconds, pacing=pacing)
+        except Disconnected:
+            return []
+        except Refused as refusal:
+            if refusal.cause in (Cause.CANCELLED, *HALTS):
+                return None if refusal.cause in HALTS else []
+            raise
+        now = self._engine.now()
+        newest_age = self._engine.platform.wall() - taken[-1].accepted_at if taken else NEVER
+        self._pause.adjust(waiting, newest_age, len(proxy.channel.queues))
+        if 0 <= now - dispatcher.called_at < STREAMING_SECONDS / 2:
+            self._pause.try_it(now)
+        dispatcher.called_at = now
+        return taken
+
+    def _look(self, max_events: int, peek: bool) -> list[Delivery]:
+        consumer = self._consumer
+        searching = consumer.selector and consumer.behind  # a filter looks at a page at a time
+        consumer.queue.look_at_log()
+        if consumer.may_be_blocked and not searching:
+            self._engine.flush()  # its last acks may be what the next events wait for
+            self._engine.check_lease()
+            if not self._dispatcher.changed.empty():  # it may have been suspended meanwhile
+                raise Refused(Cause.CANCELLED)
+        return consumer.take(max_events, peek)
+
+    def _take_or_listen(self, resume: Call, wanted: int, pacing: float) -> list[Delivery]:
+        """It keeps its thread only while a paced batch fills."""
+        consumer = self._consumer
+        seconds = pacing if consumer.queue.has_ready else 0
+        taken = self._engine.receive(consumer, self._look, wanted, seconds, pacing=seconds)
+        consumer.leave(resume)  # which wakes the next consumer, if events are left
+        if not taken:
+            consumer.call = resume
+            consumer.listen(resume, watching=False)
+            self._dispatcher.waits = not consumer.behind
+        return taken
+
+    def settle(self, delivered: int, failed: int = 0, failure: Failure | None = None) -> None:
+        """So many of the last events have arrived, and the next so many have not. The rest were not tried."""
+        taken, self.taken = self.taken, ()
+        with self._engine.lock:
+            if delivered or failure:
+                self._dispatcher.note_answer()
+            if delivered:
+                self._engine.runtime.defer(Commit(self._consumer.ack(taken[:delivered])))
+            self._consumer.requeue(taken[delivered : delivered + failed], failure)
+            self._consumer.requeue(taken[delivered + failed :])
+        if failure:
+            log.warning("delivery_failed", **self._dispatcher.where, reason=failure.reason)
+
+    def confirm(self, delivered: int) -> None:
+        """So many of the last events have arrived. The others stay taken."""
+        self.taken, rest = self.taken[:delivered], self.taken[delivered:]
+        self.settle(delivered)
+        self.taken = rest
+
+
+class Inbox(_Part):
+    """The events that come from a pull supplier."""
+
+    def has_room(self) -> bool:
+        """Whether the channel would take an event now. A pull supplier is asked only then."""
+        engine, channel, probe = self._engine, self._proxy.channel, [PendingEvent(b"")]
+        with engine.lock, suppress(Refused):
+            self._dispatcher.forget_changes()
+            if self._dispatcher.current and not (engine.runtime.stopping or self._proxy.record.suspended):
+                engine.check_lease()
+                engine.make_room(channel, probe)
+                channel.admit(probe)
+                channel.room.release(probe)
+                return True
+        return False
+
+    def accept(self, events: Sequence[PendingEvent]) -> None:
+        """Store what it has handed over, even if the room or the supplier has gone since."""
+        channel = self._proxy.channel
+        with self._engine.lock:
+            for event in events:
+                if len(event.payload) > channel.limits.edsize:
+                    event.rejection = Cause.EVENT_TOO_LARGE.meaning
+            if not channel.removed:
+                self._engine.route(channel, events, self._proxy.record.key)
+                channel.room.reserve(events)
+                self._engine.commit(Commit(Change(channel.id, events)))
+
+
+class Link(_Part):
+    """Two of our own proxies connected to each other. Events cross in one commit, not by a call."""
+
+    _run_length = RUN_LENGTH
+
+    def carry(self, to_event: Callable[[bytes], PendingEvent]) -> None:
+        """Wait for some events, and move them."""
+        if self._proxy.record.role == "consumer":
+            self._carry(self._dispatcher.outbox, None, to_event)
+        elif (far := self._far_end()).consumer and not self._proxy.record.suspended:
+            self._carry(Dispatcher(self._engine, far).outbox, self._proxy, to_event)
+        else:
+            self._dispatcher.rest(LINK_POLL_SECONDS)
+
+    def _far_end(self) -> Proxy:
+        with self._engine.lock:
+            self._dispatcher.forget_changes()
+            return find_proxy(self._engine, None, self._proxy.record.link)
+
+    def _carry(self, source: Outbox, target: Proxy | None, to_event: Callable[[bytes], PendingEvent]) -> None:
+        """Without a target, to the far end, which is looked up late: it may go dormant during the wait."""
+        if not (payloads := source.next(self._run_length, LINK_POLL_SECONDS)):
+            return
+        try:
+            target = target or self._far_end()
+            self._check_maker(source._proxy, target)
+            events = list(map(to_event, payloads))
+        except Exception:
+            source.settle(0)
+            raise
+        if not self._dispatcher.current or self._proxy.record.suspended:
+            source.settle(0)
+            return
+        taken, source.taken = source.taken, ()
+        try:
+            self._engine.run(self._forward, source._consumer, taken, target, events)
+        except Refused:
+            self._run_length = 1  # the target may have room for some, and never for all
+            if len(taken) == 1:
+                raise
+        else:
+            self._run_length = min(self._run_length * 2, RUN_LENGTH)
+            self._dispatcher.answered()
+
+    def _check_maker(self, source: Proxy, target: Proxy) -> None:
+        """A link consumes and supplies in the name of the client that connected it."""
+        maker = self._proxy.record.address
+        self._engine.callers.admit(maker, self._engine.broker.allowed)
+        for listed in (source.channel.limits.conallow, target.channel.limits.supallow):
+            if listed and not is_among(maker, listed):
+                raise not_allowed(maker)
+
+    def _forward(
+        self, consumer: Consumer, taken: Sequence[Delivery], target: Proxy, events: list[PendingEvent]
+    ) -> None:
+        """They are no longer in flight, even if this raises."""
+        channel = target.channel
+        for event, delivery in zip(events, taken, strict=True):
+            event.order_key = delivery.order_key
+        try:
+            if not target.record.connected_at:
+                raise Refused(Cause.CHANNEL_BLOCKED, "the link's far end is not connected yet")
+            self._engine.route(channel, events, target.record.key)
+            channel.admit(events, credit=Credit(consumer.channel.room, taken))
+        except Exception as error:
+            too_large = isinstance(error, Refused) and error.cause is Cause.EVENT_TOO_LARGE
+            failure = Failure(Cause.EVENT_TOO_LARGE.meaning, splits=True, certain=True)
+            consumer.requeue(taken, failure if too_large else None)
+            if too_large:
+                return
+            raise
+        self._engine.commit(Commit(consumer.ack(taken), Change(channel.id, events)))

@@ -17,9 +17,9 @@ from typing import Any
 
 from eventservice import log
 from eventservice.core.commit import Commit
-from eventservice.core.committer import Committer
 from eventservice.core.schema import Rows, Store
 from eventservice.core.timers import YIELD_SECONDS
+from eventservice.core.transaction.committer import Committer
 from eventservice.errors import Cause, Refused
 
 # Callers that push in a loop would settle into two groups that take turns. So a leader gives the others of
@@ -41,6 +41,14 @@ class Platform:
     lock: Callable[[], threading.Lock] = threading.Lock
     signal: Callable[[], Signal] = SimpleQueue
     thread_id: Callable[[], int] = threading.get_ident
+
+
+def _grows(commit: Commit) -> bool:
+    """One that is decided took its room when it was stored."""
+    for change in () if commit.decided else commit.work:
+        if change.events:
+            return True
+    return commit.grows
 
 
 class Writer:
@@ -86,12 +94,24 @@ class Writer:
                 if self._gathering and len(self._sleepers) + 1 >= self._crowd:
                     self._gathering.put(None)
                 self._unlocked(signal.get)
-        if self.committer.large.all and self.keeps_turn:
+        if self.committer.stored.applying and self.keeps_turn:
             self._finish_large()
         if submit and self.committer.crowded:  # its caller must not outrun a bound that discards
             self.flush()
         if submit and commit.error:
             raise commit.error
+
+    def wait_for(self, commit: Commit) -> None:
+        """As `commit`, for one that stored work has taken on."""
+        self.commit(commit, submit=False)
+        if self.committer.crowded:
+            self.flush()
+        if commit.error:
+            raise commit.error
+
+    def check_unbroken(self) -> None:
+        if self._broken:
+            raise Refused(Cause.STORE_UNAVAILABLE)
 
     def flush(self) -> None:
         """Wait for all that has been submitted so far."""
@@ -118,22 +138,21 @@ class Writer:
             self._unlocked(signal.get)
         self._busy, self._keeper = True, self._platform.thread_id()
         if confirm:
-            self.committer.pending.append(Commit({}))
-        for commit in self.committer.pending + self.committer.large.unanswered:
+            self.committer.pending.append(Commit())
+        for commit in self.committer.pending + self.committer.stored.unanswered:
             self.commit(commit, submit=False)
         self._finish_large()
-        if self._broken:
-            raise Refused(Cause.STORE_UNAVAILABLE)
+        self.check_unbroken()
 
     def _finish_large(self) -> None:
         """No record may change between the slices of a large commit."""
-        while self.committer.large.applying:
+        while self.committer.stored.is_applying:
             self._write(deciding=False)
 
     def write_now(self, commit: Commit) -> None:
         """`Runtime.write`. What has come since `take_turn` is left for later, since it may depend on this."""
         assert self.keeps_turn, "a record can be changed only with the writer's turn"
-        if commit.records or commit.source:
+        if commit.records or commit.work:
             self._write([commit])
         if commit.error:
             raise commit.error
@@ -159,21 +178,19 @@ class Writer:
         """
         committer, outer, refused = self.committer, self._writing, None
         if commits is None:
-            if committer.large.all:  # a volatile slice has no write during which others could get the lock
+            if (
+                committer.stored.running and committer.stored.has_slices
+            ):  # a volatile slice has no write during which others could get the lock
                 self._unlocked(self._platform.sleep, YIELD_SECONDS)
             commits = committer.next_batch(deciding=deciding)
         self._writing = outer or commits
         try:
-            if self._broken:
-                raise Refused(Cause.STORE_UNAVAILABLE)
+            self.check_unbroken()
             rows: Rows = {}
             staged, deltas = committer.stage(commits, rows)
-            grows = False
-            for commit in staged:  # one that is decided took its room when it was stored
-                grows = grows or commit.grows or bool(commit.publishes and not commit.decided)
             try:
                 if staged:
-                    self._unlocked(self._store.write, rows, grows=grows)
+                    self._unlocked(self._store.write, rows, grows=any(map(_grows, staged)))
             except Refused as refusal:
                 if refusal.cause in (Cause.STORE_UNAVAILABLE, Cause.OUTCOME_UNKNOWN):
                     raise
@@ -185,17 +202,20 @@ class Writer:
         except Exception as error:
             self._break(commits, error)
         self._writing = outer
+        self._wake_sleepers()
+        return refused
+
+    def _wake_sleepers(self) -> None:
         self._crowd = min(len(self._sleepers) + 1, MAX_CROWD)
         if self._sleepers:
             for commit, signal in self._sleepers:
                 if commit.done:
                     signal.put(None)
             self._sleepers = [sleeper for sleeper in self._sleepers if not sleeper[0].done]
-        return refused
 
     def _write_refused(self, commits: Sequence[Commit], refusal: Refused) -> None:
         """On a full disk history gives way. Then each commit goes alone, so those that free room pass."""
-        committer, history = self.committer, self.committer.history_limit
+        committer, history = self.committer, self.committer.retention
         full = refusal.cause is Cause.DISK_FULL
         while full and (trim := history.giving_way()) and not self._write([trim], trying=True):
             if not self._write([commit for commit in commits if not commit.done], trying=True):
@@ -214,7 +234,7 @@ class Writer:
         for commit in commits:
             if not commit.done:
                 commit.error, commit.done = error, True
-        self.committer.large.abandon(error)
+        self.committer.stored.abandon(error)
         if not self._broken:
             self._broken = True
             self._on_broken()

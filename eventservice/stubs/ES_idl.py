@@ -647,6 +647,7 @@ Session._d_settle = ((omniORB.tcInternal.tv_ulonglong, ), (omniORB.tcInternal.tv
 Session._d_keep_alive = ((), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_ping = ((), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 Session._d_backlog = ((), (omniORB.tcInternal.tv_ulonglong, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Session._d_complete_since_ms = ((), (omniORB.tcInternal.tv_ulonglong, ), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced, _0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Session._d_close = ((), (), {_0_ES.Fenced._NP_RepositoryId: _0_ES._d_Fenced})
 
 # Session object reference
@@ -707,6 +708,9 @@ class _objref_Session (CORBA.Object):
     def backlog(self, *args):
         return self._obj.invoke("backlog", _0_ES.Session._d_backlog, args)
 
+    def complete_since_ms(self, *args):
+        return self._obj.invoke("complete_since_ms", _0_ES.Session._d_complete_since_ms, args)
+
     def close(self, *args):
         return self._obj.invoke("close", _0_ES.Session._d_close, args)
 
@@ -720,7 +724,7 @@ class Session (PortableServer.Servant):
     _NP_RepositoryId = _0_ES.Session._NP_RepositoryId
 
 
-    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_count": _0_ES.Session._d_commit_and_count, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "receive_detailed": _0_ES.Session._d_receive_detailed, "send_placed": _0_ES.Session._d_send_placed, "commit_placed": _0_ES.Session._d_commit_placed, "prepare": _0_ES.Session._d_prepare, "prepare_and_receive": _0_ES.Session._d_prepare_and_receive, "packed": _0_ES.Session._d_packed, "rollback": _0_ES.Session._d_rollback, "postpone": _0_ES.Session._d_postpone, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "close": _0_ES.Session._d_close}
+    _omni_op_d = {"receive": _0_ES.Session._d_receive, "send": _0_ES.Session._d_send, "commit": _0_ES.Session._d_commit, "commit_and_count": _0_ES.Session._d_commit_and_count, "commit_and_receive": _0_ES.Session._d_commit_and_receive, "receive_detailed": _0_ES.Session._d_receive_detailed, "send_placed": _0_ES.Session._d_send_placed, "commit_placed": _0_ES.Session._d_commit_placed, "prepare": _0_ES.Session._d_prepare, "prepare_and_receive": _0_ES.Session._d_prepare_and_receive, "packed": _0_ES.Session._d_packed, "rollback": _0_ES.Session._d_rollback, "postpone": _0_ES.Session._d_postpone, "settle": _0_ES.Session._d_settle, "keep_alive": _0_ES.Session._d_keep_alive, "ping": _0_ES.Session._d_ping, "backlog": _0_ES.Session._d_backlog, "complete_since_ms": _0_ES.Session._d_complete_since_ms, "close": _0_ES.Session._d_close}
 
 Session._omni_skeleton = Session
 _0_ES__POA.Session = Session

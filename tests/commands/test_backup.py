@@ -12,7 +12,7 @@ import lmdb
 import pytest
 
 from eventservice.admin.access import open_admin
-from eventservice.admin.copying import Copy, rows_of
+from eventservice.maintenance.copying import Copy, rows_of
 from eventservice.client import Keyed, connect
 from eventservice.core.ledger import CONSUMED, QUEUED, Ledger
 from eventservice.core.schema import BULK, CHANNELS, LEDGER_ROW, REFCOUNT_ROW, u32, u64
@@ -255,7 +255,7 @@ def test_a_damaged_page_among_the_events_fails_the_backup_and_the_check(filled, 
 
 @pytest.mark.parametrize("options", [[], ["--salvage"]], ids=["backup", "salvage"])
 @pytest.mark.parametrize(
-    "step", ["eventservice.store.lmdb.LmdbStore.__init__", "eventservice.admin.copying.Copy.__init__"]
+    "step", ["eventservice.store.lmdb.LmdbStore.__init__", "eventservice.maintenance.copying.Copy.__init__"]
 )
 def test_a_copy_that_was_killed_before_its_first_row_is_refused(filled, tmp_path, options, step):
     (tmp_path / "sitecustomize.py").write_text(

@@ -9,7 +9,7 @@ from importlib.metadata import version
 import click
 import pytest
 
-from eventservice.admin.spelling import nearest
+from eventservice.spelling import nearest
 from eventservice.errors import UsageError
 from tests.commands.shell import failure, sh
 from tests.harness import ROOT

@@ -7,7 +7,7 @@ import pytest
 from omniORB import CORBA
 
 from eventservice.core.notification import filter as filters
-from eventservice.core.queue import WINDOW
+from eventservice.core.queue.queue import WINDOW
 from eventservice.errors import Cause
 from tests import notify
 from tests.harness import refused, to_any, wait_until

@@ -9,7 +9,7 @@ from eventservice.core.event import PendingEvent
 from eventservice.core.notification import filter as filters
 from eventservice.core.records import Branch
 from eventservice.core.schema import rows_under
-from eventservice.core.session import Work
+from eventservice.core.clients.session import Work
 from eventservice.errors import Cause, Fenced, Refused
 from tests.in_process import InProcess
 

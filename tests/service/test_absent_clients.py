@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from eventservice.core.clients import RECLAIMED
-from eventservice.core.proxy import CLOSED, UNREACHABLE
+from eventservice.core.clients.clients import RECLAIMED
+from eventservice.core.clients.proxy import CLOSED, UNREACHABLE
 from eventservice.errors import Cause
 from tests import factory
 from tests.callbacks import PullConsumer, PushConsumer

@@ -3,7 +3,7 @@
 import pytest
 from omniORB import CORBA
 
-from eventservice.core.queue import WINDOW
+from eventservice.core.queue.queue import WINDOW
 from eventservice.errors import Cause
 from tests.harness import orb, refused, wait_until
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from unittest import mock
 
 from eventservice.core.event import PendingEvent
-from eventservice.core.queue import WINDOW
+from eventservice.core.queue.queue import WINDOW
 from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import InProcess, Worker
 

@@ -10,10 +10,10 @@ import pytest
 
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, EXPIRED, QUEUED, REMOVED
-from eventservice.core.proxy import ABSENT, CLOSED, UNREACHABLE
+from eventservice.core.clients.proxy import ABSENT, CLOSED, UNREACHABLE
 from eventservice.core.records import PERSISTENT, Succession
 from eventservice.core.schema import rows_under
-from eventservice.core.session import SourceOptions
+from eventservice.core.clients.session import SourceOptions
 from eventservice.errors import Cause, CommandError, Damaged, Disconnected, Refused
 from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import NUMBERS, InProcess, Worker

@@ -4,10 +4,10 @@ import tracemalloc
 
 import pytest
 
-from eventservice.admin.repair import salvage
+from eventservice.maintenance.repair import salvage
 from eventservice.core import large, schema
 from eventservice.core.event import PendingEvent
-from eventservice.core.session import SourceOptions, Work, key_digest
+from eventservice.core.clients.session import SourceOptions, Work, key_digest
 from eventservice.core.timers import RETRY_SECONDS
 from eventservice.errors import Cause, Damaged, Refused
 from eventservice.filters import FilterInput

@@ -3,7 +3,7 @@
 import pytest
 
 from eventservice.core import transaction
-from eventservice.core.queue import MAX_PASSES
+from eventservice.core.queue.queue import MAX_PASSES
 from eventservice.core.quota import ROW_BYTES
 from eventservice.core.schema import SHARED
 from tests.in_process import InProcess, Worker

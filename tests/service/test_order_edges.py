@@ -7,8 +7,8 @@ import pytest
 from eventservice.core import ordering
 from eventservice.core.event import MAX_ORDER_KEY, PendingEvent
 from eventservice.core.ledger import DEAD, QUEUED
-from eventservice.core.routing import order_key_of
-from eventservice.core.session import SourceOptions
+from eventservice.core.channel.routing import order_key_of
+from eventservice.core.clients.session import SourceOptions
 from eventservice.errors import Damaged, Refused
 from eventservice.service.callers import Undelivered
 from eventservice.values import Enumerator, Struct

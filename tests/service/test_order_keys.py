@@ -6,11 +6,11 @@ from collections import defaultdict
 import pytest
 
 from eventservice.core import ordering, queue
-from eventservice.core.backoff import Failure
+from eventservice.core.subscription.backoff import Failure
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import QUEUED
-from eventservice.core.schedule import rank_at
-from eventservice.core.session import SourceOptions, Work
+from eventservice.core.channel.schedule import rank_at
+from eventservice.core.clients.session import SourceOptions, Work
 from eventservice.errors import Cause, Refused
 from tests.callbacks import PushConsumer
 from tests.harness import wait_until

@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 from omniORB import CORBA
 
-from eventservice.core.backoff import Failure
+from eventservice.core.subscription.backoff import Failure
 from eventservice.core.ledger import CONSUMED, DEAD
-from eventservice.core.session import Work
+from eventservice.core.clients.session import Work
 from eventservice.service.dispatcher import Dispatcher
 from tests.callbacks import PushConsumer
 from tests.harness import wait_until

@@ -8,7 +8,7 @@ from omniORB import CORBA
 
 from eventservice.core import transaction
 from eventservice.core.event import PendingEvent
-from eventservice.core.session import Work, key_digest
+from eventservice.core.clients.session import Work, key_digest
 from eventservice.errors import Cause, Refused
 from tests.callbacks import PullSupplier
 from tests.harness import freeze, refused, to_any, wait_until

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from eventservice.core.session import SourceOptions
+from eventservice.core.clients.session import SourceOptions
 from eventservice.errors import Cause, Refused
 from tests.in_process import NUMBERS, InProcess, Worker
 

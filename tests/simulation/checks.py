@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from eventservice.admin.audit import audit
+from eventservice.maintenance.audit import audit
 from eventservice.core import history, ledger, schema
 from eventservice.core.event import Delivery
 from eventservice.core.schema import rows_under, u64

@@ -5,13 +5,13 @@ from functools import partial
 
 from greenlet import getcurrent
 
-from eventservice.core.backoff import Failure
+from eventservice.core.subscription.backoff import Failure
 from eventservice.core.event import Delivery
 from eventservice.core.notification.filter import Constraint
 from eventservice.core.records import Branch
-from eventservice.core.routing import TICKS_PER_SECOND
+from eventservice.core.channel.routing import TICKS_PER_SECOND
 from eventservice.core.schema import SHARED
-from eventservice.core.session import Session, SourceOptions, Work
+from eventservice.core.clients.session import Session, SourceOptions, Work
 from eventservice.core.timers import NEVER
 from eventservice.errors import Cause, CommandError, Disconnected, Fenced, NoSuchChannel, Refused
 from eventservice.service.api import Service

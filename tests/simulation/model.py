@@ -18,7 +18,7 @@ from eventservice.core import catch_up, large, ledger
 from eventservice.core.event import COPY, PendingEvent
 from eventservice.core.quota import disk_quota, memory_quota
 from eventservice.core.schema import DEAD_LETTERS, SHARED
-from eventservice.core.session import key_digest
+from eventservice.core.clients.session import key_digest
 from eventservice.core.timers import NEVER
 from tests.simulation.machine import EPOCH
 from tests.simulation.past import ROUNDING, Past, passes

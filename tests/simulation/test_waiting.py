@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from eventservice.core import large
-from eventservice.core.consumer import RESERVATION_SECONDS
+from eventservice.core.subscription.consumer import RESERVATION_SECONDS
 from eventservice.core.event import PendingEvent
 from eventservice.core.records import ChannelRecord
 from eventservice.errors import Cause, Refused

@@ -20,7 +20,7 @@ from greenlet import getcurrent
 from eventservice import log
 from eventservice.admin.admin import Admin
 from eventservice.core import large, schema
-from eventservice.core.channel import Channel
+from eventservice.core.channel.channel import Channel
 from eventservice.core.records import ChannelRecord
 from eventservice.core.timers import NEVER
 from eventservice.errors import Cause

@@ -16,8 +16,8 @@ from contextlib import closing
 import pytest
 
 from eventservice.admin.access import open_service
-from eventservice.admin.audit import audit
-from eventservice.admin.repair import salvage
+from eventservice.maintenance.audit import audit
+from eventservice.maintenance.repair import salvage
 from eventservice.client import Keyed, connect
 from eventservice.core.schema import BULK, u32, u64
 from eventservice.errors import CommandError

@@ -6,12 +6,13 @@ from itertools import product
 from typing import Any
 
 from eventservice import log
-from eventservice.core.channel import Channel
+from eventservice.core.channel.channel import Channel
+from eventservice.core.channel.routing import Test, any_of
+from eventservice.core.channel.upkeep import discard_excess
 from eventservice.core.notification.filter import Filter, Types, types_of, without
 from eventservice.core.notification.qos import QOS, Request, Scope, number_of
 from eventservice.core.notification.vendors import log_ignored
-from eventservice.core.records import DEFAULT_ADMIN, PERSISTENT, AdminRecord, Properties, ProxyRecord
-from eventservice.core.routing import Test
+from eventservice.core.records import PERSISTENT, AdminRecord, Properties, ProxyRecord
 from eventservice.core.schema import Rows
 from eventservice.errors import Cause, Refused
 from eventservice.filters.constraint import canonical_type, compile_event_types
@@ -24,10 +25,6 @@ MAX_TYPE_LENGTH = 1024  # characters of the domain and type together
 class InvalidType(Exception):
     def __init__(self, event_type: tuple[str, str]) -> None:
         self.event_type = event_type
-
-
-def any_of(tests: list[Test]) -> Test:
-    return tests[0] if len(tests) == 1 else lambda event: any(test(event) for test in tests)
 
 
 def _changed(types: Types, added: Types, removed: Types) -> list[list[str]]:
@@ -111,14 +108,14 @@ class Endpoint:
             self.refresh()
             owner = f"{type(self).__name__.lower()} {self.record.id}"
             log.info("qos_set", channel=self.channel.path, on=owner, **accepted)
-            self.channel.discard_excess()
+            discard_excess(self.channel)
         log_ignored(self.channel.path, request)
 
     # ---- Filters ----
 
     @property
     def shares_queue(self) -> bool:
-        return self.channel.record.ptp and self.record.role == "consumer"
+        return self.record.role == "consumer" and (self.channel.record.ptp or bool(self.record.subscription))
 
     def attached_filters(self) -> dict[str, str]:
         """Filter keys by id.
@@ -137,6 +134,15 @@ class Endpoint:
         if not self.attached_filters():
             return None
         return any_of([each.test for used in self._existing_filters() for each in used.constraints.values()])
+
+    @property
+    def is_settled(self) -> bool:
+        """False while it passes nothing because a filter is still empty, or has been destroyed."""
+        filters = self._existing_filters()
+        is_blank = self.record.selects and not self.record.event_types
+        return (
+            len(filters) == len(self.record.filters) and all(f.constraints for f in filters) and not is_blank
+        )
 
     def test(self) -> Test | None:
         """What a proxy passes: by its own and its admin's filters, or with none, by the subscribed types."""
@@ -172,7 +178,7 @@ class Endpoint:
 
     def set_mapping_filter(self, attribute: str, key: str | None) -> None:
         if key is not None:
-            if self.shares_queue:
+            if self.shares_queue and self.channel.record.ptp:
                 raise Refused(Cause.WRONG_MODEL)
             if (self._usable(key).record.default or {}).get("number") is None:
                 raise Refused(Cause.BAD_ARGUMENT)
@@ -214,7 +220,7 @@ class Endpoint:
             return
         changes = {self: _changed(types, added, removed)}
         passed_on = added, removed
-        if admin.record.id == DEFAULT_ADMIN:  # all clients share it, and one must not undo another's choice
+        if admin.record.is_default:  # all clients share it, and one must not undo another's choice
             passed_on = Types() if _has_everything(added) else added, Types()
         for member in admin.members.values() if self is admin else ():
             if member.record.selects:

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from eventservice import log
-from eventservice.core.channel import Channel
+from eventservice.core.channel.channel import Channel
+from eventservice.core.channel.routing import MappingRules, Test
 from eventservice.core.records import FilterRecord, new_key
-from eventservice.core.routing import MappingRules, Test
+from eventservice.core.schema import Rows
 from eventservice.core.timers import Timer
 from eventservice.errors import Cause, Refused
 from eventservice.filters import compile_constraint
@@ -135,16 +136,17 @@ class Filter:
     def remove_callback(self, number: int) -> None:
         self.save(callbacks=without(self.record.callbacks, number))
 
-    def save(self, **changes: Any) -> None:
+    def save(self, *, is_new: bool = False, **changes: Any) -> None:
         record = replace(self.record, **changes)
-        self.channel.save_parts({self.channel.keys.filter(record.key): record.encode()}, grows=True)
+        rows: Rows = {self.channel.keys.filter(record.key): record.encode()}
+        self.channel.save_parts(rows, grows=True, drains=is_new)
         self.record = record
 
     def changed(self, types_before: Types) -> None:
         for user in list(self.users):
             user.refilter()
         if self.record.callbacks and types_before != self.event_types:
-            self.channel.runtime.notices.append(("filter_changed", self, types_before))
+            self.channel.runtime.notices.append(("filter_changed", self.record, types_before))
 
 
 class Filters:
@@ -160,7 +162,7 @@ class Filters:
         if len(self.by_key) >= MAX_FILTERS:
             raise Refused(Cause.TOO_MANY_CLIENTS)
         record = FilterRecord(new_key(self._channel.record), grammar, default=default)
-        Filter(self._channel, record).save()
+        Filter(self._channel, record).save(is_new=True)
         return self.load(record)
 
     def load(self, record: FilterRecord) -> Filter:

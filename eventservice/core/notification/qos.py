@@ -8,18 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from eventservice.core.event import PendingEvent
-from eventservice.core.notification.vendors import IGNORED
-from eventservice.core.records import (
-    DEFAULT_ADMIN,
-    FACTORY_GROUPS,
-    PERSISTENT,
-    AdminRecord,
-    ChannelRecord,
-    Properties,
-    ProxyRecord,
-)
-from eventservice.core.routing import (
+from eventservice.core.channel.routing import (
     ANY_ORDER,
     DEADLINE_ORDER,
     LIFO_ORDER,
@@ -30,7 +19,17 @@ from eventservice.core.routing import (
     expiry,
     order_key_of,
 )
-from eventservice.core.schedule import rank_at
+from eventservice.core.channel.schedule import rank_at
+from eventservice.core.event import PendingEvent
+from eventservice.core.notification.vendors import IGNORED
+from eventservice.core.records import (
+    FACTORY_GROUPS,
+    PERSISTENT,
+    AdminRecord,
+    ChannelRecord,
+    Properties,
+    ProxyRecord,
+)
 from eventservice.values import Struct, Value
 
 Level = AdminRecord | ProxyRecord | None  # None is the channel
@@ -171,7 +170,7 @@ class Scope:
         No client may lower the reliability that an operator gave to the other clients of a static channel.
         """
         level = self.level
-        shared = level is None or (isinstance(level, AdminRecord) and level.id == DEFAULT_ADMIN)
+        shared = level is None or (isinstance(level, AdminRecord) and level.is_default)
         static = self.channel.group not in FACTORY_GROUPS
         return name == "EventReliability" or (name == "ConnectionReliability" and static and shared)
 

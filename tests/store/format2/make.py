@@ -30,8 +30,8 @@ HERE = Path(__file__).parent
 # Two states last only for milliseconds. This changes no row; it chooses when the service is slow, and dies.
 TIMING = """
 import os, signal
-from eventservice.core.channel import Channel
-from eventservice.core.large import LargeCommits
+from eventservice.core.channel.channel import Channel
+from eventservice.core.transaction.large import LargeCommits
 
 clear, step_ended = Channel.clear_abandoned, LargeCommits.step_ended
 

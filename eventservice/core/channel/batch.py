@@ -1,0 +1,313 @@
+"""Turning a channel's part of a batch into rows, and once those are written, into memory."""
+
+import shlex
+from collections.abc import Sequence
+from copy import copy
+from itertools import groupby
+from operator import attrgetter
+
+from eventservice import log
+from eventservice.core.channel.channel import Channel
+from eventservice.core.channel.log_delta import LogDelta
+from eventservice.core.channel.retention import Retention
+from eventservice.core.channel.room import PRESSURE_SECONDS
+from eventservice.core.channel.schedule import NOBODY
+from eventservice.core.commit import Bequest, Change, Commit, Gift, Move, Upkeep
+from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, PendingEvent, Target
+from eventservice.core.ledger import DEAD, DISCARDED, QUEUED, REMOVED
+from eventservice.core.log.entry import Entry
+from eventservice.core.queue.delivery import Delivery
+from eventservice.core.queue.delta import QueueDelta
+from eventservice.core.queue.queue import Queue
+from eventservice.core.queue.trail import Place
+from eventservice.core.schema import DEAD_LETTERS, PLACE, SCHEDULED, Rows, u64
+from eventservice.core.timers import NEVER
+from eventservice.errors import Cause
+
+
+class ChannelDelta:
+    """What a batch does to one channel. It works on a copy of the ledger, and changes memory in `apply`."""
+
+    def __init__(
+        self, channel: Channel, changes: Sequence[tuple[Commit, Change]], rows: Rows, recording: bool = False
+    ) -> None:
+        """Add the rows of these changes to `rows`. History may be `recording`."""
+        self._channel = channel
+        self._rows = rows
+        self._wall = channel.runtime.wall()
+        self._log = LogDelta(channel, rows, self._wall, recording)
+        self._ledger = self._log.ledger
+        self._queues: dict[Queue, QueueDelta] = {}
+        self._followed_by = channel.followed_by
+        self._moved: list[tuple[Delivery, Place]] = []  # that were queued, and still are
+        self._checkpoints: list[tuple[Delivery, int]] = []
+        self._expires_at = NEVER  # when the first new event or key does
+
+        for commit, change in changes:
+            _, events, acks, moves, updates, checkpoint, upkeep = change
+            for queue, deliveries, fate, actor, lapsed in acks:
+                self._withdraw(queue, deliveries, fate, None if upkeep and upkeep.erased else actor, lapsed)
+            for move in moves:
+                self._move(move)
+            for queue, delivery in updates:
+                self._delta(queue).updated[delivery.key] = delivery
+            if checkpoint:
+                self._checkpoint(*checkpoint)
+            if upkeep:
+                self._keep_up(upkeep)
+            if events:
+                self._publish(commit, events)
+        for delta in self._queues.values():
+            self._ledger.size += delta.write(rows, channel.room.charges, channel.persistent)
+        self._log.write()
+
+    def _delta(self, queue: Queue) -> QueueDelta:
+        if queue not in self._queues:
+            self._queues[queue] = QueueDelta(queue)
+        return self._queues[queue]
+
+    def _keep_up(self, upkeep: Upkeep) -> None:
+        if upkeep.restores:
+            self._restore(*upkeep.restores)
+        for by_age, by_key in upkeep.expired_keys:
+            self._rows[by_age] = self._rows[by_key] = None
+            self._ledger.size -= self._channel.room.charges.row
+        for bequest in upkeep.bequests:
+            self._bequeath(bequest)
+        if upkeep.gifts:
+            self._give(upkeep.gifts)
+        if upkeep.trimmed:
+            self._log.history.trim(upkeep.trimmed)
+        if upkeep.erased and self._channel.persistent:
+            self._log.history.erase(upkeep.erased)
+
+    # ---- New events ----
+
+    def _publish(self, commit: Commit, events: Sequence[PendingEvent]) -> None:
+        channel = self._channel
+        if commit.decided and not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
+            for event in events:  # they cannot be refused
+                event.rejection = Cause.NO_CONSUMER.meaning
+        channel.route_stale(events)
+        if self._followed_by is not channel.router:
+            self._switch_followers()
+        for event in events:
+            if event.key and not self._remember(event.key):
+                commit.skipped += 1
+            elif event.followers and not event.targets:
+                self._log.append(event, event.followers)
+            else:
+                self._publish_to_rows(event)
+
+    def _switch_followers(self) -> None:
+        """A queue starts or stops following in the write of the first event that this concerns."""
+        channel = self._channel
+        router = self._followed_by = channel.current_router()
+        for queue in (*channel.queues.values(), *channel.abandoned.values()):
+            if (queue.id in router.followers) != bool(queue.stored.cursor.position):
+                self._delta(queue).follows = queue.id in router.followers
+
+    def _publish_to_rows(self, event: PendingEvent) -> None:
+        channel, targets = self._channel, list(event.targets)
+        if not event.audience and (
+            event.rejection or (event.due_rank and event.wanted and channel.history.keep)
+        ):
+            targets = [Target(NOBODY)]
+        entry = self._log.append(event, event.followers + len(targets))
+        if not entry.audience:
+            self._log.discard(entry)
+        for target in targets:
+            delivery = self._delivery(entry, target)
+            if event.rejection:
+                delivery.reason, delivery.position = event.rejection, entry.id
+                self._add_dead_letter(delivery)
+            else:
+                self._add_new(delivery, target, event.due_rank, entry.id)
+
+    def _delivery(self, entry: Entry, target: Target) -> Delivery:
+        delivery = Delivery(b"", entry, target.queue_id)
+        delivery.expires_at, delivery.discard_rank = target.expires_at, target.discard_rank
+        if target.discard_rank == NEWEST_FIRST:
+            delivery.discard_rank -= entry.id
+        return delivery
+
+    def _add_new(self, delivery: Delivery, target: Target, due_rank: int, sequence: int) -> None:
+        if due_rank:
+            delivery.rank, delivery.not_before = target.rank, due_rank
+            self._add(self._channel.schedule.queue_for(target.queue_id), delivery, due_rank, sequence)
+        else:
+            self._add(self._channel.queues[target.queue_id], delivery, target.rank, sequence)
+
+    def _add(self, queue: Queue, delivery: Delivery, rank: int, sequence: int) -> None:
+        delivery.key, delivery.span_start = queue.prefix + PLACE.pack(rank, sequence), 0
+        self._delta(queue).added.append(delivery)
+        self._expires_at = min(self._expires_at, self._channel.expiry_of(delivery))
+
+    def _add_dead_letter(self, delivery: Delivery) -> None:
+        """Dead letters are kept in the order in which they first became due, which is how they are redone."""
+        delivery.expires_at = delivery.discard_rank = 0
+        rank = delivery.position or delivery.id
+        self._add(self._channel.dead_letters, delivery, rank, self._ledger.take_id())
+        self._count_dead(delivery.origin, 1)
+
+    def _count_dead(self, origin: int, count: int) -> None:
+        if queue := self._channel.queues.get(origin):
+            self._delta(queue).dead = max(self._delta(queue).dead + count, 0)
+
+    def _give(self, gifts: Sequence[Gift]) -> None:
+        self._log.add_deliveries([gift.entry for gift in gifts])
+        for entry, target, due_at in gifts:
+            delivery = self._delivery(entry, target)
+            delivery.accepted_at, delivery.replayed = due_at or entry.pushed_at, entry.replayed or 1
+            self._add_new(delivery, target, 0 if due_at else entry.due_rank, entry.position or entry.id)
+        self._channel.room.recount()
+
+    def _remember(self, key: bytes) -> bool:
+        """False if the key is known already."""
+        channel = self._channel
+        by_key = channel.keys.remembered + key
+        if by_key in self._rows or channel.remembers(key):
+            return False
+        self._rows[by_key] = b""
+        self._rows[channel.keys.remembered_by_age + u64(int(self._wall * 1000)) + key] = by_key
+        self._ledger.size += channel.room.charges.row
+        self._expires_at = min(self._expires_at, self._wall + channel.limits.keytime)
+        return True
+
+    # ---- Ending and moving deliveries ----
+
+    def _withdraw(
+        self,
+        queue: Queue,
+        deliveries: Sequence[Delivery],
+        state: int,
+        actor: str | None,
+        lapsed: bool = False,
+    ) -> None:
+        """Take deliveries out of their queue, into this state of the ledger. No `actor` is no history."""
+        self._delta(queue).gone += deliveries
+        if state > DEAD and (queue.stored.rows or self._checkpoints):
+            for delivery in filter(attrgetter("checkpoint_size"), deliveries):
+                self._ledger.size -= delivery.checkpoint_size
+                self._rows[self._channel.keys.checkpoint(delivery.origin, delivery.id)] = None
+        if queue.id != DEAD_LETTERS:
+            self._log.move(deliveries, QUEUED, state, actor, lapsed=lapsed)
+            return
+        for origin, run in groupby(deliveries, attrgetter("origin")):
+            self._log.move(letters := list(run), DEAD, state, actor, lapsed=lapsed)
+            self._count_dead(origin, -len(letters))
+
+    def _move(self, move: Move, reason: str = "", *, in_place: bool = False) -> None:
+        """They go to the end of the target, or `in_place` to where they would have been all along."""
+        source, deliveries, target, due_rank = move
+        dying, owner = target.id == DEAD_LETTERS, target.id & ~SCHEDULED
+        if source is target:  # it has become due, and nobody wants it
+            self._log.mark_due(deliveries[0])
+            self._withdraw(source, deliveries, DISCARDED, "")
+            return
+        self._withdraw(source, deliveries, DEAD if dying else QUEUED, None)
+        for old in deliveries:
+            new = copy(old)
+            new.accepted_at, new.not_before, new.reason = self._wall, old.due_rank, reason or old.reason
+            if dying:
+                self._add_dead_letter(new)
+                continue
+            if source.id & ~SCHEDULED != owner:
+                self._adopt(new, old, owner)
+            if due_rank:
+                new.rank = old.rank or (PLAIN_RANK if source.id == DEAD_LETTERS else old.key_rank)
+                self._add(target, new, due_rank, old.sequence if in_place else self._ledger.take_id())
+            elif in_place:
+                self._add(target, new, old.key_rank, old.sequence)
+            else:
+                sequence = self._log.mark_due(new) or self._ledger.take_id()
+                new.rank = new.not_before = 0
+                self._add(target, new, old.rank if source.id & SCHEDULED else PLAIN_RANK, sequence)
+            if source.id != DEAD_LETTERS:
+                self._moved.append((old, (target, new.key)))
+                for trail in self._channel.trails or ():
+                    trail.watch([old.key])
+
+    def _adopt(self, new: Delivery, old: Delivery, owner: int) -> None:
+        """It comes from the dead letters or from another subscription, and starts afresh."""
+        new.origin, new.failures, new.reason, new.retry_alone = owner, 0, "", False
+        if new.checkpoint_size and owner != old.origin:
+            keys = self._channel.keys
+            self._rows[keys.checkpoint(owner, new.id)] = self._channel.checkpoints([old])[old.id]
+            self._rows[keys.checkpoint(old.origin, old.id)] = None
+
+    def _bequeath(self, bequest: Bequest) -> None:
+        source, deliveries, heir, accepted, first_id = bequest
+        channel, others = self._channel, []
+        heir = heir if heir and channel.is_live(heir) else None
+        for each in deliveries:
+            is_last = self._log.is_last_chance(each)
+            if heir and each.id in accepted and (is_last or each.id < first_id):
+                due_rank = each.key_rank if source.id & SCHEDULED else 0
+                target = channel.schedule.queue_for(heir.id) if due_rank else heir
+                self._move(Move(source, [each], target, due_rank), in_place=True)
+            elif is_last:
+                self._move(Move(source, [each], channel.dead_letters), "its subscriber went away without it")
+            else:
+                others.append(each)
+        if others:
+            self._withdraw(source, others, REMOVED, "its subscriber has gone", lapsed=bool(heir))
+        channel.room.recount()
+
+    def _restore(self, queue: Queue, deliveries: Sequence[Delivery], payloads: Sequence[bytes]) -> None:
+        """Undo their acks. The queue already has them, as in flight."""
+        self._log.restore(deliveries, payloads)
+        for delivery in deliveries:
+            delivery.checkpoint_size = delivery.span_start = 0
+            self._expires_at = min(self._expires_at, self._channel.expiry_of(delivery))
+        self._delta(queue).restored += deliveries
+
+    def _checkpoint(self, queue: Queue, delivery: Delivery, state: bytes) -> None:
+        self._rows[self._channel.keys.checkpoint(delivery.origin, delivery.id)] = state
+        self._ledger.size += len(state) - delivery.checkpoint_size
+        self._checkpoints.append((delivery, len(state)))
+        stored = self._delta(queue).updated[delivery.key] = copy(delivery)
+        stored.checkpoint_size = len(state)
+
+    # ---- Once the rows are stored ----
+
+    def apply(self, crowded: dict[Channel, None], retention: Retention) -> None:
+        channel = self._channel
+        if self._rows and not channel.persistent:
+            channel.store.write(self._rows, grows=False)
+        has_broadcasts = self._ledger.broadcasts > channel.ledger.broadcasts
+        channel.followed_by = self._followed_by
+        self._log.apply(retention)
+        for delivery, size in self._checkpoints:
+            delivery.checkpoint_size = size
+        for queue, delta in self._queues.items():
+            delta.apply_counts()
+            delta.apply()
+            if delta.added and queue.id not in channel.queues:
+                self._added_aside(queue, delta.added)
+        if has_broadcasts:
+            channel.log.announce()
+            self._expires_at = min(self._expires_at, self._wall + (channel.limits.ltime or NEVER))
+        for trail in channel.trails if self._moved else ():
+            for old, place in self._moved:
+                trail.note(old, place)
+
+        if self._expires_at != NEVER:
+            channel.expiry_timer.start_at_wall(self._expires_at)
+        if channel.room.filling or channel.room.is_nearly_full:
+            channel.runtime.pressure.start_in(PRESSURE_SECONDS)
+        if channel.discard_above or channel.current_router().has_bounds:
+            crowded[channel] = None
+
+    def _added_aside(self, queue: Queue, deliveries: list[Delivery]) -> None:
+        channel = self._channel
+        if queue is channel.dead_letters:
+            for letter in deliveries:
+                # Not its reason, which may quote the event, and could not be erased from the log.
+                log.warning(
+                    "dead_letter", channel=channel.path, event=letter.id, consumer=letter.origin,
+                    failures=letter.failures, cure=f"esevent list {shlex.quote(channel.path)} --dead",
+                )  # fmt: skip
+        elif channel.is_live(queue):
+            for delivery in deliveries:
+                channel.schedule.wake_for(delivery)

@@ -1,0 +1,1 @@
+"""Proxies and sessions: who is attached, and whether they are still there."""

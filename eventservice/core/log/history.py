@@ -1,0 +1,186 @@
+"""History: the entries of a persistent channel that have ended, and notes of how, when and by whom.
+
+An ended entry simply stays in the log. The deliveries that one commit ends share a row of notes, so that a
+batch pays for one. Of all the notes about an ended event exactly one is *final*: trimming it deletes the
+entry. Rows are grouped in buckets of consecutive ids, so that an entry's notes can be found.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from eventservice.core.ledger import REMOVED
+from eventservice.core.log.entry import SMALL_PAYLOAD, Entry
+from eventservice.core.log.log import Log
+from eventservice.core.log.tally import PLACE_MASK
+from eventservice.core.schema import BUCKET_BITS, HISTORY_ROW, HISTORY_TOTALS, PLACE, Rows, rows_under, u64
+from eventservice.errors import Damaged
+
+FINAL = 0x80  # added to an event's place in its bucket
+MOVED_TO = "moved to "  # starts the actor of an event that an operator moved to another channel
+ROW_OVERHEAD = 50  # bytes, as charged against -keepsize for an entry or a row of notes
+
+
+class Note(NamedTuple):
+    """How one delivery ended."""
+
+    id: int
+    final: bool
+    fate: int  # a state of the ledger
+    ended_at: float
+    origin: int  # its subscription's id
+    actor: str
+
+    @property
+    def was_moved(self) -> bool:
+        return self.fate == REMOVED and self.actor.startswith(MOVED_TO)
+
+
+def bucket_in(key: bytes) -> int:
+    return int.from_bytes(key[-16:-8])
+
+
+def decode(key: bytes, row: bytes) -> list[Note]:
+    """A damaged row has no notes."""
+    if type(row) is Damaged:
+        return []
+    ended_at, _, origin, fate, actor_size = HISTORY_ROW.unpack_from(row)
+    at, first = HISTORY_ROW.size + actor_size, bucket_in(key) << BUCKET_BITS
+    actor = row[HISTORY_ROW.size : at].decode(errors="replace")
+    return [
+        Note(first + (each & PLACE_MASK), each >= FINAL, fate, ended_at, origin, actor) for each in row[at:]
+    ]
+
+
+def times_of(row: bytes) -> tuple[float, float]:
+    """When its events ended, and when the first was pushed."""
+    return (0, 0) if type(row) is Damaged else HISTORY_ROW.unpack_from(row)[:2]
+
+
+class History:
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.keep = 0.0
+        self.size = self.count = 0  # bytes, and events
+        self.sequence = 0  # of its next row
+        self.complete_from = 0  # no event with this id or a higher one has been trimmed or left out
+        self.lost_until = 0.0  # nor any that was pushed after this
+        self.pins: dict[int, range] = {}  # by subscription: the buckets that it has yet to be filled from
+
+    def load(self, row: bytes) -> None:
+        self.size, self.count, self.sequence, self.complete_from, self.lost_until = HISTORY_TOTALS.unpack(row)
+
+    def is_pinned(self, key: bytes) -> bool:
+        return any(bucket_in(key) in buckets for buckets in self.pins.values())
+
+    def rows_about(self, ids: Iterable[int]) -> Iterator[tuple[bytes, bytes]]:
+        """Needs no lock."""
+        for bucket in sorted({each >> BUCKET_BITS for each in ids}):
+            yield from rows_under(self.log.store, self.log.keys.history + u64(bucket))
+
+    def notes(self, ids: Collection[int]) -> dict[int, list[Note]]:
+        """Of those events that have any, oldest first. Needs no lock."""
+        found: dict[int, list[Note]] = {}
+        for key, row in self.rows_about(ids):
+            for note in decode(key, row):
+                if note.id in ids:
+                    found.setdefault(note.id, []).append(note)
+        return found
+
+
+class HistoryDelta:
+    """What a batch does to one channel's history. Memory changes in `apply`."""
+
+    def __init__(self, history: History, rows: Rows, wall: float) -> None:
+        self._history = history
+        self._log = history.log
+        self._rows = rows
+        self._wall = wall
+        self._size, self._count, self._sequence = history.size, history.count, history.sequence
+        self._complete_from, self._lost_until = history.complete_from, history.lost_until
+
+    def note(self, marks: Sequence[int], fate: int, origin: int, actor: str, pushed_at: float) -> None:
+        """Each mark is an event's id, doubled, and with 1 added if this ends the event."""
+        name = actor.encode(errors="replace")[:1000]
+        head = HISTORY_ROW.pack(self._wall, pushed_at, origin, fate, len(name)) + name
+        for bucket, run in groupby(sorted(marks), lambda mark: mark >> BUCKET_BITS + 1):
+            row = head + bytes([mark >> 1 & PLACE_MASK | (mark & 1) * FINAL for mark in run])
+            self._rows[self._log.keys.history + PLACE.pack(bucket, self._sequence)] = row
+            self._sequence += 1
+            self._size += len(row) + ROW_OVERHEAD
+
+    def count(self, events: int, size: int) -> None:
+        """This many entries have joined it, or with negative numbers have left it."""
+        self._count, self._size = self._count + events, self._size + size + events * ROW_OVERHEAD
+
+    def lose(self, event_id: int, pushed_at: float) -> None:
+        self._complete_from = max(self._complete_from, event_id + 1)
+        self._lost_until = max(self._lost_until, pushed_at)
+
+    def trim(self, keys: Sequence[bytes]) -> None:
+        finals = []
+        for key, row in zip(keys, self._log.store.get_many(keys), strict=True):
+            # Another commit may have changed it, or a subscription may have come to need it.
+            if row is not None and key not in self._rows and not self._history.is_pinned(key):
+                self._rows[key] = None
+                self._size -= len(row) + ROW_OVERHEAD
+                finals += [each.id for each in decode(key, row) if each.final]
+        for entry in self._delete(finals):
+            self.lose(entry.id, entry.pushed_at)
+
+    def erase(self, ids: Collection[int]) -> None:
+        """Remove all notes about these events, and the entries of those that have ended."""
+        self._delete(self._edit(ids, None))
+
+    def revive(self, ids: Collection[int], origin: int = -1) -> set[int]:
+        """These events are being queued again, so remove the notes of `origin`. Returns those that had ended."""
+        ended = self._edit(ids, origin)
+        entries = self._log.find(ended)
+        self.count(-len(ended), -sum(each.size for each in entries.values()))
+        return set(ended)
+
+    def _edit(self, ids: Collection[int], origin: int | None) -> list[int]:
+        """Drop these events' notes, of one origin or of all. None stays final. Returns the ids that were."""
+        prefixes = tuple({self._log.keys.history + u64(each >> BUCKET_BITS) for each in ids})
+        rows: Rows = dict(self._history.rows_about(ids))
+        rows |= {key: row for key, row in self._rows.items() if key.startswith(prefixes)}
+        finals = []
+        for key, row in rows.items():
+            if not (row and (notes := decode(key, row))):
+                continue
+            finals += [each.id for each in notes if each.final and each.id in ids]
+            stays = origin not in (None, notes[0].origin)
+            pairs = zip(notes, row[-len(notes) :], strict=True)
+            kept = bytes(b & ~FINAL if n.id in ids else b for n, b in pairs if stays or n.id not in ids)
+            if (new := row[: -len(notes)] + kept) != row:
+                self._rows[key] = new if kept else None
+                self._size -= len(row) - len(new) if kept else len(row) + ROW_OVERHEAD
+        return finals
+
+    def _delete(self, ids: Sequence[int]) -> Collection[Entry]:
+        entries = self._log.find(ids).values()
+        for entry in entries:
+            delete_entry(self._log, self._rows, entry.id, entry.broadcast, entry.size, entry.position)
+        self.count(-len(ids), -sum(each.size for each in entries))
+        return entries
+
+    def write_totals(self) -> None:
+        self._size, self._count = max(self._size, 0), max(self._count, 0)  # a damaged row's size is a guess
+        totals = self._size, self._count, self._sequence, self._complete_from, self._lost_until
+        self._rows[self._log.keys.history_totals] = HISTORY_TOTALS.pack(*totals)
+
+    def apply(self) -> int:
+        """Returns by how many bytes it has grown."""
+        history = self._history
+        growth = self._size - history.size
+        history.size, history.count, history.sequence = self._size, self._count, self._sequence
+        history.complete_from, history.lost_until = self._complete_from, self._lost_until
+        return growth
+
+
+def delete_entry(log: Log, rows: Rows, event_id: int, broadcast: bool, size: int, position: int) -> None:
+    rows[log.keys.entry(event_id, broadcast)] = None
+    if size > SMALL_PAYLOAD:
+        rows[log.keys.payloads + u64(event_id)] = None
+    if position not in (0, event_id):
+        rows[log.keys.entry(position, False)] = None

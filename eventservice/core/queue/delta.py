@@ -1,0 +1,85 @@
+"""What a batch does to one queue."""
+
+from eventservice.core.queue.cursor import Change
+from eventservice.core.queue.delivery import Delivery
+from eventservice.core.queue.queue import Queue
+from eventservice.core.quota import Charges
+from eventservice.core.schema import QUEUE_ROW, Rows, number_in
+
+
+class QueueDelta:
+    """Fill it in, then `write` it, and once its rows are stored, apply it."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self.added: list[Delivery] = []
+        self.restored: list[Delivery] = []  # added too, but they stay in flight
+        self.updated: dict[bytes, Delivery] = {}
+        self.gone: list[Delivery] = []
+        self.follows = bool(queue.stored.cursor.position)
+        self.dead = queue.stored.dead
+        self._change: Change | None = None
+        self._offset = self._rows = 0
+
+    def write(self, rows: Rows, charges: Charges, persistent: bool) -> int:
+        """Returns by how many bytes the queue's charge grows. The ledger must be as it was before the batch."""
+        stored = self.queue.stored
+        cursor, ledger = stored.cursor, stored.log.ledger
+        if self.updated:
+            for each in self.gone:
+                self.updated.pop(each.key, None)
+        from_log = self._leave_log(rows)
+        new = [*self.added, *self.restored, *(d for d in self.updated.values() if d.key in from_log)]
+        old = [each for each in self.gone if each.key not in from_log]
+        indexed = 0
+        for delivery in (*new, *self.updated.values()):
+            rows[delivery.key] = delivery.encode()
+        for delivery in new:
+            for key in stored.index_keys(delivery):
+                rows[key], indexed = delivery.key, indexed + 1
+        for delivery in old:
+            rows[delivery.key] = None
+            for key in stored.index_keys(delivery):
+                rows[key], indexed = None, indexed - 1
+
+        length = stored.length + len(self.added) + len(self.restored) - len(self.gone)
+        self._offset = length - ledger.broadcasts if self.follows else length
+        self._rows = stored.rows + len(new) - sum([each.id > 0 for each in old])  # see `account_for_missing`
+        if persistent:
+            position, spans = self._change[2:] if self._change else (cursor.position, cursor.closed)
+            row = QUEUE_ROW.pack(self._offset, position, spans, max(self._rows, 0), self.dead)
+            rows[stored.keys.record] = row if position or length or self.dead else None
+        stored.arriving = {each.key for each in self.added} if self.added else ()
+        return charges.row * (len(new) - len(old)) + charges.index_entry * indexed
+
+    def _leave_log(self, rows: Rows) -> set[bytes]:
+        """Plan the cursor's change. Returns the keys of the deliveries that it loses."""
+        stored = self.queue.stored
+        leaving = [each for each in (*self.gone, *self.updated.values()) if each.span_start]
+        if not leaving and self.follows == bool(stored.cursor.position):
+            return set()
+        runs = sorted([(each.span_start, each.id + 1) for each in leaving])
+        # One that was read from the log may have been given a row since.
+        self._change, missed = stored.cursor.plan(runs, self.follows, stored.log.ledger.last_broadcast + 1)
+        stored.cursor.write(self._change, rows)
+        return {each.key for each in leaving if not (missed and number_in(each.key) in missed)}
+
+    def apply_counts(self) -> None:
+        """Call this with the ledger's change, and before `apply`."""
+        stored = self.queue.stored
+        stored.offset, stored.rows, stored.arriving = self._offset, max(self._rows, 0), ()
+        stored.dead = self.dead
+        if self._change:
+            started = self.follows and not stored.cursor.position
+            stored.cursor.apply(self._change)
+            if started:
+                self.queue.waiters.listen_to_log()
+        for delivery in self.updated.values():
+            delivery.span_start = 0
+
+    def apply(self) -> None:
+        if self.added:
+            self.queue.put(self.added)
+        # Last, since this may read a key's next events from the store, and would find the new ones there.
+        if self.gone:
+            self.queue.remove(self.gone)

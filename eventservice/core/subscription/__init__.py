@@ -1,0 +1,1 @@
+"""Subscriptions, and the consumers that take their events."""

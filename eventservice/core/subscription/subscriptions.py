@@ -1,0 +1,209 @@
+"""One channel's subscriptions: making them, and dealing with the backlog of those that have ended."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from eventservice.core.channel.channel import PER_TURN, Channel
+from eventservice.core.commit import Bequest, Change, Commit, Upkeep
+from eventservice.core.ledger import CONSUMED, REMOVED
+from eventservice.core.queue.delivery import Delivery
+from eventservice.core.queue.queue import Queue
+from eventservice.core.records import SubscriptionRecord
+from eventservice.core.schema import QUEUE_ROW, SCHEDULED, SHARED, Rows
+from eventservice.core.settings import is_among, networks
+from eventservice.core.subscription.fill import Fill
+from eventservice.core.subscription.subscription import Subscription
+from eventservice.core.timers import Timer
+from eventservice.errors import Cause, Refused
+
+MAX_NAMED = 10_000  # of one channel
+HELD_SECONDS = 0.5  # between looks at an ended subscription whose events a transaction holds
+
+
+class Subscriptions:
+    def __init__(self, channel: Channel, away: set[int]) -> None:
+        """It keeps its channel's id in `away` while it has a subscription that is not in use."""
+        self._channel = channel
+        self._away = away
+        self.by_id: dict[int, Subscription] = {}
+        self.by_name: dict[str, Subscription] = {}
+        self.fills: dict[int, Fill] = {}
+        self.ended: dict[int, SubscriptionRecord] = {}  # whose backlogs are being dealt with
+        self._in_use: dict[Subscription, None] = {}  # those that are not away
+        self._timer = Timer(channel.runtime.timers, self._drain_soon)
+        if channel.record.ptp:
+            self.load(SubscriptionRecord(SHARED))
+        channel.room.present_backlog = self._present_backlog
+
+    def loaded(self) -> None:
+        """A queue that has lost its record is dealt with as one whose subscriber has gone."""
+        for number in {each & ~SCHEDULED for each in self._channel.abandoned} - self.ended.keys():
+            self.load(SubscriptionRecord(number, ended=True, reclaimed=True))
+        self.count_heirs()
+
+    def refresh(self) -> None:
+        for subscription in self.by_id.values():
+            if subscription.is_shared:
+                subscription.refresh()
+
+    def for_address(self, address: str) -> Subscription | None:
+        listing = (each for each in self.by_name.values() if each.record.addresses)
+        return next((each for each in listing if is_among(address, networks(each.record.addresses))), None)
+
+    # ---- Making one: first `new_record`, then store its `rows`, and then `start` it ----
+
+    def new_record(self, number: int, since: float = 0, **fields: Any) -> SubscriptionRecord:
+        channel, history = self._channel, self._channel.history
+        if channel.record.ptp or (since and not channel.persistent):
+            raise Refused(Cause.WRONG_MODEL)
+        if fields.get("name") and len(self.by_name) >= MAX_NAMED:
+            raise Refused(Cause.TOO_MANY_CLIENTS)
+        record = SubscriptionRecord(number, first_id=channel.ledger.next_id, **fields)
+        if not since:
+            return record
+        first = max(channel.log.first_id_since(since), history.complete_from, 1)
+        gap = history.lost_until if history.lost_until >= since else 0
+        return record.changed(
+            since=since, complete_since=gap, first_id=first, fill_at=first, fill_end=channel.ledger.next_id
+        )
+
+    def rows(self, record: SubscriptionRecord) -> Rows:
+        keys = self._channel.keys
+        queue: Rows = {keys.queue(record.id).record: self._at_the_end()} if self._channel.persistent else {}
+        return {keys.subscription(record.id): record.encode(), **queue}
+
+    def _at_the_end(self) -> bytes:
+        ledger = self._channel.ledger
+        return QUEUE_ROW.pack(-ledger.broadcasts, ledger.last_broadcast + 1, 0, 0, 0)
+
+    def start(self, record: SubscriptionRecord) -> None:
+        self.load(record)
+        self.by_id[record.id].queue.load(self._at_the_end())
+
+    def load(self, record: SubscriptionRecord) -> None:
+        if record.ended:
+            self.ended[record.id] = record
+            self._recount()
+            self._timer.start_in(0)
+            return
+        subscription = self.by_id[record.id] = Subscription(self._channel, record, self._note_away)
+        self._note_away(subscription)
+        if record.name:
+            self.by_name[record.name] = subscription
+            subscription.refresh()
+            self._channel.runtime.notices.append(("subscription_changed", self._channel.path, record.name))
+        if record.fill_end:
+            self.fills[record.id] = Fill(subscription)
+
+    # ---- Whose backlog counts toward -edmax ----
+
+    def _note_away(self, subscription: Subscription) -> None:
+        self._in_use.pop(subscription, None)
+        if not subscription.away and subscription.id in self.by_id:
+            self._in_use[subscription] = None
+        self._recount()
+
+    def _recount(self) -> None:
+        (self._away.add if self.has_away else self._away.discard)(self._channel.id)
+        self._channel.room.recount()
+
+    @property
+    def has_away(self) -> bool:
+        return len(self._in_use) < len(self.by_id) or bool(self.ended)
+
+    def _present_backlog(self) -> int | None:
+        return max((each.backlog for each in self._in_use), default=0) if self.has_away else None
+
+    # ---- Ending them: store the records that `ending` gives, and then `end` them ----
+
+    def ending(self, subscription: Subscription, *, reclaimed: bool, heir: int = 0) -> SubscriptionRecord:
+        keeps = bool(heir) or (reclaimed and self._channel.persistent)
+        return SubscriptionRecord(subscription.id, ended=True, reclaimed=keeps, heir=heir)
+
+    def end(self, records: Iterable[SubscriptionRecord]) -> None:
+        for record in records:
+            subscription = self.by_id.pop(record.id)
+            if name := subscription.record.name:
+                del self.by_name[name]
+                self._channel.runtime.notices.append(("subscription_changed", self._channel.path, name))
+            if fill := self.fills.pop(record.id, None):
+                fill.stop()
+            subscription.close()
+            self._note_away(subscription)
+            self.load(record)
+        self.count_heirs()
+
+    def close(self) -> None:
+        """The channel has been removed."""
+        self.end([self.ending(each, reclaimed=False) for each in self.by_id.values()])
+        self._timer.stop()
+        self._away.discard(self._channel.id)
+
+    def count_heirs(self) -> None:
+        """An heir hands out nothing until it has the older events."""
+        waiting = {each.heir for each in self.ended.values() if self._has_free(each.id)}
+        for heir in filter(None, map(self.by_id.get, {each.heir for each in self.ended.values()})):
+            heir.inheriting = heir.id in waiting
+            heir.queue.waiters.wake()
+
+    def _queues_of(self, number: int) -> list[Queue]:
+        return list(filter(None, map(self._channel.abandoned.get, (number, number | SCHEDULED))))
+
+    def _has_free(self, number: int) -> bool:
+        """Whether any of its backlog is yet to be dealt with, but for what prepared transactions hold."""
+        return any(each.waiting or (each.length and not each.prepared) for each in self._queues_of(number))
+
+    def _drain_soon(self) -> None:
+        if self.drain() or self.ended:
+            self._timer.start_in(HELD_SECONDS)
+
+    def drain(self) -> int:
+        """Deal with some deliveries of subscriptions that have ended, and say how many."""
+        channel, left = self._channel, PER_TURN
+        self.count_heirs()
+        removed, bequests, done = [], [], Rows()
+        for record in list(self.ended.values()):
+            queues = self._queues_of(record.id)
+            for queue in queues:
+                page = (
+                    [*queue.delayed.values(), *queue.ready_after(queue.prefix, left)][:left] if left else []
+                )
+                left -= len(page)
+                if page and record.reclaimed:
+                    bequests.append(self._bequest(queue, page, self.by_id.get(record.heir)))
+                elif page:
+                    removed.append((queue, page))
+            if not any(queue.length for queue in queues):
+                done |= self._forget(record.id)
+        change: Change = channel.dispose(removed, REMOVED, "its subscriber has left")
+        if left < PER_TURN or done:
+            commit = Commit(change._replace(upkeep=Upkeep(bequests=bequests) if bequests else None))
+            commit.records, commit.on_done = (
+                done,
+                lambda done: self._timer.start_in(HELD_SECONDS * bool(done.error)),
+            )
+            channel.runtime.defer(commit)
+        return PER_TURN - left
+
+    def _forget(self, number: int) -> Rows:
+        channel = self._channel
+        del self.ended[number]
+        self._recount()
+        rows: Rows = {channel.keys.subscription(number): None}
+        for queue in self._queues_of(number):
+            del channel.abandoned[queue.id]
+            rows[queue.stored.keys.record] = None
+        return rows
+
+    def _bequest(self, queue: Queue, page: Sequence[Delivery], heir: Subscription | None) -> Bequest:
+        queue.take(page)
+        if heir is None:
+            return Bequest(queue, page)
+        # It may have been handed the same event by another subscription already.
+        targets = filter(None, (heir.queue, self._channel.schedule.queues.get(heir.id)))
+        keys = [(each, [each.prefix + d.key[-16:] for d in page]) for each in targets]
+        has = {d.id for each, listed in keys for d in each.find_many(listed).values()}
+        for event_id, notes in self._channel.history.notes({each.id for each in page}).items():
+            has |= {event_id for each in notes if (each.origin, each.fate) == (heir.id, CONSUMED)}
+        accepted = {each.id for each in heir.accepting(page)} - has
+        return Bequest(queue, page, heir.queue, accepted, heir.record.first_id)

@@ -1,0 +1,1 @@
+"""What operators' commands ask for. Arguments and results are JSON."""

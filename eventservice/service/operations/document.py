@@ -1,0 +1,195 @@
+"""The configuration as one document, which essetcnf reads and writes as TOML.
+
+    [service]                      settings
+    [groups.NAME]                  settings, and max_clients
+    [channels."GROUP/NAME"]        settings, and the flags of esmkchnl
+
+What a document leaves out stays as it is.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from eventservice.core.broker import check_name
+from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, GroupRecord
+from eventservice.core.settings import (
+    DEFAULTS,
+    FLAG,
+    MAX_CLIENTS,
+    NOT_NEEDED,
+    PERSIST,
+    SETTINGS,
+    Values,
+    check_exposure,
+    updated,
+)
+from eventservice.errors import CommandError, UsageError
+from eventservice.service.operations.base import Json, Part, check_static_group, exclusive, new_channel
+from eventservice.spelling import nearest
+
+SECTIONS = ("service", "groups", "channels")
+CHANNEL_FLAGS = {"ptp": FLAG, "persist": PERSIST, "tran": FLAG, "autodiscon": FLAG}
+
+
+class Documents(Part):
+    def export_configuration(self) -> Json:
+        """A factory's channels belong to their clients, and are left out."""
+        broker = self._broker
+        static = {c.path: c.record for c in broker.channels.values() if c.static}
+        groups = {name: _group_table(record) for name, record in sorted(broker.groups.items())}
+        document: Json = {
+            "service": DEFAULTS | broker.record.settings,
+            "groups": {name: table for name, table in groups.items() if table},
+            "channels": {path: _flags(static[path]) | static[path].settings for path in sorted(static)},
+        }
+        return {name: section for name, section in document.items() if section}
+
+    @exclusive
+    def import_configuration(self, *, document: Json, dry_run: bool = False) -> Json:
+        """All or nothing. Returns the difference."""
+        with _within("the file"):
+            sections = _folded(document, SECTIONS)
+        plan = _Plan()
+        broker = self._broker
+        with _within("[service]"):
+            service = replace(broker.record, settings=plan.service(broker.record.settings, sections))
+            check_exposure(DEFAULTS | service.settings)
+        channels = []
+        for path, table in _named_tables(sections, "channels"):
+            with _within(f'[channels."{path}"]'):
+                existing = broker.channels.get(path)
+                channels.append(plan.channel(path, existing.record if existing else None, table))
+        known = {*FACTORY_GROUPS, *(c.record.group for c in broker.channels.values())}
+        known.update(record.group for record in channels)
+        groups = []
+        for name, table in _named_tables(sections, "groups"):
+            with _within(f'[groups."{name}"]'):
+                if name not in known:
+                    raise UsageError(f"this group has no channel; {_cure(name, known, 'add one to it')}")
+                groups.append(plan.group(broker.groups.get(name, GroupRecord(name)), table))
+        if dry_run:
+            broker.check_new([record for record in channels if not record.id], service)
+        elif plan.changes:
+            broker.configure(service=service, groups=groups, channels=channels)
+        return {"changes": plan.changes, "not_needed": sorted(plan.not_needed)}
+
+
+class _Plan:
+    """Turns tables into records, and notes how those differ from the present ones."""
+
+    def __init__(self) -> None:
+        self.changes: list[Json] = []
+        self.not_needed: set[str] = set()
+
+    def service(self, old: Values, sections: Json) -> Values:
+        table = _folded(sections.get("service", {}), SETTINGS | NOT_NEEDED)
+        values = self._settings(old, table, per_channel=False)
+        self._compare("service", DEFAULTS | old, DEFAULTS | values)
+        # An export lists the defaults too, and importing it must not pin them.
+        return {name: value for name, value in values.items() if name in old or value != DEFAULTS[name]}
+
+    def group(self, old: GroupRecord, table: object) -> GroupRecord:
+        keys = _folded(table, {*SETTINGS, *NOT_NEEDED, "max_clients"})
+        most = MAX_CLIENTS.take("max_clients", _text(keys.pop("max_clients", old.max_clients)))
+        record = replace(old, settings=self._settings(old.settings, keys), max_clients=int(most))
+        self._compare(f"group {old.name}", _group_table(old), _group_table(record))
+        return record
+
+    def channel(self, path: str, old: ChannelRecord | None, table: object) -> ChannelRecord:
+        group, slash, name = path.partition("/")
+        if not slash:
+            raise UsageError('name a channel with its group, in quotes: [channels."GROUP/CHANNEL"]')
+        check_name("group", group)
+        check_name("channel", name)
+        check_static_group(group)
+        keys = _folded(table, {*SETTINGS, *NOT_NEEDED, *CHANNEL_FLAGS})
+        given = {
+            flag: kind.take(flag, _text(keys.pop(flag)))
+            for flag, kind in CHANNEL_FLAGS.items()
+            if flag in keys
+        }
+        flags: Json = _flags(old or ChannelRecord(group, name)) | given
+        record = new_channel(
+            group, name, flags["ptp"], flags["persist"] == "all", flags["tran"], flags["autodiscon"]
+        )
+        if record.tran and given.get("tran") is False:
+            raise UsageError("a persistent ptp channel always has tran; leave tran out")
+        if old and (differing := [flag for flag in given if given[flag] != _flags(old)[flag]]):
+            raise CommandError(
+                f"the channel exists and differs in {', '.join(differing)}; remove it with esrmchnl first"
+            )
+        record = old or record
+        record = replace(record, settings=self._settings(record.settings, keys))
+        if old:
+            self._compare(f"channel {path}", old.settings, record.settings)
+        else:
+            made = _flags(record) | record.settings
+            self.changes.append({"scope": f"channel {path}", "key": None, "old": None, "new": made})
+        return record
+
+    def _settings(self, old: Values, table: Json, *, per_channel: bool = True) -> Values:
+        self.not_needed.update(table.keys() & NOT_NEEDED.keys())
+        return updated(old, {name: _text(value) for name, value in table.items()}, per_channel=per_channel)
+
+    def _compare(self, scope: str, old: Values, new: Values) -> None:
+        self.changes += [
+            {"scope": scope, "key": key, "old": old.get(key), "new": new.get(key)}
+            for key in old | new
+            if old.get(key) != new.get(key)
+        ]
+
+
+def _flags(record: ChannelRecord) -> Json:
+    persist = "all" if record.persistent else "none"
+    return {"ptp": record.ptp, "persist": persist, "tran": record.tran, "autodiscon": record.autodiscon}
+
+
+def _group_table(record: GroupRecord) -> Json:
+    return ({"max_clients": record.max_clients} if record.max_clients else {}) | record.settings
+
+
+def _text(value: Any) -> str:
+    """A TOML value as it would be typed after an option."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _table(value: object) -> Json:
+    if not isinstance(value, dict):
+        raise UsageError("this must be a table of keys; essetcnf --export shows the form")
+    return value
+
+
+def _named_tables(sections: Json, name: str) -> list[tuple[str, object]]:
+    with _within(f"[{name}]"):
+        return list(_table(sections.get(name, {})).items())
+
+
+def _folded(table: object, known: Collection[str]) -> Json:
+    """With keys in lower case, all of them known."""
+    folded: Json = {}
+    for key, value in _table(table).items():
+        if key.lower() not in known:
+            raise UsageError(
+                f"there is no key {key!r}; {_cure(key, known, 'essetcnf --export shows the form')}"
+            )
+        if key.lower() in folded:
+            raise UsageError(f"{key.lower()} is given twice; give it once")
+        folded[key.lower()] = value
+    return folded
+
+
+def _cure(word: str, known: Collection[str], otherwise: str) -> str:
+    meant = nearest(word, known)
+    return f"did you mean {meant!r}?" if meant else otherwise
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except CommandError as error:
+        raise type(error)(f"in {place}, {error}") from None
