@@ -6,7 +6,7 @@ import json
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -41,8 +41,9 @@ if TYPE_CHECKING:
     from eventservice.admin.access import AdminCalls
 
 LISTED, SHOWN = 100, 10
-CONDITIONS = ("ids", "where", "since", "until", "after")
-OPTIONAL_COLUMNS = ("DUE", "KEY", "REPLAYED")
+ENDINGS = ("by", "ended_since", "ended_until")  # conditions that only history can meet
+CONDITIONS = ("ids", "where", "since", "until", "after", *ENDINGS)
+OPTIONAL_COLUMNS = ("CHANNEL", "DUE", "KEY", "REPLAYED")
 
 Query = dict[str, Any]  # an admin call's arguments
 
@@ -69,6 +70,13 @@ name_option = click.option(
 )
 
 
+def _ending_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    meaning = "In history: ended by the worker, host or subscription of this name."
+    function = time_option("--ended-until", "In history: ended before TIME.")(function)
+    function = time_option("--ended-since", "In history: ended at or after TIME.")(function)
+    return click.option("--by", metavar="NAME", callback=_not_blank, help=meaning)(function)
+
+
 def _to_option(**attributes: Any) -> Decorator:
     return click.option("--to", metavar="GROUP/CHANNEL", shell_complete=complete_path, **attributes)
 
@@ -76,6 +84,19 @@ def _to_option(**attributes: Any) -> Decorator:
 def _limit_option(default: int) -> Decorator:
     meaning = f"The first N; {default} if nothing is selected."
     return click.option("-n", "limit", type=click.IntRange(1), metavar="N", help=meaning)
+
+
+def _check_conditions(query: Query, changes: bool) -> None:
+    if query.get("dead") and query.get("history"):
+        raise UsageError("give --dead or --history, not both")
+    if any(query.get(name) is not None for name in ENDINGS) and query.get("history") is False:
+        if changes or query["dead"]:
+            raise UsageError("--by, --ended-since and --ended-until select from history; give --history")
+        query["history"] = True
+    for kind in ("", "ended-"):
+        since, until = (query.get(f"{kind}{end}".replace("-", "_")) for end in ("since", "until"))
+        if since is not None and until is not None and since > until:
+            raise UsageError(f"--{kind}since is later than --{kind}until, so nothing can match")
 
 
 def _selection(*, changes: bool = False) -> Decorator:
@@ -88,14 +109,11 @@ def _selection(*, changes: bool = False) -> Decorator:
         @functools.wraps(function)
         def run(home: Home, everything: bool, as_json: bool, **query: Any) -> None:
             for path in (query["path"], query.get("to")):
-                if path is not None:
+                if path is not None and (changes or path != "*"):
                     split_path(path)
             if query["ids"] and everything:
                 raise UsageError("give ids or --all, not both")
-            if query.get("dead") and query.get("history"):
-                raise UsageError("give --dead or --history, not both")
-            if None not in (query["since"], query["until"]) and query["since"] > query["until"]:
-                raise UsageError("--since is later than --until, so nothing can match")
+            _check_conditions(query, changes)
             query = {
                 name: value for name, value in query.items() if value not in (None, ()) and value is not False
             }
@@ -140,6 +158,7 @@ def _job_name(query: Query) -> str:
     """The same for each run of one command. A hash, since --where may hold data that is to be erased."""
     ctx = click.get_current_context()
     typed = query | {name: ctx.meta[f"--{name}"] for name in ("since", "until")}
+    typed |= {name: ctx.meta[f"--{name.replace('_', '-')}"] for name in ENDINGS[1:] if name in query}
     typed |= {"verb": ctx.command.name, "ids": sorted(query.get("ids", ())), "dry_run": 0, "restart": 0}
     return hashlib.sha256(json.dumps(typed, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -165,11 +184,39 @@ def _kind(query: Query) -> str:
 
 
 def _stream(admin: "AdminCalls", query: Query, take: Callable[[Sequence[Row]], None]) -> bool:
-    if not any(name in query for name in CONDITIONS):
-        return admin.stream_events(emit=take, **query)
-    with progress("Searching", 1) as advance:
-        emit = _hinting(lambda item: (take if isinstance(item, list) else advance)(item))
-        return admin.stream_events(progress=True, emit=emit, **query)
+    """Give `take` the rows of each channel that the path names. True if the limit has left some out."""
+    paths, searching = _paths(admin, query), any(name in query for name in CONDITIONS)
+    count, hints = 0, list[str]()
+
+    def emit(path: str, item: Any) -> None:
+        nonlocal count
+        if isinstance(item, list):
+            count += len(item)
+            take([{"channel": path} | row for row in item])
+        else:
+            (hints.append if isinstance(item, str) else advance)(item)
+
+    with progress("Searching", len(paths)) if searching else nullcontext(lambda _: None) as advance:
+        for path in paths:
+            rest = query | {"path": path, "limit": query["limit"] and query["limit"] - count}
+            if admin.stream_events(progress=searching, emit=functools.partial(emit, path), **rest):
+                return True
+    if hints and len(hints) == len(paths):
+        _hinting(advance)(hints[0])
+    return False
+
+
+def _is_pattern(query: Query) -> bool:
+    return bool(query["path"].rpartition("/")[2] == "*")
+
+
+def _paths(admin: "AdminCalls", query: Query) -> list[str]:
+    if not _is_pattern(query):
+        return [query["path"]]
+    paths = admin.paths(path=query["path"], with_history="history" in query)
+    if len(paths) > 1 and query.keys() & {"ids", "after"}:
+        raise UsageError("each channel has its own ids; name one channel, or select with --where")
+    return paths
 
 
 def _conclude(query: Query, count: int, more: bool, as_json: bool) -> None:
@@ -188,11 +235,12 @@ def _conclude(query: Query, count: int, more: bool, as_json: bool) -> None:
 @dead_option
 @history_option
 @_limit_option(LISTED)
+@_ending_options
 @_selection()
 def list_events(home: Home, query: Query, as_json: bool, selected: bool) -> None:
-    """List events, without taking them.
+    """List the events of a channel, of 'GROUP/*' or of '*', without taking them.
 
-    On MultiCast an event has a line for each consumer.
+    On MultiCast an event has a line for each subscription.
     """
     query.setdefault("limit", None if selected else LISTED)
     rows: list[Row] = []
@@ -203,7 +251,8 @@ def list_events(home: Home, query: Query, as_json: bool, selected: bool) -> None
     if as_json:
         print_json(rows)
     elif rows:
-        print_rows(list(map(_history_cells if "history" in query else _cells, rows)), OPTIONAL_COLUMNS)
+        cells, several = _history_cells if "history" in query else _cells, _is_pattern(query)
+        print_rows([{"CHANNEL": several and row["channel"]} | cells(row) for row in rows], OPTIONAL_COLUMNS)
     _conclude(query, len(rows), more, as_json)
 
 
@@ -248,9 +297,10 @@ def _history_cells(row: Row) -> dict[str, object]:
 @dead_option
 @history_option
 @_limit_option(SHOWN)
+@_ending_options
 @_selection()
 def show(home: Home, query: Query, as_json: bool, selected: bool) -> None:
-    """Print events' contents, with member names."""
+    """Print the contents of events, with member names. It takes 'GROUP/*' and '*' too."""
     from eventservice_commands.shared import payloads
 
     query.setdefault("limit", None if selected else SHOWN)
@@ -264,7 +314,7 @@ def show(home: Home, query: Query, as_json: bool, selected: bool) -> None:
             if as_json:
                 add({**row, "checkpoint": None} | {name: payloads.as_json(v) for name, v in parts.items()})
                 continue
-            say(_heading(row))
+            say(_heading(row, _is_pattern(query)))
             for name, value in parts.items():
                 for line in payloads.lines(name, value, "  "):
                     say(line)
@@ -275,7 +325,7 @@ def show(home: Home, query: Query, as_json: bool, selected: bool) -> None:
     _conclude(query, count, more, as_json)
 
 
-def _heading(row: Row) -> str:
+def _heading(row: Row, with_channel: bool) -> str:
     parts: list[Any]
     if "fate" in row:
         parts = [f"{row['fate']} at {_clock(row['ended_at'])}", f"pushed at {_clock(row['pushed_at'])}"]
@@ -291,7 +341,8 @@ def _heading(row: Row) -> str:
         (row.get("failures") or row.get("reason"))
         and f"{counted(row['failures'], 'failure')}: {row['reason']}",
     ]
-    return f"Event {row['id']}: {', '.join(filter(None, parts))}"
+    place = f" of {row['channel']}" if with_channel else ""
+    return f"Event {row['id']}{place}: {', '.join(filter(None, parts))}"
 
 
 # ---- Changing ----
@@ -388,6 +439,7 @@ def redo(home: Home, query: Query, as_json: bool) -> None:
 @command(example="esevent remove shop/orders 3 4\nesevent remove shop/orders --dead --all", parent=main)
 @dead_option
 @history_option
+@_ending_options
 @_selection(changes=True)
 def remove(home: Home, query: Query, as_json: bool) -> None:
     """Erase events for good: they leave nothing in history. The ledger counts them as removed."""
@@ -419,17 +471,19 @@ def _transfer(home: Home, query: Query, as_json: bool, verb: str, done: str, lab
 
 @command(
     example="esevent replay shop/orders --since 2026-03-01T09:30 --where '$.total > 100'\n"
-    "esevent replay shop/news --since 1d --name billing",
+    "esevent replay shop/news --since 1d --name billing\n"
+    "esevent replay shop/news --by w2 --ended-since 2h",
     parent=main,
 )
 @consumer_option
 @name_option
 @_to_option(help="For the consumers of this channel.")
+@_ending_options
 @_selection(changes=True)
 def replay(home: Home, query: Query, as_json: bool) -> None:
     """Queue events from history again, at the tail, in their first order.
 
-    On MultiCast it needs --consumer, --name or --to.
+    On MultiCast it needs --consumer, --name or --to, unless --by names a worker or subscription.
     """
     if len(query.keys() & {"consumer", "name", "to"}) > 1:
         raise UsageError("give one of --consumer, --name and --to")

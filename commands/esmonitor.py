@@ -16,23 +16,34 @@ from eventservice_commands.shared.overview import (
     print_channels,
     service_warnings,
 )
-from eventservice_commands.shared.program import command, duration_option, json_option, option_g
+from eventservice_commands.shared.program import (
+    command,
+    complete_path,
+    duration_option,
+    json_option,
+    option_g,
+    split_path,
+)
 
 # --json prints a list of channels, so each row repeats these.
 SERVICE_FIELDS = ("leader", "standbys", "disk_free_bytes", "disk_problem", "copy_of")
 
 
 @command(example="esmonitor\nesmonitor --watch")
+@click.argument("path", metavar="[GROUP/CHANNEL]", default="*", shell_complete=complete_path)
 @option_g(required=False, help="Only this group.")
 @click.option("--watch", is_flag=True, help="Keep showing rates and trends, until Ctrl-C.")
 @duration_option("--interval", "How often --watch looks.", default="1", least=0.1, most=3600)
 @json_option
-def main(home: Home, group: str | None, watch: bool, interval: float, as_json: bool) -> None:
-    """Show each channel's state and ledger, and what to do about one in trouble."""
+def main(home: Home, path: str, group: str | None, watch: bool, interval: float, as_json: bool) -> None:
+    """Show each channel's state and ledger, and what to do about one in trouble. It takes 'GROUP/*' too."""
+    if group and path != "*":
+        raise UsageError("give -g or GROUP/CHANNEL, not both")
+    group, name = (group or "", "*") if path == "*" else split_path(path)
 
     def look() -> tuple[dict[str, Any], Sequence[dict[str, Any]]]:
         with open_admin(home) as admin:
-            return admin.status(), admin.channels(group=group or "")
+            return admin.status(), admin.channels(group=group, names=[] if name == "*" else [name])
 
     if watch:
         if as_json:

@@ -18,7 +18,19 @@ from eventservice_commands.shared.output import (
 from eventservice_commands.shared.overview import Row, advice, headline, print_channels, service_warnings
 from eventservice_commands.shared.program import command, group_option, json_option, option_c
 
-HEADINGS = ("ID", "ROLE", "STYLE", "ADDRESS", "SESSION", "STATE", "DURABLE", "BACKLOG", "TRAN", "IDLE")
+HEADINGS = (
+    "ID",
+    "ROLE",
+    "STYLE",
+    "ADDRESS",
+    "SESSION",
+    "STATE",
+    "DURABLE",
+    "BACKLOG",
+    "OLDEST",
+    "TRAN",
+    "IDLE",
+)
 
 
 @command(example="esmonitorchnl -g shop -c orders\nesmonitorchnl -g shop -c orders --reclaim 2 --to 5")
@@ -39,7 +51,7 @@ def main(
     tidy: bool,
     as_json: bool,
 ) -> None:
-    """Show a channel's clients: address, state, backlog, and time since each was last heard from."""
+    """Show a channel's clients and subscriptions: address, state, backlog and its age, and idle time."""
     path = f"{group}/{channel}"
     if reclaim is None and (to is not None or dry_run):
         raise click.UsageError("--to and --dry-run go with --reclaim")
@@ -85,8 +97,16 @@ def _advise_on_absent(home: Home, group: str, channel: str, clients: Sequence[Ro
     if not absent:
         return
     worst = max(absent, key=lambda client: client["backlog"])
-    fate = "is kept until someone ends it" if worst["claimed"] else "waits for it, or for a successor"
-    say(f"Consumer {worst['id']} is absent. Its backlog of {worst['backlog']} {fate}.", colour="yellow")
+    if name := worst["subscription"]:
+        address = home.command("esgetchnlior", "-g", group, "-c", channel, "--subscription", name)
+        say(f"Subscription {name} has a backlog of {worst['backlog']}, and no consumer.", colour="yellow")
+        say(f"  Start its workers, or point a consumer at its reference: {address}")
+        return
+    fate = "until someone ends it" if worst["claimed"] else "for -awaytime, unless its room is needed"
+    say(
+        f"Consumer {worst['id']} is absent. Its backlog of {worst['backlog']} is kept {fate}.",
+        colour="yellow",
+    )
     reclaim = home.command(
         "esmonitorchnl", "-g", group, "-c", channel, "--reclaim", str(worst["id"]), "--to", "ID"
     )
@@ -104,21 +124,25 @@ def _tidy(home: Home, path: str, as_json: bool) -> None:
 
 def _print_clients(clients: Sequence[Row]) -> None:
     if clients:
-        print_table(HEADINGS, map(_cells, clients), spare=("STYLE", "DURABLE", "TRAN"))
+        names = {client["id"]: client["subscription"] for client in clients}
+        rows = (_cells(client, names.get(client["member_of"] or client["id"])) for client in clients)
+        print_table(HEADINGS, rows, spare=("STYLE", "DURABLE", "TRAN"))
     else:
         say("It has no clients.")
 
 
-def _cells(client: Row) -> list[object]:
+def _cells(client: Row, subscription: str | None) -> list[object]:
     style = "session" if client["form"] == "session" else f"{client['mode']} {client['form']}"
+    role, style = ("subscription", "named") if client["subscription"] else (client["role"], style)
     state = client["state"]
     if client["absent"] and state != "absent":
         state = f"absent ({state})"
     durable = (
         "claimed" if client["claimed"] and client["subscriber"] else "yes" if client["durable"] else "no"
     )
-    name = " in ".join(filter(None, (client["session"], client["subscription"]))) or None
+    name = " in ".join(filter(None, (client["session"], subscription))) or None
     return [
-        client["id"], client["role"], style, client["address"] or None, name, state, durable,
-        client["backlog"], "open" if client["in_transaction"] else None, duration(client["idle"]),
+        client["id"], role, style, client["address"] or None, name, state, durable,
+        client["backlog"], duration(client["oldest"]), "open" if client["in_transaction"] else None,
+        duration(client["idle"]),
     ]  # fmt: skip

@@ -6,6 +6,7 @@ import stat
 import sys
 import termios
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -81,6 +82,10 @@ class _Output:
 @click.option(
     "--name", metavar="NAME", help="Keep a subscription of this name, which collects events meanwhile."
 )
+@click.option(
+    "--subscription", metavar="NAME", help="Share this named subscription with its other consumers."
+)
+@click.option("--where", metavar="CONSTRAINT", help="Only the events that match a filter.")
 @time_option("--since", "Start a new subscription in history: ISO 8601, or an age such as 90m.")
 @click.option("--json", "as_json", is_flag=True, help="Print every event as JSON, also text.")
 @address_option
@@ -90,6 +95,8 @@ def main(
     limit: int | None,
     idle: float | None,
     name: str | None,
+    subscription: str | None,
+    where: str | None,
     since: float | None,
     as_json: bool,
     address: str | None,
@@ -97,14 +104,22 @@ def main(
     """Print events, a line each, and wait for more. An event is consumed once its line has been read."""
     from omniORB import CORBA
 
+    from eventservice.client.errors import IncompleteHistory, check_constraint
     from eventservice.client.service import check_name
     from eventservice.client.transaction import StopWorker
     from eventservice_commands.shared.lines import line_of
 
-    try:
-        check_name(name)
-    except ValueError as error:
-        raise UsageError(f"--name: {error}") from None
+    for option, check, value in (
+        ("--name", check_name, name),
+        ("--subscription", check_name, subscription),
+        ("--where", check_constraint, where),
+    ):
+        try:
+            check(value)
+        except ValueError as error:
+            raise UsageError(f"{option}: {error.__context__ or error}") from None
+    warnings.simplefilter("always", IncompleteHistory)
+    warnings.showwarning = lambda message, *_, **__: note(f"espull: {message}")
     output, for_terminal = _Output(), sys.stdout.isatty()
     written = 0
     write_error: OSError | None = None
@@ -127,11 +142,13 @@ def main(
             try:
                 left = None if limit is None else max(limit - written, 0)
                 service.process(
-                    path, write, name, BATCH, None, idle, limit=left, keep_alive=True, since=since
-                )
+                    path, write, name, BATCH, None, idle, limit=left, keep_alive=True,
+                    subscription=subscription, where=where, since=since,
+                )  # fmt: skip
                 break
             except CORBA.OBJECT_NOT_EXIST:
                 since = None  # or it would print the same events again
-                note("espull: the subscription was lost, and events may be missed; --name keeps one")
+                if not subscription:
+                    note("espull: the subscription was lost, and events may be missed; --name keeps one")
     if write_error:
         raise write_error

@@ -35,7 +35,7 @@ MAX_FILE_BYTES = 16 << 20
 @click.option("-d", "-mcd", "display", is_flag=True, help="Show the settings.")
 @click.option("-s", "change", is_flag=True, help="Set those that follow, all or none. 'default' unsets one.")
 @click.option("-r", "reset", is_flag=True, help="Reset the service's settings to their defaults.")
-@click.option("--export", is_flag=True, help="Print all settings and channels as TOML.")
+@click.option("--export", is_flag=True, help="Print all settings, channels and subscriptions as TOML.")
 @click.option(
     "--import", "file", type=click.File("rb"), metavar="FILE", help="Apply such a file, all or none."
 )

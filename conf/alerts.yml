@@ -128,12 +128,18 @@ groups:
           summary: "Events of {{ $labels.group }}/{{ $labels.channel }} were removed unconsumed. Run esevent list --history."
 
       - alert: EventChannelSubscriberAbsent
-        # Longer than the default -contime, after which a successor takes over by itself.
         expr: eventservice_channel_absent_backlog_events > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.group }}/{{ $labels.channel }} keeps events for an absent subscriber. Run esmonitorchnl."
+
+      - alert: EventSubscriptionNoConsumer
+        expr: eventservice_subscription_queued_events > 0 and eventservice_subscription_consumers == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.group }}/{{ $labels.channel }} {{ $labels.subscription }} has a backlog and no consumer. Run essub list."
 
       - alert: EventChannelDelayedFilling
         expr: eventservice_channel_delayed_events / eventservice_channel_max_events >= 0.5

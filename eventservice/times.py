@@ -117,3 +117,12 @@ def _as_iso(written: re.Match[str]) -> str:
         hour = str(int(hour) % 12 + 12 * (written["half"] == "PM"))
     offset = "Z" if written["offset"] in ("UTC", "GMT") else written["offset"] or ""
     return f"{date}T{hour:0>2}{rest}{offset}"
+
+
+def history_gap(channel: str, complete_since: float) -> str:
+    """What to tell a caller whose `since` lies further back than history reaches."""
+    start = datetime.fromtimestamp(complete_since).astimezone().isoformat(timespec="seconds")
+    return (
+        f"the history of {channel} does not reach back that far, so events up to {start} may be missing; "
+        "see -keep and -keepsize"
+    )

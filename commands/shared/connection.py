@@ -1,5 +1,6 @@
 """How the commands that are clients find the service, and report what it refuses."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ import click
 from eventservice.admin.access import open_admin, running_status
 from eventservice.errors import CommandError, Fenced, NoSuchChannel, UsageError
 from eventservice.home import Home
+from eventservice_commands.shared.output import note
 
 if TYPE_CHECKING:
     from eventservice.client import Service
@@ -18,6 +20,14 @@ FIRST_CONTACT_SECONDS = 0.5
 address_option = click.option(
     "--address", metavar="HOST:PORT", help="Use the service at this address, not the state folder's."
 )
+
+
+class _Obstacles(logging.Handler):
+    """Says why the library keeps trying, so that a command never waits without a word."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if obstacle := getattr(record, "obstacle", None):
+            note(f"{click.get_current_context().command_path}: still trying: {obstacle}")
 
 
 def _address_of(home: Home) -> str:
@@ -41,7 +51,8 @@ def reach(home: Home, address: str | None) -> Iterator["Service"]:
     from eventservice.client.link import Link
     from eventservice.client.retry import RetryPolicy, log
 
-    log.disabled = True  # a command prints its own messages
+    log.propagate = False  # a command prints its own messages
+    log.addHandler(_Obstacles())
     place = f"in {home.path}" if address is None else f"at {address}"
     if address is None:
         address = _address_of(home)
@@ -56,6 +67,8 @@ def reach(home: Home, address: str | None) -> Iterator["Service"]:
         cure = f"{home.command('essetcnfchnl', '-l')} lists them, and esmkchnl makes one"
         raise CommandError(f"no such channel {error.name} {place}; {cure}") from None
     except Fenced:
-        raise CommandError("another process has taken this --name, or an operator removed it") from None
+        raise CommandError(
+            "another process has taken this --name, or an operator removed the subscription"
+        ) from None
     except CORBA.SystemException as error:
         raise CommandError(errors.explain(error)) from None

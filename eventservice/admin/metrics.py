@@ -38,6 +38,13 @@ CHANNEL_GAUGES = {
     "suppliers": ("suppliers", "Connected suppliers."),
     "open_transactions": ("transactions", "Open transactions."),
 }
+# name: the field of Admin.subscriptions(), how those of anonymous ones are combined, and what it means
+SUBSCRIPTION_GAUGES: dict[str, tuple[str, Callable[[list[float]], float], str]] = {
+    "queued_events": ("queued", max, "The subscription's backlog."),
+    "oldest_event_age_seconds": ("oldest", max, "Age of its oldest event; 0 with none."),
+    "consumers": ("consumers", sum, "Consumers that are attached now."),
+    "dead_letters": ("dead", sum, "Its dead letters."),
+}
 STORE_GAUGES = {
     "used_bytes": ("stored_bytes", "Bytes charged against -quota."),
     "quota_bytes": ("quota", "The service's -quota."),
@@ -80,12 +87,18 @@ class Vitals(Collector):
 class Figures(Collector):
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
-        self._figures = Recent(
-            lambda: [*self._service(), *_channels(admin.call("channels", {}))], FRESH_SECONDS
-        )
+        self._figures = Recent(self._read, FRESH_SECONDS)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._figures.get() or ()  # a hung store must not hide that it is unhealthy
+
+    def _read(self) -> list[Metric]:
+        call = self._admin.call
+        return [
+            *self._service(),
+            *_channels(call("channels", {})),
+            *_subscriptions(call("subscriptions", {})),
+        ]
 
     def _service(self) -> Iterator[Metric]:
         status, transactions = self._admin.status(), self._admin.call("transactions", {})
@@ -119,3 +132,17 @@ def _channels(rows: list[Json]) -> Iterator[Metric]:
     for row in rows:
         states.add_metric([row["group"], row["channel"], row["state"]], 1)
     yield states
+
+
+def _subscriptions(rows: list[Json]) -> Iterator[Metric]:
+    """A channel's anonymous ones share the empty name: their ids change at each start of a consumer."""
+    by_labels: dict[tuple[str, ...], list[Json]] = {}
+    for row in rows:
+        by_labels.setdefault((*row["channel"].split("/", 1), row["name"] or ""), []).append(row)
+    for name, (field, combine, meaning) in SUBSCRIPTION_GAUGES.items():
+        family = GaugeMetricFamily(
+            f"eventservice_subscription_{name}", meaning, labels=[*LABELS, "subscription"]
+        )
+        for labels, alike in by_labels.items():
+            family.add_metric(labels, combine([row[field] or 0 for row in alike]))
+        yield family

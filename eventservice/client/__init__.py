@@ -1,6 +1,6 @@
 """The library that applications import. docs/reference/python.md is its reference."""
 
-from eventservice.client.errors import DatabaseUnusable, can_start_over, is_timeout
+from eventservice.client.errors import DatabaseUnusable, IncompleteHistory, can_start_over, is_timeout
 from eventservice.client.events import Event, Structured
 from eventservice.client.link import ORB_OPTIONS
 from eventservice.client.outgoing import Keyed
@@ -17,6 +17,7 @@ __all__ = [
     "DatabaseUnusable",
     "Event",
     "Fenced",
+    "IncompleteHistory",
     "Keyed",
     "NoSuchChannel",
     "Service",

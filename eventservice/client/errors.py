@@ -7,6 +7,7 @@ from typing import Any
 from omniORB import CORBA
 
 from eventservice.errors import Cause, NoSuchChannel, cause_of
+from eventservice.times import history_gap
 
 MAX_REASON = 1000
 _NOT_PLAIN = "a handler must be a plain function, not an async function or a generator"
@@ -33,6 +34,17 @@ _UNSTORABLE = {
 
 class DatabaseUnusable(Exception):
     """Waiting will not help. The text names the cause and the cure."""
+
+
+class IncompleteHistory(UserWarning):
+    """`since` lies further back than history reached. No event after `complete_since` is missing."""
+
+    def __init__(self, channel: str, complete_since: float) -> None:
+        super().__init__(channel, complete_since)
+        self.complete_since = complete_since  # seconds since 1970
+
+    def __str__(self) -> str:
+        return history_gap(*self.args)
 
 
 class DatabaseAway(Exception):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
+from urllib.parse import quote
 
 from omniORB import CORBA
 
@@ -37,10 +38,18 @@ class _Client:
     _structured: ClassVar[Any]
 
     def __init__(
-        self, link: Link, channel: str, structured: bool, keep: Path | None = None, where: str | None = None
+        self,
+        link: Link,
+        channel: str,
+        structured: bool,
+        keep: Path | None = None,
+        where: str | None = None,
+        subscription: str | None = None,
     ) -> None:
         info = link.service.call("describe", channel)
         remote = Remote(link, ES.EventChannel, info.channel)
+        if subscription and not info.point_to_point:
+            remote = _subscription_of(link, channel, subscription)
         self._link = link
         self._keep = keep
         self._closed = self._in_block = self._rollback_only = False
@@ -76,7 +85,8 @@ class _Client:
             self._proxy.call(f"connect_{form}{self._mode}_{self._role}", None)
         self._waiting_util = self._util.with_timeout(info.wait_time + link.timeout)
         self._waiting_proxy = self._proxy.with_timeout(info.wait_time + link.timeout)
-        if self._role == "supplier" or info.point_to_point:  # closing a subscriber would drop its backlog
+        # Closing an anonymous subscriber would drop its backlog.
+        if self._role == "supplier" or info.point_to_point or subscription:
             atexit.register(self._close_at_exit)
 
     def _obtain(self, channel: Remote, interface: Any) -> Any:
@@ -87,7 +97,7 @@ class _Client:
         return admin.call(f"obtain_notification_{self._mode}_{self._proxy_role}", kind)[0]
 
     def _claim(self) -> None:
-        """Tell the service that the owner will come back, so that no newer consumer replaces it."""
+        """Tell the service that the owner will come back, so that its subscription is never reclaimed."""
         persistent = wire.make_any(CORBA.TC_short, CosNotification.Persistent)
         self._proxy.call("set_qos", [CosNotification.Property("ConnectionReliability", persistent)])
 
@@ -166,7 +176,7 @@ class _Client:
             raise
 
     def disconnect(self) -> None:
-        """End the proxy, and with it a subscription and its backlog."""
+        """End the proxy. An anonymous subscription ends with it, and so does that backlog."""
         self._disconnect(self._proxy)
         if self._keep:
             self._keep.unlink(missing_ok=True)
@@ -193,6 +203,17 @@ class _Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _subscription_of(link: Link, channel: str, name: str) -> Remote:
+    url = f"corbaloc::1.2@{link.current}/{quote(f'{channel}/{name}')}"
+    remote = Remote(link, ES.EventChannel, link.orb.string_to_object(url))
+    try:
+        remote.call("for_consumers")
+    except CORBA.OBJECT_NOT_EXIST:
+        words = f"{channel} has no subscription {name}; declare it with essub add"
+        raise errors.refusal(Cause.NO_SUCH_OBJECT, words) from None
+    return remote
 
 
 def _save(path: Path, reference: str) -> None:

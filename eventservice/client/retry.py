@@ -58,7 +58,8 @@ class RetryPolicy:
             str(error)[:30] if isinstance(error, errors.DatabaseAway) else errors.cause(error) or type(error)
         )
         if self._pause == MAX_PAUSE and now >= self._remind_at.get(kind, 0):
-            log.warning("%s is still trying: %r", self._who, errors.explain(error))
+            why = errors.explain(error)
+            log.warning("%s is still trying: %r", self._who, why, extra={"obstacle": why})
             self._remind_at[kind] = now + REMINDER_SECONDS
         time.sleep(self._pause)
         self._pause = min(self._pause * 2, MAX_PAUSE)

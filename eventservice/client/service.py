@@ -157,10 +157,17 @@ class Service:
         structured: bool = False,
         keep: str | os.PathLike[str] | None = None,
         where: str | None = None,
+        subscription: str | None = None,
     ) -> Consumer:
-        """With `keep`, the proxy's reference is saved in that file, and a later call resumes from it."""
+        """With `subscription`, it attaches to that named subscription, which must exist.
+
+        With `keep`, the proxy's reference is saved in that file, and a later call resumes from it.
+        """
         check_constraint(where)
-        consumer = Consumer(self.link, channel, structured, Path(keep) if keep else None, where)
+        check_name(subscription)
+        if keep and subscription:
+            raise ValueError("a named subscription keeps its events by itself; leave out keep=")
+        consumer = Consumer(self.link, channel, structured, Path(keep) if keep else None, where, subscription)
         self._clients.append(consumer)
         return consumer
 

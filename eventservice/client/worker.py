@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import warnings
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -95,6 +96,7 @@ class Worker:
                 )
                 for each in (self._participant, self._session, self._heartbeat):
                     cleanup.callback(each.close)
+                self._warn_of_gap(options.since_ms)
                 try:
                     self._loop()
                 except errors.Escaped as escape:
@@ -125,6 +127,12 @@ class Worker:
                 if not (errors.is_retryable(error) and self._retry.pause(error)):
                     raise
         return False
+
+    def _warn_of_gap(self, since_ms: int) -> None:
+        """Before any event is handled, so that a caller who makes this an error has consumed nothing."""
+        complete_ms = since_ms and self._retry.call(self._session.remote.call, "complete_since_ms")
+        if complete_ms >= since_ms > 0:
+            warnings.warn(errors.IncompleteHistory(self._channel, complete_ms / 1000), stacklevel=4)
 
     def _loop(self) -> None:
         interrupted = session_gone = False

@@ -162,6 +162,7 @@ class Broker:
         service: ServiceRecord | None = None,
         groups: Sequence[GroupRecord] = (),
         channels: Sequence[ChannelRecord] = (),
+        parts: Callable[[ChannelRecord], Rows] = lambda _: {},  # further rows of each of those channels
     ) -> list[Channel]:
         """Store these records together, or none. Returns the new channels: those without an id."""
         service = service or self.record
@@ -178,7 +179,8 @@ class Broker:
 
         rows: Rows = {SERVICE_KEY: service.encode()}
         rows.update((schema.GROUPS + group.name.encode(), group.encode()) for group in groups)
-        rows.update((schema.CHANNELS + u32(record.id), record.encode()) for record in (*changed, *new))
+        for record in (*changed, *new):
+            rows |= {schema.CHANNELS + u32(record.id): record.encode(), **parts(record)}
         self.runtime.write(Commit.of_records(rows, grows=bool(new)))
 
         everywhere = bool(groups) or service.settings != self.record.settings

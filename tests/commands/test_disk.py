@@ -7,7 +7,7 @@ import pytest
 from omniORB import CORBA
 
 from eventservice import log
-from eventservice.admin import disk
+from eventservice.service.operations import disk
 from tests.commands.shell import data, sh
 from tests.service.test_full_store import small_disk, use_up  # noqa: F401  (a fixture)
 

@@ -11,7 +11,11 @@ ALERTS = ROOT / "conf/alerts.yml"
 COUNTED = "eventservice_channel_counted_events"
 QUEUED = "eventservice_channel_queued_events"
 ERRORS = 'eventservice_log_lines_total{action="internal_error"}'
+BACKLOG = 'eventservice_subscription_queued_events{subscription="billing"}'
+ATTACHED = 'eventservice_subscription_consumers{subscription="billing"}'
 STEADY = {
+    BACKLOG: "3x40",
+    ATTACHED: "1x40",
     'up{job="eventservice"}': "1x40",
     "eventservice_healthy": "1x40",
     'eventservice_leader{instance="a"}': "1x40",
@@ -63,6 +67,9 @@ CASES = [
     ({"eventservice_channel_removed_events_total": "0x35 1x4"}, ["EventChannelRemoving"]),
     ({"eventservice_channel_absent_backlog_events": "0x20 3x19"}, ["EventChannelSubscriberAbsent"]),
     ({"eventservice_channel_absent_backlog_events": "0x28 3x11"}, []),
+    ({ATTACHED: "1x30 0x9"}, ["EventSubscriptionNoConsumer"]),
+    ({ATTACHED: "1x37 0x2"}, []),
+    ({ATTACHED: "0x40", BACKLOG: "0x40"}, []),
     ({"eventservice_channel_delayed_events": "50x40"}, ["EventChannelDelayedFilling"]),
     ({"eventservice_oldest_prepared_age_seconds": "0+60x40"}, ["EventServicePreparedTransactionOld"]),
     ({"eventservice_store_keepsize_bytes": "10x40"}, ["EventServiceHistoryCutShort"]),

@@ -135,10 +135,13 @@ class Clients:
         channel = self.channel
         record = self.subscriptions.new_record(channel.record.last_node + 1, since, name=name, **fields)
         channel.save(self.subscriptions.rows(record), grows=True, last_node=record.id)
+        return self.start_named(record)
+
+    def start_named(self, record: SubscriptionRecord) -> Subscription:
         self.subscriptions.start(record)
         self.load_default_admin(record)
-        log.info("subscribed", channel=channel.path, subscription=name)
-        self._runtime.notices.append(("types_changed", channel))
+        log.info("subscribed", channel=self.channel.path, subscription=record.name)
+        self._runtime.notices.append(("types_changed", self.channel))
         return self.subscriptions.by_id[record.id]
 
     def load_default_admin(self, record: SubscriptionRecord) -> None:

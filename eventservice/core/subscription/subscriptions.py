@@ -5,11 +5,11 @@ from typing import Any
 
 from eventservice.core.channel.channel import PER_TURN, Channel
 from eventservice.core.commit import Bequest, Change, Commit, Upkeep
-from eventservice.core.ledger import CONSUMED, REMOVED
+from eventservice.core.ledger import CONSUMED, REMOVED, Ledger
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.queue.queue import Queue
-from eventservice.core.records import SubscriptionRecord
-from eventservice.core.schema import QUEUE_ROW, SCHEDULED, SHARED, Rows
+from eventservice.core.records import ChannelRecord, SubscriptionRecord
+from eventservice.core.schema import QUEUE_ROW, SCHEDULED, SHARED, ChannelKeys, Rows
 from eventservice.core.settings import is_among, networks
 from eventservice.core.subscription.fill import Fill
 from eventservice.core.subscription.subscription import Subscription
@@ -18,6 +18,16 @@ from eventservice.errors import Cause, Refused
 
 MAX_NAMED = 10_000  # of one channel
 HELD_SECONDS = 0.5  # between looks at an ended subscription whose events a transaction holds
+
+
+def first_rows(record: SubscriptionRecord, channel: ChannelRecord, ledger: Ledger) -> Rows:
+    keys = ChannelKeys(channel.id)
+    queue: Rows = {keys.queue(record.id).record: _at_the_end(ledger)} if channel.persistent else {}
+    return {keys.subscription(record.id): record.encode(), **queue}
+
+
+def _at_the_end(ledger: Ledger) -> bytes:
+    return QUEUE_ROW.pack(-ledger.broadcasts, ledger.last_broadcast + 1, 0, 0, 0)
 
 
 class Subscriptions:
@@ -68,17 +78,11 @@ class Subscriptions:
         )
 
     def rows(self, record: SubscriptionRecord) -> Rows:
-        keys = self._channel.keys
-        queue: Rows = {keys.queue(record.id).record: self._at_the_end()} if self._channel.persistent else {}
-        return {keys.subscription(record.id): record.encode(), **queue}
-
-    def _at_the_end(self) -> bytes:
-        ledger = self._channel.ledger
-        return QUEUE_ROW.pack(-ledger.broadcasts, ledger.last_broadcast + 1, 0, 0, 0)
+        return first_rows(record, self._channel.record, self._channel.ledger)
 
     def start(self, record: SubscriptionRecord) -> None:
         self.load(record)
-        self.by_id[record.id].queue.load(self._at_the_end())
+        self.by_id[record.id].queue.load(_at_the_end(self._channel.ledger))
 
     def load(self, record: SubscriptionRecord) -> None:
         if record.ended:

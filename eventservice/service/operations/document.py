@@ -3,6 +3,8 @@
     [service]                      settings
     [groups.NAME]                  settings, and max_clients
     [channels."GROUP/NAME"]        settings, and the flags of esmkchnl
+    [channels."GROUP/NAME".subscriptions.NAME]
+                                   where and from; or workers, with their filters, if they have made it
 
 What a document leaves out stays as it is.
 """
@@ -12,8 +14,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from eventservice.core.broker import check_name
-from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, GroupRecord
+from eventservice.core.broker import MAX_NAME_BYTES, check_name
+from eventservice.core.channel.channel import Channel
+from eventservice.core.ledger import Ledger
+from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, GroupRecord, SubscriptionRecord
+from eventservice.core.schema import ChannelKeys, Rows
 from eventservice.core.settings import (
     DEFAULTS,
     FLAG,
@@ -25,26 +30,39 @@ from eventservice.core.settings import (
     check_exposure,
     updated,
 )
+from eventservice.core.subscription.subscription import UNNAMED
+from eventservice.core.subscription.subscriptions import MAX_NAMED, first_rows
 from eventservice.errors import CommandError, UsageError
 from eventservice.service.operations.base import Json, Part, check_static_group, exclusive, new_channel
+from eventservice.service.operations.subscribing import check_overlap, checked_fields, with_fields
 from eventservice.spelling import nearest
 
 SECTIONS = ("service", "groups", "channels")
 CHANNEL_FLAGS = {"ptp": FLAG, "persist": PERSIST, "tran": FLAG, "autodiscon": FLAG}
+
+Named = dict[str, SubscriptionRecord]
 
 
 class Documents(Part):
     def export_configuration(self) -> Json:
         """A factory's channels belong to their clients, and are left out."""
         broker = self._broker
-        static = {c.path: c.record for c in broker.channels.values() if c.static}
+        static = {c.path: c for c in broker.channels.values() if c.static}
         groups = {name: _group_table(record) for name, record in sorted(broker.groups.items())}
         document: Json = {
             "service": DEFAULTS | broker.record.settings,
             "groups": {name: table for name, table in groups.items() if table},
-            "channels": {path: _flags(static[path]) | static[path].settings for path in sorted(static)},
+            "channels": {path: self._channel_table(static[path]) for path in sorted(static)},
         }
         return {name: section for name, section in document.items() if section}
+
+    def _channel_table(self, channel: Channel) -> Json:
+        named = {name: _subscription_table(each) for name, each in sorted(self._named_in(channel).items())}
+        return _flags(channel.record) | channel.record.settings | ({"subscriptions": named} if named else {})
+
+    def _named_in(self, channel: Channel | None) -> Named:
+        named = self._broker.clients_of(channel).subscriptions.by_name if channel else {}
+        return {name: each.record for name, each in named.items()}
 
     @exclusive
     def import_configuration(self, *, document: Json, dry_run: bool = False) -> Json:
@@ -60,7 +78,8 @@ class Documents(Part):
         for path, table in _named_tables(sections, "channels"):
             with _within(f'[channels."{path}"]'):
                 existing = broker.channels.get(path)
-                channels.append(plan.channel(path, existing.record if existing else None, table))
+                old = existing.record if existing else None
+                channels.append(plan.channel(path, old, self._named_in(existing), table))
         known = {*FACTORY_GROUPS, *(c.record.group for c in broker.channels.values())}
         known.update(record.group for record in channels)
         groups = []
@@ -72,8 +91,33 @@ class Documents(Part):
         if dry_run:
             broker.check_new([record for record in channels if not record.id], service)
         elif plan.changes:
-            broker.configure(service=service, groups=groups, channels=channels)
+            broker.configure(
+                service=service, groups=groups, channels=channels,
+                parts=lambda record: self._subscription_rows(record, plan.named[_path(record)]),
+            )  # fmt: skip
+            for path, named in plan.named.items():
+                self._take_up(broker.channels[path], named)
         return {"changes": plan.changes, "not_needed": sorted(plan.not_needed)}
+
+    def _subscription_rows(self, record: ChannelRecord, named: Named) -> Rows:
+        """A new subscription's record in `named` is given its place in the log."""
+        channel, rows = self._broker.by_id.get(record.id), Rows()
+        ledger, known = channel.ledger if channel else Ledger(), self._named_in(channel)
+        for name, each in named.items():
+            if name in known:
+                rows[ChannelKeys(record.id).subscription(each.id)] = each.encode()
+            else:
+                named[name] = each.changed(first_id=ledger.next_id)
+                rows |= first_rows(named[name], record, ledger)
+        return rows
+
+    def _take_up(self, channel: Channel, named: Named) -> None:
+        clients = self._broker.clients_of(channel)
+        for name, record in named.items():
+            if known := clients.subscriptions.by_name.get(name):
+                known.take_up(record)
+            else:
+                clients.start_named(record)
 
 
 class _Plan:
@@ -82,6 +126,7 @@ class _Plan:
     def __init__(self) -> None:
         self.changes: list[Json] = []
         self.not_needed: set[str] = set()
+        self.named: dict[str, Named] = {}  # by channel: the subscriptions that are new or changed
 
     def service(self, old: Values, sections: Json) -> Values:
         table = _folded(sections.get("service", {}), SETTINGS | NOT_NEEDED)
@@ -97,14 +142,15 @@ class _Plan:
         self._compare(f"group {old.name}", _group_table(old), _group_table(record))
         return record
 
-    def channel(self, path: str, old: ChannelRecord | None, table: object) -> ChannelRecord:
+    def channel(self, path: str, old: ChannelRecord | None, named: Named, table: object) -> ChannelRecord:
         group, slash, name = path.partition("/")
         if not slash:
             raise UsageError('name a channel with its group, in quotes: [channels."GROUP/CHANNEL"]')
         check_name("group", group)
         check_name("channel", name)
         check_static_group(group)
-        keys = _folded(table, {*SETTINGS, *NOT_NEEDED, *CHANNEL_FLAGS})
+        keys = _folded(table, {*SETTINGS, *NOT_NEEDED, *CHANNEL_FLAGS, "subscriptions"})
+        subscriptions = _named_tables({"subscriptions": keys.pop("subscriptions", {})}, "subscriptions")
         given = {
             flag: kind.take(flag, _text(keys.pop(flag)))
             for flag, kind in CHANNEL_FLAGS.items()
@@ -125,9 +171,37 @@ class _Plan:
         if old:
             self._compare(f"channel {path}", old.settings, record.settings)
         else:
-            made = _flags(record) | record.settings
-            self.changes.append({"scope": f"channel {path}", "key": None, "old": None, "new": made})
-        return record
+            self._add(f"channel {path}", _flags(record) | record.settings)
+        return self._subscriptions(record, named, subscriptions)
+
+    def _subscriptions(
+        self, channel: ChannelRecord, old: Named, tables: list[tuple[str, object]]
+    ) -> ChannelRecord:
+        """Returns the channel's record, which has given ids to the new ones."""
+        path = _path(channel)
+        changed = self.named[path] = {}
+        if tables and channel.ptp:
+            raise UsageError("a Point-To-Point channel is one subscription already; leave out the others")
+        if len(old.keys() | dict(tables)) > MAX_NAMED:
+            raise UsageError(f"a channel can have {MAX_NAMED} named subscriptions")
+        for name, table in tables:
+            scope = f"subscription {name} of {path}"
+            with _within(f"the subscription {name!r}"):
+                keys = _folded(table, ("where", "from", "workers"))
+                fields = checked_fields(*(_text(keys[k]) if k in keys else None for k in ("where", "from")))
+                workers = _workers(keys.get("workers", []))
+                if name not in old:
+                    channel = replace(channel, last_node=channel.last_node + 1)
+                    changed[name] = _new_subscription(channel.last_node, name, fields, workers)
+                    self._add(scope, _subscription_table(changed[name]))
+                elif (record := with_fields(old[name], fields)) != old[name]:
+                    changed[name] = record
+                    self._compare(scope, _declaration(old[name]), _declaration(record))
+        check_overlap(list((old | changed).values()))
+        return channel
+
+    def _add(self, scope: str, table: Json) -> None:
+        self.changes.append({"scope": scope, "key": None, "old": None, "new": table})
 
     def _settings(self, old: Values, table: Json, *, per_channel: bool = True) -> Values:
         self.not_needed.update(table.keys() & NOT_NEEDED.keys())
@@ -144,6 +218,43 @@ class _Plan:
 def _flags(record: ChannelRecord) -> Json:
     persist = "all" if record.persistent else "none"
     return {"ptp": record.ptp, "persist": persist, "tran": record.tran, "autodiscon": record.autodiscon}
+
+
+def _path(record: ChannelRecord) -> str:
+    return f"{record.group}/{record.name}"
+
+
+def _declaration(record: SubscriptionRecord) -> Json:
+    where = {"where": record.where} if record.declared else {}
+    return where | ({"from": record.addresses} if record.addresses else {})
+
+
+def _subscription_table(record: SubscriptionRecord) -> Json:
+    workers = [
+        ({} if name.startswith(UNNAMED) else {"name": name}) | {"where": where}
+        for name, where in sorted(record.workers.items())
+    ]
+    return _declaration(record) | ({} if record.declared else {"workers": workers})
+
+
+def _workers(listed: object) -> dict[str, str]:
+    """Their filters, as in a subscription's record. An import changes none that exists."""
+    if not isinstance(listed, list):
+        raise UsageError("workers must be a list of tables; essetcnf --export shows the form")
+    workers = {}
+    for table in listed:
+        keys = _folded(table, ("name", "where"))
+        where = _text(keys.get("where", ""))
+        checked_fields(where, None)
+        workers[_text(keys.get("name", "")) or UNNAMED + where] = where
+    return workers
+
+
+def _new_subscription(number: int, name: str, fields: Json, workers: dict[str, str]) -> SubscriptionRecord:
+    if not (name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES):  # as workers may name one
+        raise UsageError(f"a name is 1 to {MAX_NAME_BYTES} bytes of printable text")
+    declared = "where" in fields or not workers
+    return SubscriptionRecord(number, name, declared=declared, workers=workers, **fields)
 
 
 def _group_table(record: GroupRecord) -> Json:

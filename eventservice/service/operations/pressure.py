@@ -9,6 +9,7 @@ from eventservice.core.channel.channel import Channel
 from eventservice.core.ledger import DEAD, QUEUED
 from eventservice.core.quota import NEARLY_FULL, Quota
 from eventservice.core.settings import MAX_QUEUED, MAX_QUOTA
+from eventservice.service.operations.subscribing import live_consumers
 
 
 class Pressure(NamedTuple):
@@ -77,7 +78,7 @@ def _holder(broker: Broker, channel: Channel, where: list[str]) -> tuple[str, li
         )
         return f"{owner} holds {slowest.backlog}", [cure]
     if queued:
-        named = ", ".join(proxy.label for proxy in clients.connected("consumer")[:3])
+        named = ", ".join(proxy.label for proxy in live_consumers(clients)[:3])
         cures = [("Start a consumer, such as", ["espull", channel.path])] if channel.record.ptp else []
         return f"its consumers are not keeping up: {named}" if named else "no consumer is connected", cures
     half = str(-(-channel.limits.keytime // 2))

@@ -5,6 +5,8 @@ from typing import Any
 
 from eventservice.core.broker import check_name
 from eventservice.core.clients.clients import Clients
+from eventservice.core.clients.presence import CONNECTED
+from eventservice.core.clients.proxy import Proxy
 from eventservice.core.records import SubscriptionRecord
 from eventservice.core.settings import NETWORKS, networks
 from eventservice.core.subscription.subscription import UNNAMED, Subscription, test_of
@@ -27,6 +29,13 @@ def checked_fields(where: str | None, addresses: str | None) -> Json:
     return fields
 
 
+def with_fields(record: SubscriptionRecord, fields: Json) -> SubscriptionRecord:
+    """With a `where` it is declared, and no longer collects whatever its workers want."""
+    if "where" in fields and not record.declared:
+        record = record.changed(declared=True, narrowed=True)
+    return record.changed(**fields)
+
+
 def check_overlap(records: list[SubscriptionRecord]) -> None:
     """Of one channel's named subscriptions."""
     listed = sorted(
@@ -46,6 +55,16 @@ def oldest_age(subscription: Subscription) -> float | None:
     heads = [*queue.oldest(1), *queue.in_flight.values()] if queue.length else []
     oldest = min((delivery.accepted_at for delivery in heads), default=None)
     return None if oldest is None else max(subscription.channel.runtime.wall() - oldest, 0)
+
+
+def is_missing(proxy: Proxy) -> bool:
+    """A worker, or a named subscription's consumer, of which there is only the record."""
+    comes_anew = proxy.record.form == "session" or proxy.record.subscription
+    return bool(comes_anew) and proxy.presence.state is CONNECTED and not proxy.presence.is_attached
+
+
+def live_consumers(clients: Clients) -> list[Proxy]:
+    return [proxy for proxy in clients.connected("consumer") if not is_missing(proxy)]
 
 
 class Subscribing(Part):
@@ -132,11 +151,9 @@ class Subscribing(Part):
         addresses: str | None = None,
         forget: str | None = None,
     ) -> None:
-        """With a `where` it is declared. `forget` drops a worker's filter; "" those of workers with no name."""
+        """`forget` drops a worker's filter; "" drops those of the workers with no name."""
         found = self._named(path, name)
-        record = found.record.changed(**checked_fields(where, addresses))
-        if where is not None:
-            record = record.changed(declared=True, narrowed=record.narrowed or not record.declared)
+        record = with_fields(found.record, checked_fields(where, addresses))
         if forget is not None:
             kept = {
                 n: f
@@ -165,7 +182,7 @@ class Subscribing(Part):
     def reclaim(
         self, *, path: str, client_id: int, to: int | None = None, dry_run: bool = False
     ) -> Steps[int]:
-        """Remove a client or a subscription. Returns the size of its backlog, which is removed or handed `to`."""
+        """Remove a client or a subscription. Returns the size of its backlog, which may be handed `to`."""
         clients = self._broker.clients_of(self._channel(path))
         found, heir = (self._subscription_with(clients, each) for each in (client_id, to))
         if to is not None and (not (found and heir) or found is heir):

@@ -13,7 +13,7 @@ from eventservice.errors import CommandError
 from eventservice.service.operations.base import Json, Part, exclusive, unlocked
 from eventservice.service.operations.disk import disk_status
 from eventservice.service.operations.pressure import Pressure, pressures
-from eventservice.service.operations.subscribing import oldest_age
+from eventservice.service.operations.subscribing import is_missing, live_consumers, oldest_age
 from eventservice.service.prepared import Undecided
 
 
@@ -33,9 +33,9 @@ class Watching(Part):
             **disk_status(self._home),
         }
 
-    def paths(self, *, path: str) -> list[str]:
+    def paths(self, *, path: str, with_history: bool = False) -> list[str]:
         """Of the channels that a path, GROUP/* or * names."""
-        return [channel.path for channel in self._matching(path)]
+        return [channel.path for channel in self._matching(path) if channel.persistent or not with_history]
 
     def channels(self, *, group: str = "", names: Sequence[str] = ()) -> list[Json]:
         self._engine.flush()
@@ -73,7 +73,7 @@ class Watching(Part):
             "edmax": channel.limits.edmax,
             "bytes": channel.ledger.size,
             "oldest_age": max(ages, default=None),
-            "consumers": len(clients.connected("consumer")),
+            "consumers": len(live_consumers(clients)),
             "suppliers": len(clients.connected("supplier")),
             "transactions": open_transactions,
             "pressure": pressure
@@ -101,7 +101,7 @@ class Watching(Part):
             "session": record.session,
             "address": record.address,
             "state": _state_of(proxy, waiting),
-            "absent": presence.state is ABSENT,
+            "absent": presence.state is ABSENT or is_missing(proxy),
             "subscriber": bool(proxy.own_subscription),
             "claimed": proxy.claimed,
             "subscription": "",
@@ -191,7 +191,7 @@ def _state_of(proxy: Proxy, waiting: bool) -> str:
         return "not connected"
     if proxy.stalled:
         return "stalled"
-    if presence.link_state or presence.state is ABSENT:
+    if presence.link_state or presence.state is ABSENT or is_missing(proxy):
         return presence.link_state or "absent"
     return "paused" if proxy.record.suspended else "waiting" if waiting else "connected"
 
