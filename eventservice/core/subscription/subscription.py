@@ -139,7 +139,8 @@ class Subscription:
     def review(self) -> None:
         """What a named one's consumers do depends on each other."""
         if self.record.name:
-            self.backoff.in_order = not self.record.workers and len(self.present) < 2
+            is_pool = self.record.workers and all(each.is_worker for each in self.present or self.expected)
+            self.backoff.in_order = not is_pool and len(self.present) < 2
             for member in self.selecting:
                 member.search_again()
 
