@@ -1,21 +1,17 @@
 """What a subscription does for the consumers that attach to it, over IIOP."""
 
 import subprocess
-import sys
-import time
 
 import pytest
 from omniORB import CORBA
 
 from eventservice.client import Keyed, connect
 from eventservice.errors import Cause
-from eventservice.stubs import ES
 from tests import notify
 from tests.callbacks import PushConsumer
 from tests.commands.shell import data, failure, push, sh
 from tests.harness import BIN, Channel, orb, refused, wait_until
 from tests.name_server import names  # noqa: F401  (a fixture)
-from tests.placing import Session, values
 from tests.service.test_full_store import fill, small_disk, use_up  # noqa: F401  (a fixture)
 from tests.subscriptions.parts import declare, on_both_engines, payloads, row, rows, work
 
@@ -60,6 +56,22 @@ def test_a_successor_gets_at_once_and_in_order_what_a_killed_consumer_held(servi
     successor = programs.client("consume", address)
     wait_until(lambda: len(successor.numbers) >= 100)
     assert (successor.numbers, row(service)["consumers"]) == (list(range(100)), 1)
+
+
+@pytest.mark.parametrize("visited", [False, True])
+def test_a_lone_consumers_retry_is_not_overtaken_even_after_a_visit_by_espull(service, visited):
+    def fail_once(_value):
+        if len(consumer.offered) == 1:
+            raise CORBA.UNKNOWN
+
+    service.make(backoff=0.2)
+    subscription = declare(service)
+    if visited:
+        sh(service, "espull g/c --subscription s --idle 0")
+    push(service, "g/c", 1, 2, 3)
+    subscription.subscribe((consumer := PushConsumer(fail_once))._this())
+    wait_until(lambda: len(consumer.events) == 3)
+    assert consumer.offered == [1, 1, 2, 3]
 
 
 @on_both_engines

@@ -10,6 +10,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
+
 from eventservice.client import connect
 from eventservice.service.dispatcher import MAX_UNWRITTEN, RUN_LENGTH
 from tests import cpp, java
@@ -87,13 +89,16 @@ def await_progress(*consumers):
     wait_until(lambda: min(each.look() - goal for each, goal in zip(consumers, goals, strict=True)) > 0, 120)
 
 
+@pytest.mark.timeout(180 + 30 * KILLS)
 @on_both_engines
 def test_each_gets_every_event_in_order_with_only_the_repeats_of_its_model(service, programs, background):
     service.make(tran=True), service.make("g/plain")
     program = cpp.program(HERE / "plain_consumer.cc")
     consumers = {"java": Consumer(programs, *java_command(), declare(service, "java").address, BATCH)}
     for mode, path in (("push", "g/c"), ("transaction", "g/c"), ("pull", "g/plain")):
-        consumers[mode] = Consumer(programs, program, mode, declare(service, mode, path=path).address, *ON_LOOPBACK)
+        consumers[mode] = Consumer(
+            programs, program, mode, declare(service, mode, path=path).address, *ON_LOOPBACK
+        )
     everyone, done = list(consumers.values()), threading.Event()
     crashes = set(random.sample(range(KILLS), SERVICE_KILLS))
     supplier = background(supply, service, everyone, done)

@@ -1,23 +1,26 @@
 """What went wrong while the service guessed which consumer succeeds which."""
 
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from eventservice.client import Keyed
 from tests import notify
-from tests.callbacks import PushConsumer
 from tests.commands.shell import data, push, sh
 from tests.harness import wait_until
 from tests.placing import Session
-from tests.subscriptions.parts import declare, on_both_engines, payloads, row, rows, work
+from tests.postgres import query
+from tests.subscriptions.parts import declare, on_both_engines, row, rows, work
 
 LEVELS = ("CRITICAL", "MINOR")
 
 
 def raise_alarms(channel, number):
-    notify.supplier(channel).push_structured_events([notify.event(f"{s} {number}", severity=s) for s in LEVELS])
+    notify.supplier(channel).push_structured_events(
+        [notify.event(f"{s} {number}", severity=s) for s in LEVELS]
+    )
 
 
 @on_both_engines
@@ -67,13 +70,14 @@ def test_a_restarted_consumer_gets_what_it_missed_before_newer_events(service, p
 @on_both_engines
 def test_what_a_moved_consumer_leaves_behind_blocks_no_channel(service, programs):
     service.set(quota="300K")
-    channel, others = service.make(), service.make("team/c", ptp=True, persistent=True)
-    programs.consumer(channel).kill()
-    wait_until(lambda: service.ledger()["absent"])
+    channel, others = service.make(), service.make("team/c", ptp=True)
     moved, supplier = channel.consumer(), channel.supplier()
-    for number in range(100):
-        supplier.push(event := f"{number:10000}")
-        assert moved.pull() == event
+    for _ in range(10):  # the push that makes room races with the service's own clearing up
+        programs.consumer(channel).kill()
+        wait_until(lambda: service.ledger()["absent"])
+        for number in range(7):
+            supplier.push(event := f"{number:50000}")
+            assert moved.pull() == event
     others.supplier().push("x" * 100_000)
     assert [each["consumers"] for each in rows(service)] == [1]
     assert service.ledger()["dead"] == 0  # another consumer has had them
@@ -151,25 +155,34 @@ def test_since_skips_events_whose_lifetime_has_ended(service):
     assert notify.drain(notify.consumer(declare(service, options="--since 1h"))) == ["lasting"]
 
 
-def bytes_written(service, cluster):
-    if cluster:
-        return int(cluster.query("select pg_current_wal_insert_lsn() - '0/0'"))
+def bytes_written(service):
+    if url := service.home.database:
+        return int(query(url, "select pg_current_wal_insert_lsn() - '0/0'")[0])
     return int(Path(f"/proc/{service.process.pid}/io").read_text().split("wchar:")[1].split()[0])
 
 
-@pytest.mark.parametrize("absent", [False, True])
-def test_a_push_writes_no_more_for_a_thousand_subscribers_than_for_one(in_memory, absent):
-    service, written = in_memory, {}
+@on_both_engines
+def test_a_push_writes_no_more_for_a_thousand_subscribers_than_for_one(service):
+    def cost():
+        """The least of a few rounds, since the store also writes for its own upkeep."""
+        marks = [bytes_written(service)]
+        for _ in range(4):
+            supplier.push(*["x" * 100] * 20)
+            marks.append(bytes_written(service))
+        return min(after - before for before, after in pairwise(marks)) / 20
+
+    present, absent = {}, {}
     for count in (1, 1000):
-        channel = service.make(f"g/{count}", contime=1 if absent else 600)
+        channel = service.make(f"g/{count}")
         for _ in range(count):
             channel.consumer()
-        wait_until(lambda channel=channel, count=count: channel.ledger()["absent"] == count * absent)
         supplier = channel.supplier()
-        supplier.push("the first may set things up")
-        before = bytes_written(service, None)
-        supplier.push(*["x" * 100] * 200)
-        written[count] = bytes_written(service, None) - before
-        assert channel.ledger()["deliveries"] == 201 * count
-    print(written)
-    assert 200 * 100 < written[1000] < 1.5 * written[1]
+        present[count] = cost()
+        assert channel.ledger()["absent"] == 0
+        service.set(channel.key, contime=1)
+        wait_until(lambda channel=channel, count=count: channel.ledger()["absent"] == count)
+        absent[count] = cost()
+        assert channel.ledger()["deliveries"] == 160 * count
+    print(f"bytes for each push: {present=} {absent=}")
+    for written in (present, absent):
+        assert 100 < written[1000] < 1.5 * written[1]
