@@ -152,6 +152,17 @@ def test_one_command_replays_exactly_what_one_worker_consumed_lately(service, pt
         assert work(service, name="w3", subscription="other") == [5, 6, 7, 8, 9]
 
 
+def test_by_also_takes_the_subscription_or_host_of_a_consumer_with_no_name(service):
+    service.make()
+    first, second = (declare(service, name).consumer() for name in ("s", "t"))
+    push(service, "g/c", 1, 2)
+    assert (first.pull(), second.drain()) == (1, [1, 2])
+    found = {by: payloads(service, f"g/c --by {by}") for by in ("s", "t", "127.0.0.1", "127.0.0")}
+    assert found == {"s": [1], "t": [1, 2], "127.0.0.1": [1, 1, 2], "127.0.0": []}
+    sh(service, "esevent replay g/c --by s")
+    assert (first.drain(), second.drain()) == ([2, 1], [])
+
+
 def test_conditions_on_history_never_select_queued_events(service):
     service.make(ptp=True)
     push(service, "g/c", 1, 2)

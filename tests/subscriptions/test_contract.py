@@ -12,6 +12,7 @@ from tests.callbacks import PushConsumer
 from tests.commands.shell import data, failure, push, sh
 from tests.harness import BIN, Channel, orb, refused, wait_until
 from tests.name_server import names  # noqa: F401  (a fixture)
+from tests.operations.network import Machine, Network, Program, ServiceOn
 from tests.service.test_full_store import fill, small_disk, use_up  # noqa: F401  (a fixture)
 from tests.subscriptions.parts import declare, on_both_engines, payloads, row, rows, work
 
@@ -111,26 +112,38 @@ def test_it_is_found_through_the_naming_service(stopped, names, programs):  # no
     wait_until(lambda: names.find("g/c.early") is None)
 
 
-@on_both_engines
-def test_from_attaches_those_that_come_through_the_channel(stopped, programs):
-    """Linux gives a connection to ::1 or 127.0.0.1 that address as its source, so these are two hosts."""
-    stopped.set(host="::", allow="127.0.0.0/8,::1", publish="[::1]")
-    service = stopped.start()
-    service.make()
-    declare(service, options="--from ::1"), declare(service, "other", "--from 192.0.2.0/24")
-    url = f"corbaloc::[::1]:{service.port}/g/c"
-    for number in (1, 2):
-        push(service, "g/c", number)
-        consumer = programs.client("consume", url)
-        wait_until(lambda consumer=consumer, number=number: consumer.numbers == [number])
-        wait_until(lambda: not row(service)["queued"])
-        consumer.kill()
-        service.restart()
-    assert [(each["name"], each["queued"]) for each in rows(service)] == [("s", 0), ("other", 2)]
-    assert "overlaps" in failure(service, "essub set g/c other --from ::/64", 2)
-    sh(service, "essub set g/c s --from 2001:db8::/32")
-    programs.client("consume", url)
-    wait_until(lambda: [each["name"] for each in rows(service)] == ["s", "other", None])
+def test_from_attaches_those_that_come_through_the_channel(tmp_path):
+    """Each Program is a new process, which knows only the channel's own address."""
+    listed, unlisted = "198.51.100.2", "203.0.113.2"
+    with Network(tmp_path, "") as network:
+        home, machines = Machine(network), {host: Machine(network) for host in (listed, unlisted)}
+        for host, machine in machines.items():
+            home.join(machine, host.removesuffix("2"))
+        service = ServiceOn(home, tmp_path / "state")
+        service.set(host="198.51.100.1", allow=f"{listed},{unlisted}")
+        service.make()
+        sh(service, "essub add g/c s --from 198.51.100.0/24")
+
+        def start(host):
+            program = Program(machines[host], host, f"198.51.100.1:{service.port}")
+            program("c = channel('g/c'); servant = PushConsumer()")
+            return program
+
+        service.start()
+        start(unlisted)("c.supplier().push(1, 2)")
+        assert start(unlisted)("c.consumer().drain()") == []
+        assert start(listed)("c.consumer().pull()") == 1
+        service.kill()
+        service.start()
+        successor = start(listed)
+        successor("c.subscribe(servant._this())")
+        wait_until(lambda: successor("servant.events") == [2])
+        assert [each["name"] for each in rows(service)] == ["s", None]
+        sh(service, "essub add g/c other")
+        assert "overlaps" in failure(service, f"essub set g/c other --from {listed}", 2)
+        sh(service, f"essub set g/c other --from {unlisted}")
+        start(unlisted)("c.supplier().push(3)")
+        assert start(unlisted)("c.consumer().drain()") == [3]
 
 
 # ---- Filters ----
