@@ -85,9 +85,12 @@ def service_warnings(home: Home, status: Row) -> Iterator[Line]:
     elif status.get("disk_problem"):
         yield "The disk is failing, and the store refuses writes. The log has the error.", "red"
     if original := status.get("copy_of"):
-        waits = "It binds no name and calls no client until that one stops."
-        yield f"This is a copy of the service at {original}, which still answers. {waits}", "yellow"
-        yield f"  If they share neither names nor clients: {home.command('essetcnf', '--independent')}", None
+        waits = "It binds no name and calls no client until it is made independent."
+        yield f"This is a copy of the service at {original}. {waits}", "yellow"
+        yield (
+            f"  To replace it, or if they share no clients: {home.command('essetcnf', '--independent')}",
+            None,
+        )
 
 
 def advice(home: Home, channels: Sequence[Row], *, at_clients: bool = False) -> Iterator[Line]:

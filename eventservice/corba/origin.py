@@ -2,8 +2,9 @@
 
 A store remembers where it has been served, in a row that every kind of copy takes along. Entries with
 another store id (esbackup gives a new one) or another location (cp does not) were made by its ancestors.
-The guard keeps asking at their addresses. While an ancestor answers, `Objects.may_call` is clear, and
-whatever binds names or calls clients waits for it.
+The guard keeps asking at their addresses. Once an ancestor has answered, `Objects.may_call` is clear, and
+whatever binds names or calls clients waits for it. That is stored too, and only an operator can undo it.
+A peer that does not say who it is holds the copy back only for as long as it is there.
 """
 
 import json
@@ -54,6 +55,7 @@ class Served(NamedTuple):
     address: str
     store_id: str
     location: str = ""
+    original: str = ""  # the address at which it met its original, running
 
 
 class OriginGuard:
@@ -87,9 +89,13 @@ class OriginGuard:
     def check(self) -> None:
         """Ask at the ancestors' addresses now, and open or close the gate."""
         with self._lock:
-            if answering := self._ask_all({entry.address for entry in self._ancestors()}):
+            if met := self._met():
+                self._set_original(met)
+            elif answering := self._ask_all({entry.address for entry in self._ancestors()}):
                 self._answered_at = time.monotonic()
-                self._set_original(min(answering))
+                known = [address for address, id_ in answering.items() if id_ != UNIDENTIFIED]
+                self._set_original(min(known or answering))
+                self._note_met(min(known, default=""))
             elif not self.original or time.monotonic() > self._answered_at + GRACE_SECONDS:
                 self._set_original("")
 
@@ -97,6 +103,7 @@ class OriginGuard:
         """Forget the ancestors for good."""
         with self._lock:
             self._history = [entry for entry in self._history if entry not in self._ancestors()]
+            self._note_met("")
             self._save()
             self._set_original("")
 
@@ -111,7 +118,7 @@ class OriginGuard:
                         self._save()
                     finally:
                         self._checked.set()
-                    if not self._ancestors():
+                    if self._met() or not self._ancestors():
                         return
             except Exception:
                 log.error("internal_error", trace=traceback.format_exc())
@@ -122,7 +129,7 @@ class OriginGuard:
             log.warning(
                 "original_running", address=address,
                 effect="this store is a copy of that one, so this service binds no name and calls no client",
-                cure=f"stop the original, or to run both: {self._home.command('essetcnf', '--independent')}",
+                cure=f"to replace it, or to run both: {self._home.command('essetcnf', '--independent')}",
             )  # fmt: skip
         elif self.original and not address:
             log.info("copy_active", address=self.original)
@@ -142,7 +149,19 @@ class OriginGuard:
     # ---- The history ----
 
     def _ancestors(self) -> list[Served]:
-        return [entry for entry in self._history if entry[1:] != (self._store_id, self._location)]
+        return [entry for entry in self._history if not self._is_own(entry)]
+
+    def _is_own(self, entry: Served) -> bool:
+        return (entry.store_id, entry.location) == (self._store_id, self._location)
+
+    def _met(self) -> str:
+        """By id alone, since a container's host name changes. A backup of this store starts afresh."""
+        return max((each.original for each in self._history if each.store_id == self._store_id), default="")
+
+    def _note_met(self, address: str) -> None:
+        self._history = [
+            each._replace(original=address) if self._is_own(each) else each for each in self._history
+        ]
 
     def _older_ids(self) -> set[str]:
         return {entry.store_id for entry in self._history} - {self._store_id}
@@ -162,7 +181,10 @@ class OriginGuard:
                 found = self._ask_all(_addresses_in(bound()))
                 found = {address: id_ for address, id_ in found.items() if id_ in older}
             new = [Served(*each) for each in found.items()]
-            new += [Served(address, self._store_id, self._location) for address in sorted(self._addresses)]
+            new += [
+                Served(address, self._store_id, self._location, self._met())
+                for address in sorted(self._addresses)
+            ]
             self._history = [*(entry for entry in self._history if entry not in new), *new][-MAX_HISTORY:]
 
     def _save(self) -> None:

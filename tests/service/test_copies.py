@@ -1,7 +1,6 @@
 """A copy of a store that is served beside its original, or in its place."""
 
 import shutil
-import signal
 from contextlib import closing
 
 import pytest
@@ -110,18 +109,32 @@ def test_a_copy_sends_no_type_updates(service, copy_of):
     assert listener.next_update()[0] == notify.pairs(notify.types(("a", "b")))
 
 
-def test_a_copy_takes_over_when_the_original_goes_and_gives_way_when_it_returns(stopped, names, copy_of):
+def test_a_copy_that_has_met_its_original_stays_passive_until_it_is_independent(stopped, names, copy_of):
     stopped.set(naming=names.start().uri)
     consumer = with_undelivered_event(stopped.start())
     copy = copy_of(stopped).start()
     copy.admin("switch_channels", group="g", stopped=False)
     copy.make("g/new")
-    stopped.restart()
-    assert holds(stopped, names) and names.find("g/new") is None and not consumer.events
-
     stopped.kill()
+    for _ in range(2):
+        copy.kill()
+        assert original_of(copy.start()) == stopped.address
+    assert "--independent" in sh(copy, "esmonitor")
+    assert names.find("g/new") is None and not consumer.events and "copy_active" not in copy.log
+
+    sh(copy, "essetcnf --independent")
     wait_until(lambda: holds(copy, names) and holds(copy, names, "g/new") and consumer.events == ["old"])
-    assert "action=copy_active" in copy.log
+    copy.restart()
+    assert original_of(copy) == ""
+
+
+def test_a_restored_copy_gives_way_when_the_original_returns(stopped, names, copy_of):
+    stopped.set(naming=names.start().uri)
+    consumer = with_undelivered_event(stopped.start())
+    copy = copy_of(stopped)
+    stopped.kill()
+    copy.start().admin("switch_channels", group="g", stopped=False)
+    wait_until(lambda: holds(copy, names) and consumer.events == ["old"])
 
     stopped.start()
     wait_until(lambda: original_of(copy) == stopped.address)
@@ -149,29 +162,29 @@ def test_a_restore_serves_at_once(stopped, names, copy_of, how, same_port):
 
 def test_a_copy_of_a_copy_knows_both(service, copy_of):
     first = copy_of(service).start()
-    second = copy_of(first)
+    second, third = copy_of(first), copy_of(first)
     first.kill()
     assert original_of(second.start()) == service.address
-    second.kill()
     service.kill()
-    first.start()
-    assert (original_of(first), original_of(second.start())) == ("", first.address)
+    first.start().admin("make_independent")
+    assert (original_of(first), original_of(third.start())) == ("", first.address)
 
 
 def test_a_copy_waits_for_an_original_that_hangs_or_has_the_same_published_address(stopped, copy_of):
     stopped.set(publish=stopped.address)
-    copy = copy_of(stopped.start()).start()
-    assert original_of(copy) == stopped.address
-    copy.kill()
+    first, copy = copy_of(stopped.start()), copy_of(stopped)
+    assert original_of(first.start()) == stopped.address
+    first.kill()
     freeze(stopped.process.pid)
     copy.start()
     wait_until(lambda: original_of(copy) == stopped.address)
-    stopped.process.send_signal(signal.SIGCONT)
+    stopped.kill()  # it never said who it was
+    wait_until(lambda: original_of(copy) == "")
 
 
 def test_whoever_serves_at_the_originals_address_counts_only_if_it_replaces_it(service, copy_of, tmp_path):
     service.make("店/注文")
-    copy, restored = copy_of(service), copy_of(service)
+    copy, restored, parent = (copy_of(service) for _ in range(3))
     service.kill()
     at_its_port = ["--port", str(service.port)]
 
@@ -187,11 +200,11 @@ def test_whoever_serves_at_the_originals_address_counts_only_if_it_replaces_it(s
     assert original_beside(Service(tmp_path / "unrelated")) == ""
     assert original_beside(restored) == service.address
 
-    descendant = copy_of(copy.start())
+    descendant = copy_of(parent.start())
     descendant.options = at_its_port
-    assert original_of(descendant.start()) == copy.address
-    copy.restart()
-    assert original_of(copy) == ""
+    assert original_of(descendant.start()) == parent.address
+    parent.restart()
+    assert original_of(parent) == ""
 
 
 def test_the_names_lead_a_copy_without_history_to_its_original(stopped, names, copy_of):
