@@ -8,7 +8,7 @@ channel's bulk rows are only read in pages, so neither memory nor start-up time 
     r u TOKEN                      the number of a session's commit that was prepared and then rolled back
     r e                            EpochRecord            r h                the health check's probe
     r w ID                         the head of stored work, and under it:  N  a slice
-    r k                            the steady clock's leads
+    r k                            the steady clock's leads     r m          rows of an older format remain
     r t CHANNEL                    a removed channel whose bulk rows are still to be cleared
     r o                            where this store and those that it was copied from have been served
     r c CHANNEL                    ChannelRecord, and under it:
@@ -52,6 +52,7 @@ SERVED_KEY = b"ro"
 EPOCHS_KEY = b"re"
 PROBE_KEY = b"rh"
 CLOCK_KEY = b"rk"
+UNMIGRATED_KEY = b"rm"
 STORED_WORK = b"rw"
 GROUPS = b"rg"
 SESSIONS = b"rn"
@@ -198,3 +199,12 @@ def rows_under(
         if len(rows) < page:
             return
         start = rows[-1][0] + b"\0"
+
+
+def numbers_under(store: Store, prefix: bytes) -> Iterator[int]:
+    """The channel or queue ids that follow a prefix in the store's keys."""
+    start = prefix
+    while rows := store.scan(start, end_of(prefix), 1):
+        number = rows[0][0][len(prefix) :][:4]
+        yield int.from_bytes(number)
+        start = end_of(prefix + number) if len(number) == 4 else rows[0][0] + b"\0"

@@ -118,13 +118,10 @@ def test_a_flipped_bit_makes_a_dead_letter_and_other_events_go_on(service, paddi
 @pytest.mark.parametrize(
     ("kind", "change", "first", "second", "dead"),
     [
-        (b"q", Damaged, ["b", "c"], ["a", "b", "c"], [1]),
-        (b"q", lambda row: None, ["b", "c"], ["a", "b", "c"], [0]),
-        (b"e", Damaged, ["b", "c"], ["b", "c"], [1, 1]),
-        (b"e", lambda row: None, ["b", "c"], ["b", "c"], [1, 1]),
-        (b"c", Damaged, ["a", "b", "c"], ["a", "b", "c"], []),
+        (b"l", Damaged, ["b", "c"], ["b", "c"], [1, 1]),
+        (b"l", lambda row: None, ["b", "c"], ["b", "c"], [0, 0]),
     ],
-    ids=["delivery", "no-delivery", "payload", "no-payload", "count"],
+    ids=["entry", "no-entry"],
 )
 def test_subscribers_lose_only_what_is_damaged_or_missing(service, kind, change, first, second, dead):
     service.make()
@@ -211,7 +208,7 @@ def test_a_backlog_outlives_the_loss_of_every_record(service, salvaged):
     assert received(copy, "salvaged/channel-1", "salvaged-1-2") == ["a", "b"]
 
 
-@pytest.mark.parametrize("part", [b"l", b"q"], ids=["ledger", "length"])
+@pytest.mark.parametrize("part", [b"g", b"u"], ids=["ledger", "queue"])
 def test_events_whose_counts_have_vanished_are_not_passed_over(service, part):
     service.make(ptp=True)
     push(service, "g/c", "a")

@@ -12,7 +12,7 @@ from eventservice.core.channel.schedule import NOBODY, Schedule
 from eventservice.core.channel.unsaved import UnsavedRows
 from eventservice.core.commit import Ack, Change, Commit, Move, Runtime
 from eventservice.core.event import PLAIN_RANK, PendingEvent
-from eventservice.core.ledger import DEAD, QUEUED, Ledger
+from eventservice.core.ledger import DEAD, Ledger
 from eventservice.core.log.entry import Entry
 from eventservice.core.log.history import History
 from eventservice.core.log.log import Log
@@ -22,7 +22,16 @@ from eventservice.core.queue.queue import Queue
 from eventservice.core.queue.trail import Trail
 from eventservice.core.quota import IN_MEMORY, ON_DISK
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord
-from eventservice.core.schema import DEAD_LETTERS, PLACE, SCHEDULED, ChannelKeys, Rows, Store, is_sound
+from eventservice.core.schema import (
+    DEAD_LETTERS,
+    PLACE,
+    SCHEDULED,
+    ChannelKeys,
+    Rows,
+    Store,
+    is_sound,
+    numbers_under,
+)
 from eventservice.core.settings import Limits
 from eventservice.core.timers import NEVER, Timer
 from eventservice.errors import Cause, Refused
@@ -137,10 +146,18 @@ class Channel:
 
     def check_counts(self) -> None:
         """Call this after loading. Events whose ledger or queue has vanished would never be read."""
-        lengths = [queue.length for queue in self.all_queues()]
-        if (any(lengths) and not self.ledger.accepted) or min(lengths) < 0:
+        if not self.persistent:
+            return
+        keys, ledger, queues = self.keys, self.ledger, {each.id: each for each in self.all_queues()}
+        if not ledger.accepted and (
+            any(each.length for each in queues.values()) or self.store.scan(keys.broadcasts, keys.tallies, 1)
+        ):
             raise ValueError(f"the ledger of {self.path} is missing")
-        if self.ledger.counts[QUEUED] + self.ledger.counts[DEAD] and not any(lengths):
+        followers = self.queues.values() if ledger.broadcasts or not self.record.ptp else ()
+        with_rows = numbers_under(self.store, keys.bulk + b"d") if any(ledger.counts[: DEAD + 1]) else ()
+        if not all(each.stored.has_record for each in followers) or not all(
+            each in queues and queues[each].length for each in with_rows
+        ):
             raise ValueError(f"a queue of {self.path} is missing")
 
     def all_queues(self) -> list[Queue]:

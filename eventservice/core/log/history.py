@@ -78,6 +78,17 @@ class History:
         for bucket in sorted({each >> BUCKET_BITS for each in ids}):
             yield from rows_under(self.log.store, self.log.keys.history + u64(bucket))
 
+    def is_whole(self, start: int, stop: int, page: Sequence[Entry]) -> bool:
+        """Whether this page, just read from this range of ids, is sound and has all the ended events."""
+        prefix, there = self.log.keys.history, {each.id for each in page}
+        for key, row in rows_under(self.log.store, prefix, 100, prefix + u64(start >> BUCKET_BITS)):
+            if bucket_in(key) << BUCKET_BITS >= stop:
+                break
+            ended = (each.id for each in decode(key, row) if each.final and start <= each.id < stop)
+            if type(row) is Damaged or not there.issuperset(ended):
+                return False
+        return not any(each.damaged for each in page)
+
     def notes(self, ids: Collection[int]) -> dict[int, list[Note]]:
         """Of those events that have any, oldest first. Needs no lock."""
         found: dict[int, list[Note]] = {}
@@ -133,7 +144,7 @@ class HistoryDelta:
         self._delete(self._edit(ids, None))
 
     def revive(self, ids: Collection[int], origin: int = -1) -> set[int]:
-        """These events are being queued again, so remove the notes of `origin`. Returns those that had ended."""
+        """These events are being queued again, so drop the notes of `origin`. Returns the ended ones."""
         ended = self._edit(ids, origin)
         entries = self._log.find(ended)
         self.count(-len(ended), -sum(each.size for each in entries.values()))

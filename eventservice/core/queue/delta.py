@@ -4,7 +4,7 @@ from eventservice.core.queue.cursor import Change
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.queue.queue import Queue
 from eventservice.core.quota import Charges
-from eventservice.core.schema import QUEUE_ROW, Rows, number_in
+from eventservice.core.schema import PLACE, QUEUE_ROW, Rows, number_in
 
 
 class QueueDelta:
@@ -22,7 +22,7 @@ class QueueDelta:
         self._offset = self._rows = 0
 
     def write(self, rows: Rows, charges: Charges, persistent: bool) -> int:
-        """Returns by how many bytes the queue's charge grows. The ledger must be as it was before the batch."""
+        """Returns by how many bytes the queue's charge grows. The ledger must be as before the batch."""
         stored = self.queue.stored
         cursor, ledger = stored.cursor, stored.log.ledger
         if self.updated:
@@ -44,11 +44,12 @@ class QueueDelta:
 
         length = stored.length + len(self.added) + len(self.restored) - len(self.gone)
         self._offset = length - ledger.broadcasts if self.follows else length
-        self._rows = stored.rows + len(new) - sum([each.id > 0 for each in old])  # see `account_for_missing`
+        key_size = len(stored.prefix) + PLACE.size  # a stand-in for a missing one had no row
+        self._rows = stored.rows + len(new) - sum([len(each.key) == key_size for each in old])
         if persistent:
             position, spans = self._change[2:] if self._change else (cursor.position, cursor.closed)
             row = QUEUE_ROW.pack(self._offset, position, spans, max(self._rows, 0), self.dead)
-            rows[stored.keys.record] = row if position or length or self.dead else None
+            rows[stored.keys.record] = row if length or stored.ordered else None  # see `check_counts`
         stored.arriving = {each.key for each in self.added} if self.added else ()
         return charges.row * (len(new) - len(old)) + charges.index_entry * indexed
 

@@ -11,7 +11,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from eventservice.core.event import PLAIN_RANK
-from eventservice.core.log.entry import Entry
+from eventservice.core.log.entry import MARK, Entry
 from eventservice.core.log.log import Log
 from eventservice.core.queue.cursor import Cursor
 from eventservice.core.queue.delivery import DAMAGED_REASON, Delivery
@@ -46,11 +46,13 @@ class StoredQueue:
         self.cursor = Cursor(self.keys.spans, log.store)
         self.offset = 0  # its length, less the ledger's broadcasts while it follows the log
         self.rows = 0
+        self.has_record = False  # when it was loaded
         self.dead = 0  # the dead letters that came from it
         self.arriving: Container[bytes] = ()  # rows that are being written at old sequences
 
     def load(self, row: bytes) -> None:
         self.offset, position, spans, self.rows, self.dead = QUEUE_ROW.unpack(row)
+        self.has_record = True
         self.cursor.load(position, spans, self.log.ledger.next_id)
 
     @property
@@ -140,12 +142,15 @@ class StoredQueue:
     def _decode(self, key: bytes, row: bytes) -> Delivery:
         if type(row) is not Damaged:
             return Delivery.decode(key, row)
-        # No field can be trusted. Unless the event has been moved, its id is in the key.
-        event_id, origin = number_in(key), self.id & ~SCHEDULED
-        entry = self.log.find([event_id]).get(event_id) or Entry(event_id, None, 0, 0, 0)
+        # No field can be trusted. Unless the event has been moved, its position is in the key.
+        place, origin = number_in(key[:-8] if self.id == DEAD_LETTERS else key), self.id & ~SCHEDULED
+        entry = self.log.find([place]).get(place)
+        if entry and entry.flags & MARK:
+            entry = self.log.find([entry.link]).get(entry.link)
+        entry = entry or Entry(number_in(key), None, 0, 0, 0)
         delivery = Delivery(key, entry, origin)
         delivery.damaged, delivery.reason = True, DAMAGED_REASON
-        (checkpoint,) = self.log.store.get_many([self.log.keys.checkpoint(origin, event_id)])
+        (checkpoint,) = self.log.store.get_many([self.log.keys.checkpoint(origin, entry.id)])
         delivery.checkpoint_size = len(checkpoint or b"")
         delivery.rank = PLAIN_RANK if self.id & SCHEDULED else 0
         return delivery

@@ -42,6 +42,8 @@ class Fill:
             return False
         page = self._next_page()
         at = page[-1].id + 1 if page else record.fill_end
+        if not channel.history.is_whole(record.fill_at, at, page):
+            channel.report_damage("history", client=subscription.label, event=record.fill_at)
         record = record.changed(fill_at=at) if at < record.fill_end else record.changed(fill_at=0, fill_end=0)
         commit = Commit.of_upkeep(channel.id, gifts=self._gifts(page))
         commit.records = {channel.keys.subscription(record.id): record.encode()}
@@ -79,9 +81,12 @@ class Fill:
         gifts = []
         for entry, due_at in found:
             is_wanted = entry.is_original and not any(each.was_moved for each in notes.get(entry.id, ()))
-            if entry.damaged:
-                channel.report_damage("history", client=self._subscription.label, event=entry.id)
-            elif is_wanted and entry.id >= record.first_id and entry.pushed_at >= record.since:
+            if (
+                is_wanted
+                and not entry.damaged
+                and entry.id >= record.first_id
+                and entry.pushed_at >= record.since
+            ):
                 gifts += self._gift(entry, due_at if entry.position else 0, wall)
         return gifts
 

@@ -236,8 +236,15 @@ class Selection:
         first = at = max(log.first_id_since(self._since) if self._since else 0, start, self._after + 1)
         lost_before = history.complete_from
         self.has_gap = 0 < (self._since or self._ended[0]) <= history.lost_until
-        while history.size and (page := log.page(at, self.before, PAGE)):
-            first, at = first or page[0].id, page[-1].id + 1
+        while history.size and at < self.before:
+            page = log.page(at, self.before, PAGE)
+            stop = page[-1].id + 1 if page else self.before
+            if not history.is_whole(at, stop, page):
+                self.channel.report_damage("history", event=at)
+                self.has_gap = True
+            if not page:
+                return
+            first, at = first or page[0].id, stop
             self._done = (at - first) / max(self.before - first, 1)
             yield self._select([entry for entry, _ in log.in_due_order(page)])
             self.has_gap |= history.complete_from > max(lost_before, at)
