@@ -77,7 +77,9 @@ class _Spans:
         stored = queue.stored
         rows = rows_under(stored.log.store, stored.keys.spans, 100) if stored.cursor.closed else ()
         for key, row in rows:
-            yield from ((number_in(row), 1, queue.id), (number_in(key), -1, queue.id)) if is_sound(row) else ()
+            yield from (
+                ((number_in(row), 1, queue.id), (number_in(key), -1, queue.id)) if is_sound(row) else ()
+            )
         if stored.cursor.position:
             yield from ((stored.cursor.position, 1, queue.id), (OPEN, -1, queue.id))
 
@@ -108,8 +110,8 @@ class _ChannelAudit:
         self._damaged_rows = self._bad_rows = self._bad_payloads = 0
         self._kinds: dict[bytes, Callable[[bytes, bytes], object]] = {
             b"d": self._delivery, b"e": self._payload, b"h": self._notes, b"i": self._index, b"k": self._key,
-            b"l": self._entry, b"m": self._entry, b"n": self._tallies, b"o": self._index, b"s": self._checkpoint,
-            b"t": lambda _, row: self._tally("keys", -1, row), b"v": self._span,
+            b"l": self._entry, b"m": self._entry, b"n": self._tallies, b"o": self._index,
+            b"s": self._checkpoint, b"t": lambda _, row: self._tally("keys", -1, row), b"v": self._span,
             b"z": lambda _, row: ProxyRecord.decode(row),
         }  # fmt: skip
 
@@ -136,7 +138,9 @@ class _ChannelAudit:
             return
         if entry.position not in (0, entry.id):
             self._tally("marks", 1, entry.id, entry.position)
-        if entry.size > SMALL_PAYLOAD:
+        if entry.damaged:
+            self._damaged_rows += 1
+        elif entry.size > SMALL_PAYLOAD:
             self._tally("payloads", 1, keys.payloads + u64(entry.id), entry.size)
         else:
             payload = entry.payload or b""
@@ -200,9 +204,11 @@ class _ChannelAudit:
         self._counts["rows", queue_id] += 1
         self._counts["dead letters", delivery.origin] += state == DEAD
         self._size += ON_DISK.row + delivery.checkpoint_size
-        self._bad_rows += not delivery.id <= delivery.sequence < channel.ledger.next_id
+        self._bad_rows += max(delivery.id, delivery.sequence) >= channel.ledger.next_id
         self._damaged_rows += delivery.damaged
-        for index_key in self._queues[queue_id].stored.index_keys(delivery) if queue_id in self._queues else ():
+        for index_key in (
+            self._queues[queue_id].stored.index_keys(delivery) if queue_id in self._queues else ()
+        ):
             self._tally("indexes", 1, index_key, key)
         if delivery.checkpoint_size:
             checkpoint_key = channel.keys.checkpoint(delivery.origin, delivery.id)
@@ -232,14 +238,20 @@ class _ChannelAudit:
         found = [f"{self._damaged_rows} rows are damaged"] if self._damaged_rows else []
         if ledger.accepted != sum(ledger.counts):
             found.append(f"the ledger has {ledger.accepted} accepted and accounts for {sum(ledger.counts)}")
-        compared = [("the ledger", STATES[each], ledger.counts[each], self._states[each]) for each in (QUEUED, DEAD)]
+        compared = [
+            ("the ledger", STATES[each], ledger.counts[each], self._states[each]) for each in (QUEUED, DEAD)
+        ]
         compared += [
             ("the ledger", "bytes", ledger.size, self._size),
             ("history", "bytes", kept.size, self._history_size),
             ("history", "events", kept.count, self._history_count),
             *self._queue_counts(),
         ]
-        found += [f"{who} has {said} {what} and the rows {seen}" for who, what, said, seen in compared if said != seen]
+        found += [
+            f"{who} has {said} {what} and the rows {seen}"
+            for who, what, said, seen in compared
+            if said != seen
+        ]
         found += [text for what, text in _MISMATCHES.items() if self._totals[what]]
         if self._bad_rows:
             found.append(f"{self._bad_rows} rows are malformed")
@@ -249,7 +261,9 @@ class _ChannelAudit:
 
     def _queue_counts(self) -> Iterator[tuple[str, str, int, int]]:
         self._spans.holding(OPEN)
-        for number in sorted({*self._queues, *self._lengths, *(n for kind, n in self._counts if kind == "spans")}):
+        for number in sorted(
+            {*self._queues, *self._lengths, *(n for kind, n in self._counts if kind == "spans")}
+        ):
             stored = (self._queues.get(number) or Queue(number, self.channel.log)).stored
             yield f"queue {number}", "events", stored.length, self._lengths[number]
             yield f"queue {number}", "rows", stored.rows, self._counts["rows", number]

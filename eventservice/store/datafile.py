@@ -18,7 +18,7 @@ import lmdb
 from eventservice.errors import Damaged
 from eventservice.ownership import make_file
 from eventservice.store import pages
-from eventservice.store.format import FORMAT_KEY, FORMAT_VERSION, seal, unseal
+from eventservice.store.format import FORMAT_KEY, FORMAT_VALUE, FORMAT_VERSION, seal, unseal
 from eventservice.store.journal import EndMark
 from eventservice.store.status import READER, WRITER, Status
 
@@ -134,6 +134,7 @@ class DataFile:
                         transaction.delete(key)
                     else:
                         transaction.put(key, seal(key, value))
+                transaction.put(FORMAT_KEY, FORMAT_VALUE)
                 transaction.put(GENERATION_KEY, encode_generation(generation))
                 transaction.put(END_MARK_KEY, seal(END_MARK_KEY, mark.encode()))
                 used = self._bytes_in(transaction)

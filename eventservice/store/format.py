@@ -1,7 +1,8 @@
 """The store's format version, and the checksum that every stored value carries.
 
 Format 1 stored values as they are. Format 2 appends a CRC-32 of the key and the value, and puts a journal
-in front of LMDB. To change the format again: raise FORMAT_VERSION, migrate older stores when they open, and
+in front of LMDB. Format 3 changes the rows: an engine that opens an older store only marks it as unmigrated,
+and maintenance/migration does the rest. To change the format again: raise FORMAT_VERSION, extend that, and
 keep a store that the older release wrote under tests/store/.
 """
 
@@ -9,7 +10,7 @@ from zlib_ng.zlib_ng import crc32  # six times as fast as zlib's, with the same 
 
 from eventservice.errors import DAMAGE_CURE, CommandError, Damaged
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # ASCII digits with no checksum, so that every release can read it. Stores hide keys that start with this.
 FORMAT_KEY = b"format"
 FORMAT_VALUE = b"%d" % FORMAT_VERSION

@@ -25,11 +25,13 @@ from pathlib import Path
 import lmdb
 
 from eventservice import log
+from eventservice.core.schema import UNMIGRATED_KEY
 from eventservice.errors import Cause, CommandError, Refused
 from eventservice.ownership import make_folder
 from eventservice.store import journal, status
 from eventservice.store.datafile import NO_ROOM, DamageError, DataFile, Row, rows_in
 from eventservice.store.erasure import Erasure
+from eventservice.store.format import FORMAT_VALUE
 from eventservice.store.pages import MAX_KEY_SIZE
 from eventservice.store.recovery import check_all_pages, damage_message, recover
 from eventservice.store.rewriting import NewFile
@@ -70,7 +72,9 @@ class LmdbStore:
             self._pending = replay.rows  # the journal's rows; None is a deleted one
             self._pending_keys: list[bytes] = []  # see `_sorted_keys`
             self._pending_bytes = _size(self._pending)
-            if replay.unconfirmed:  # nobody may act on a commit that a power cut could still undo
+            if self._data.read_format()[0] != FORMAT_VALUE:  # older releases refuse it from this commit on
+                self._catch_up({UNMIGRATED_KEY: b""})
+            elif replay.unconfirmed:  # nobody may act on a commit that a power cut could still undo
                 self._catch_up()
         except (DamageError, lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
             raise CommandError(damage_message(folder, error)) from error

@@ -10,7 +10,7 @@ import lmdb
 import lmdb.verify
 
 from eventservice import log
-from eventservice.core.schema import RECORDS
+from eventservice.core.schema import RECORDS, UNMIGRATED_KEY
 from eventservice.errors import CommandError
 from eventservice.store import datafile, journal, pages, rewriting
 from eventservice.store.datafile import NO_ROOM, DamageError, DataFile
@@ -31,8 +31,10 @@ def has_older_format(folder: Path) -> bool:
     """Whether opening the store would migrate it. This changes no file, and LMDB cannot crash it."""
     with suppress(OSError), (folder / datafile.FILE_NAME).open("rb") as file:
         for meta in pages.read_metas(file.fileno())[:1]:
-            version = pages.Tree(file.fileno(), meta).value_of(FORMAT_KEY)
-            return version.isdigit() and int(version) < FORMAT_VERSION
+            version, mark = (
+                pages.Tree(file.fileno(), meta).value_of(k) for k in (FORMAT_KEY, UNMIGRATED_KEY)
+            )
+            return bool(mark) or (version.isdigit() and int(version) < FORMAT_VERSION)
     return False
 
 
@@ -59,7 +61,6 @@ def recover(folder: Path, status: Status) -> tuple[DataFile, journal.Replay, jou
         if check_format(version or b"1") == 1 and generation is None:
             _rewrite(folder, data)
             on_failure.close()
-            log.info("store_migrated", format=FORMAT_VERSION)
             return recover(folder, status)
         if generation is None:
             raise DamageError("its generation is missing")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import lmdb
 
+from eventservice.core.schema import UNMIGRATED_KEY
 from eventservice.ownership import make_file, open_private
 from eventservice.store import datafile, journal
 from eventservice.store.datafile import END_MARK_KEY, GENERATION_KEY, DamageError, DataFile, encode_generation
@@ -92,6 +93,7 @@ def write_first_generation(new: NewFile, folder: Path, format1: DataFile | None)
     if format1:
         with format1.in_lmdb(COPIER), format1.env.begin() as transaction:
             new.put(_sealed(transaction))
+        new.put([(UNMIGRATED_KEY, seal(UNMIGRATED_KEY, b""))])
     new.finish(generation=secrets.randbits(62) | 1 << 62)
     make_file(folder / journal.FILE_NAME)
     sync_folder(folder)

@@ -12,11 +12,11 @@ import lmdb
 import pytest
 
 from eventservice.admin.access import open_admin
-from eventservice.maintenance.copying import Copy, rows_of
 from eventservice.client import Keyed, connect
-from eventservice.core.ledger import CONSUMED, QUEUED, Ledger
-from eventservice.core.schema import BULK, CHANNELS, LEDGER_ROW, REFCOUNT_ROW, u32, u64
+from eventservice.core.ledger import QUEUED, Ledger
+from eventservice.core.schema import BULK, CHANNELS, QUEUE_ROW, u32, u64
 from eventservice.home import Home
+from eventservice.maintenance.copying import Copy, rows_of
 from eventservice.store import open_store
 from eventservice.store.format import FORMAT_KEY
 from tests.commands.shell import data, failure, make_dead_letters, push, sh, terminal
@@ -102,7 +102,7 @@ def test_a_backup_of_a_stopped_store_differs_only_in_its_id(filled, tmp_path):
     with opened(filled.home) as source, opened(Home(tmp_path / "copy")) as copy:
         rows = dict(source.snapshot())
         assert [key for key, _ in rows.items() ^ dict(copy.snapshot()).items()] == [b"rs", b"rs"]
-    assert {key[5:6] for key in rows if key.startswith(BULK)} >= {b"q", b"e", b"c", b"s", b"k", b"t"}
+    assert {key[5:6] for key in rows if key.startswith(BULK)} >= {bytes([each]) for each in b"dehklnst"}
     assert "2 channels, 505 queued events, 1 dead letter" in sh(filled, f"esbackup --verify {tmp_path}/copy")
     assert (tmp_path / "copy").stat().st_mode & 0o777 == 0o700
 
@@ -158,31 +158,33 @@ def test_a_copy_that_was_cut_off_is_refused(filled, tmp_path):
     assert "damaged" in failure(filled, "esstart", env=filled.env | {"ES_HOME": str(target.path)})
 
 
+def one_longer(row):
+    length, *rest = QUEUE_ROW.unpack(row)
+    return QUEUE_ROW.pack(length + 1, *rest)
+
+
 def one_more_queued(row):
     (ledger := Ledger()).load(row)
     ledger.counts[QUEUED] += 1
-    return LEDGER_ROW.pack(ledger.next_id, ledger.accepted, ledger.size, *ledger.counts)
+    return ledger.encode()
 
 
 @pytest.mark.parametrize(
     ("prefix", "change", "expected"),
     [
-        (BULK + PTP + b"q" + u32(1), lambda row: None, "the ledger has 502 queued and the rows 501"),
-        (BULK + PTP + b"q" + u32(0), lambda row: None, "the ledger has 1 dead and the rows 0"),
-        (BULK + PTP + b"q", lambda row: row[:9], "1 rows are malformed"),
-        (BULK + PTP + b"q", lambda row: row[:-1], "1 payloads cannot be read"),
+        (BULK + PTP + b"l" + u64(9), lambda row: None, "the ledger has 502 queued and the rows 501"),
+        (BULK + PTP + b"d" + u32(0), lambda row: None, "the ledger has 1 dead and the rows 0"),
+        (BULK + PTP + b"d", lambda row: row[:9], "1 rows are malformed"),
+        (BULK + PTP + b"l", lambda row: row[:-1], "1 payloads cannot be read"),
         (BULK + PTP + b"e", lambda row: None, "payloads are missing"),
         (BULK + PTP + b"e", lambda row: row[:2] + b"\xff" * (len(row) - 2), "1 payloads cannot be read"),
         (BULK + PTP + b"s", lambda row: None, "checkpoints are missing"),
         (BULK + PTP + b"t", lambda row: None, "remembered keys"),
-        (
-            BULK + MULTICAST + b"c",
-            lambda row: REFCOUNT_ROW.pack(5, 0, CONSUMED),
-            "g/multi: the counts of shared events",
-        ),
-        (BULK + MULTICAST + b"e", lambda row: row + b"x", "g/multi: the counts of shared events"),
-        (CHANNELS + PTP + b"l", one_more_queued, "503 accepted and accounts for 504"),
-        (CHANNELS + PTP + b"q" + u32(1), lambda row: u64(7), "queue 1 has length 7 and 502 rows"),
+        (BULK + MULTICAST + b"n", lambda row: row[:-1] + b"\5", "g/multi: the deliveries do not match"),
+        (BULK + MULTICAST + b"h", lambda row: None, "g/multi: history has"),
+        (BULK + MULTICAST + b"e", lambda row: row + b"x", "g/multi: payloads are missing"),
+        (CHANNELS + PTP + b"g", one_more_queued, "503 accepted and accounts for 504"),
+        (CHANNELS + PTP + b"u" + u32(1), one_longer, "queue 1 has 503 events and the rows 502"),
         (b"rt", lambda row: None, "rows belong to no channel"),
     ],
 )
@@ -241,7 +243,7 @@ def test_a_store_that_cannot_be_used_is_refused_and_left_untouched(
 
 def test_a_damaged_page_among_the_events_fails_the_backup_and_the_check(filled, tmp_path):
     with opened(filled.home) as store:
-        key = store.scan(BULK + PTP + b"q", BULK + PTP + b"r", 250)[-1][0]
+        key = store.scan(BULK + PTP + b"l", BULK + PTP + b"m", 250)[-1][0]
     file, page = filled.home.store / "data.mdb", resource.getpagesize()
     content = file.read_bytes()
     pages = (content[start : start + page] for start in range(0, len(content), page))

@@ -16,15 +16,15 @@ from contextlib import closing
 import pytest
 
 from eventservice.admin.access import open_service
-from eventservice.maintenance.audit import audit
-from eventservice.maintenance.repair import salvage
 from eventservice.client import Keyed, connect
 from eventservice.core.schema import BULK, u32, u64
 from eventservice.errors import CommandError
 from eventservice.home import Home
+from eventservice.maintenance.repair import salvage
 from eventservice.store import open_store
 from eventservice.store.salvage import Remains
 from tests.harness import Service
+from tests.in_process import Caller
 
 SEEDS = range(int(os.environ.get("TORTURE_ROUNDS", "1")))
 TRIALS = 125
@@ -100,12 +100,13 @@ def serve(home):
     delivered = {}
     with open_service(home) as service:
         for path, name in READERS:
-            handle, _ = service.open_session(name, path, None)
-            while (received := service.session_receive(handle, 1000, 0)).deliveries:
-                ids = ((name, each.id) for each in received.deliveries)
-                delivered.update(zip(ids, received.payloads, strict=True))
-        service.run(service.flush)
-        return delivered, sum(channel.dead_letters.length for channel in service.broker.channels.values())
+            caller = Caller(service, "127.0.0.1:1")
+            handle, _ = service.sessions.open(caller, name, path, None, None)
+            while (received := service.sessions.receive(caller, handle, 1000, 0)).ids:
+                delivered.update(zip(((name, each) for each in received.ids), received.payloads, strict=True))
+        engine = service._engine
+        engine.run(engine.flush)
+        return delivered, sum(channel.dead_letters.length for channel in engine.broker.channels.values())
 
 
 def salvage_and_list(source, target):
@@ -115,8 +116,8 @@ def salvage_and_list(source, target):
     with closing(open_store(target, pytest.fail)) as store:
         _, losses = salvage(remains.rows(), store)
     with open_service(target) as service:
-        assert audit(service.broker, service.store.snapshot(), lambda payload: True) == []
-        channels = service.broker.channels.values()
+        assert service.audit(service.store.snapshot(), lambda payload: True) == []
+        channels = service._engine.broker.channels.values()
         assert not any(channel.abandoned for channel in channels)
         return {
             (channel.id, queue.id, each.id): channel.payloads([each])[0]
@@ -157,9 +158,9 @@ def damage(files, dice):
     )
 
 
-def is_in(place, channel_id, queue_id, event_id):
+def is_in(place, channel_id, _queue_id, event_id):
     bulk = BULK + u32(channel_id)
-    keys = [bulk + b"q" + u32(queue_id) + u64(1 << 63) + u64(event_id), bulk + b"e" + u64(event_id)]
+    keys = [bulk + b"l" + u64(event_id), bulk + b"e" + u64(event_id)]
     return any(mark in place for mark in (*keys, text_of(channel_id, event_id).encode()))
 
 

@@ -12,7 +12,7 @@ from eventservice.store import lmdb
 from eventservice.store.lmdb import LmdbStore
 from eventservice.store.rewriting import NewFile
 from tests.commands.shell import make_dead_letters, push, sh
-from tests.harness import wait_until
+from tests.harness import Channel, wait_until
 from tests.store.kept import unpack
 
 
@@ -62,15 +62,36 @@ def test_a_removed_event_leaves_every_file(service, then):
         assert "Ann Kept" in sh(service, f"esevent show g/c {place} --all")
 
 
-@pytest.mark.parametrize("then", ["an hour passes", "it is stopped"])
-def test_ended_events_with_no_history_leave_every_file(stopped, tmp_path, then):
+@pytest.mark.parametrize("keep", [0, 3600])
+def test_an_event_that_subscribers_have_only_by_their_positions_is_erased(service, keep):
+    service.make(keep=keep)
+    consume(service, "g/c")
+    Channel(service, "g/c").consumer()
+    push(service, "g/c", person("Ann Kept"), person("Bob Secret"), person("Bob Secret", 2000))
+    assert consume(service, "g/c") == 3
+    sh(service, "esevent remove g/c --where \"$.name == 'Bob Secret'\"")
+    wait_until(lambda: not files_with(service.home.path, "Bob Secret"))
+    assert "Ann Kept" in sh(service, "esevent show g/c --all")
+
+
+def test_an_overwritten_value_leaves_the_files_when_erasure_is_asked_for(tmp_path, quick_rounds):
+    with closing(LmdbStore(tmp_path, pytest.fail)) as store:
+        store.write({b"row": b"secret" * 50_000}, grows=True)
+        store.write({b"row": b"public"}, grows=False)
+        store.erase_deleted_soon()
+        wait_until(lambda: not files_with(tmp_path, "secret"))
+
+
+@pytest.mark.parametrize(("then", "ptp"), [("an hour passes", True), ("it is stopped", False)])
+def test_ended_events_with_no_history_leave_every_file(stopped, tmp_path, then, ptp):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, time; now = time.time\n"
         f"time.time = lambda: now() + 3500 * os.path.exists('{tmp_path}/later')"
     )
     stopped.env["PYTHONPATH"] = str(tmp_path)
     service = stopped.start()
-    service.make(ptp=True, keep=0)
+    service.make(ptp=ptp, keep=0)
+    consume(service, "g/c")
     push(service, "g/c", *(person("Bob Secret", n) for n in range(200)))
     assert consume(service, "g/c") == 200
     assert files_with(service.home.path, "Bob Secret")

@@ -14,6 +14,8 @@ from tests.harness import ENGINES, Channel, Client, refused, to_any, wait_until
 from tests.store.keeping import work
 from tests.store.kept import old_system
 
+import CosEventComm
+
 pytestmark = pytest.mark.parametrize("store_url", ENGINES, indirect=True)
 
 LARGE = "L" * 20_000
@@ -265,7 +267,7 @@ def test_everything_in_a_format_2_store_is_found(old):
     old.service.run("esbackup", "--verify", *[] if old.service.home.database else [old.service.home.path])
 
 
-def test_prepared_work_is_rolled_back_and_replaced_owners_come_back(old):
+def test_prepared_work_is_rolled_back_and_replaced_owners_find_themselves_disconnected(old):
     old.service.start()
     everything = ["one", "two", "three", "four"]
     assert finish_prepared(old, commit=False) == {
@@ -276,7 +278,8 @@ def test_prepared_work_is_rolled_back_and_replaced_owners_come_back(old):
         "multi reader": [],
     }
     for name in ("replaced", "half"):
-        assert collect(old.saved(f"{name} owner"), 6) == [0, 1, 2, LARGE, 4, "for both"]
+        with pytest.raises(CosEventComm.Disconnected):
+            old.saved(f"{name} owner").try_pull_structured_events(1)
 
 
 def test_two_hours_after_the_crash_lifetimes_and_delays_have_run_out(old, tmp_path):

@@ -14,6 +14,7 @@ from itertools import accumulate
 import lmdb
 import pytest
 
+from eventservice.core.schema import UNMIGRATED_KEY
 from eventservice.errors import CommandError
 from eventservice.store.lmdb import LmdbStore
 from tests.harness import ROOT
@@ -107,6 +108,7 @@ class Recording:
             self.files["data.mdb"] = (store / "data.mdb").read_bytes()
             with lmdb.open(str(store), lib_version=0) as old, old.begin() as transaction:
                 first = {key: value for key, value in transaction.cursor() if key != b"format"}
+            first[UNMIGRATED_KEY] = b""
         self.states = list(accumulate(workload.commits(seed), after, initial=first))
         disk = Disk(store, scratch)
         for start in (0, workload.KILLED_AT + 1):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from eventservice.core.records import ServiceRecord
 from eventservice.core.schema import SERVICE_KEY
 from eventservice.errors import DAMAGE_CURE, CommandError, Damaged
-from eventservice.store.format import FORMAT_KEY, FORMAT_VERSION, check_format, unseal
+from eventservice.store.format import FORMAT_KEY, check_format, unseal
 from eventservice.store.postgres.database import (
     LOCK_SPACE,
     Connection,
@@ -19,7 +19,7 @@ from eventservice.store.postgres.database import (
     reported,
 )
 from eventservice.store.postgres.lease import LEASE_SECONDS, LeaderLease, try_lock
-from eventservice.store.postgres.migration import stored_format
+from eventservice.store.postgres.migration import is_unmigrated
 from eventservice.store.postgres.store import PostgresStore
 
 _LOOK = """
@@ -89,7 +89,7 @@ class Candidate:
     def has_older_format(self) -> bool:
         """Whether `take` would migrate the system."""
         with promptly(self.connection):
-            return (stored_format(self.connection, self.system) or FORMAT_VERSION) < FORMAT_VERSION
+            return is_unmigrated(self.connection, self.system)
 
     def check_durable(self) -> None:
         """Unlike synchronous_commit, a connection cannot set this for itself."""

@@ -1,8 +1,8 @@
-"""Bringing a system's rows to the current format, in one transaction that a kill simply undoes."""
+"""Giving an older system checksums and the current format version, in one transaction that a kill undoes."""
 
-from eventservice import log
+from eventservice.core.schema import UNMIGRATED_KEY
 from eventservice.errors import CommandError
-from eventservice.store.format import FORMAT_KEY, FORMAT_VALUE, FORMAT_VERSION, check_format, checksum
+from eventservice.store.format import FORMAT_KEY, FORMAT_VALUE, FORMAT_VERSION, check_format, checksum, seal
 from eventservice.store.postgres.database import Connection, System
 
 PAGE_ROWS = 5000
@@ -13,7 +13,7 @@ _ADD_CHECKSUMS = """
 update {table} set value = value || sums.checksum
 from unnest(%b::bytea[], %b::bytea[]) as sums (row_key, checksum) where key = sums.row_key
 """
-_SET_FORMAT = "insert into {table} values (%b, %b) on conflict (key) do update set value = excluded.value"
+_PUT = "insert into {table} values (%b, %b) on conflict (key) do update set value = excluded.value"
 
 
 def stored_format(connection: Connection, system: System) -> int | None:
@@ -24,7 +24,7 @@ def stored_format(connection: Connection, system: System) -> int | None:
 
 
 def set_format(connection: Connection, system: System) -> None:
-    connection.execute(_SET_FORMAT.format(table=system.table).encode(), [FORMAT_KEY, FORMAT_VALUE])
+    connection.execute(_PUT.format(table=system.table).encode(), [FORMAT_KEY, FORMAT_VALUE])
 
 
 def migrate(connection: Connection, system: System, epoch: int) -> None:
@@ -33,12 +33,25 @@ def migrate(connection: Connection, system: System, epoch: int) -> None:
             raise CommandError("another node has taken over; try again")
         if (version := stored_format(connection, system)) == FORMAT_VERSION:
             return
-        read = _READ.format(table=system.table, limit=PAGE_ROWS).encode()
-        after, cursor = b"", connection.cursor(binary=True)
-        while sums := {key: checksum(key, value) for key, value in cursor.stream(read, [after])}:
-            update = _ADD_CHECKSUMS.format(table=system.table).encode()
-            connection.execute(update, [list(sums), list(sums.values())])
-            after = max(sums)
+        if version == 1:
+            _add_checksums(connection, system)
+        if version:
+            mark = [UNMIGRATED_KEY, seal(UNMIGRATED_KEY, b"")]
+            connection.execute(_PUT.format(table=system.table).encode(), mark)
         set_format(connection, system)
-    if version:
-        log.info("store_migrated", format=FORMAT_VERSION)
+
+
+def _add_checksums(connection: Connection, system: System) -> None:
+    read = _READ.format(table=system.table, limit=PAGE_ROWS).encode()
+    after, cursor = b"", connection.cursor(binary=True)
+    while sums := {key: checksum(key, value) for key, value in cursor.stream(read, [after])}:
+        update = _ADD_CHECKSUMS.format(table=system.table).encode()
+        connection.execute(update, [list(sums), list(sums.values())])
+        after = max(sums)
+
+
+def is_unmigrated(connection: Connection, system: System) -> bool:
+    if (stored_format(connection, system) or FORMAT_VERSION) < FORMAT_VERSION:
+        return True
+    query = f"select from {system.table} where key = %b"
+    return bool(connection.execute(query.encode(), [UNMIGRATED_KEY]).rowcount)

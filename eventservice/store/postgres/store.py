@@ -1,5 +1,6 @@
 """The rows of one system, for its leader. Each call is one statement, and so one round trip."""
 
+import heapq
 import struct
 import threading
 import time
@@ -10,8 +11,9 @@ import psycopg
 from psycopg import pq
 
 from eventservice import log
+from eventservice.core.schema import UNMIGRATED_KEY
 from eventservice.errors import Cause, Refused
-from eventservice.store.format import FORMAT_KEY, seal, unseal
+from eventservice.store.format import FORMAT_KEY, FORMAT_VERSION, seal, unseal
 from eventservice.store.postgres.database import Connection, System, connect, one_line, reported
 from eventservice.store.postgres.lease import LeaderLease
 from eventservice.store.postgres.migration import migrate, stored_format
@@ -170,11 +172,13 @@ class PostgresStore:
 
 
 def snapshot(url: str, system: System) -> Iterator[tuple[bytes, bytes]]:
-    """Every row as of one moment. Needs no lease, and so does not migrate."""
+    """Every row as of one moment. Needs no lease, and so leaves migration to whoever opens the copy."""
     with reported(), closing(connect(url)) as connection, connection.cursor(binary=True) as cursor:
         connection.execute("begin isolation level repeatable read read only")
-        sealed = stored_format(connection, system) != 1
+        version = stored_format(connection, system) or FORMAT_VERSION
         connection.execute("set local idle_in_transaction_session_timeout = 0")  # the reader may be slow
-        for key, value in cursor.stream(f"select key, value from {system.table} order by key".encode()):
-            if key != FORMAT_KEY:
-                yield key, unseal(key, value) if sealed else value
+        stored = cursor.stream(f"select key, value from {system.table} order by key".encode())
+        rows = (
+            (key, unseal(key, value) if version > 1 else value) for key, value in stored if key != FORMAT_KEY
+        )
+        yield from heapq.merge(rows, [(UNMIGRATED_KEY, b"")] if version < FORMAT_VERSION else [])
