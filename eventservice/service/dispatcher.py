@@ -179,7 +179,10 @@ class Dispatcher:
         def end() -> None:
             if self.current:
                 clients = self._engine.broker.clients_of(self._proxy.channel)
-                (clients.disconnect if on_purpose else clients.reclaim)([self._proxy], reason)
+                if on_purpose:
+                    clients.disconnect([self._proxy], reason)
+                else:
+                    clients.reclaim([self._proxy], reason, dead=True)
 
         self._engine.run_exclusive(end)
         if self.current:  # it has prepared work

@@ -52,7 +52,7 @@ class Monitor(threading.Thread):
     def connection_failed(self, peer: str, users: list[Client]) -> None:
         def reclaim(proxy: Proxy) -> None:
             if not proxy.channel.removed:
-                self._engine.broker.clients_of(proxy.channel).reclaim([proxy], CONNECTION_FAILED)
+                self._engine.broker.clients_of(proxy.channel).reclaim([proxy], CONNECTION_FAILED, dead=True)
 
         with self._engine.lock:
             for user in users:

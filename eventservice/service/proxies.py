@@ -105,7 +105,7 @@ class Proxies:
 
         def reclaim() -> None:
             if proxy := overdue():
-                self._broker.clients_of(proxy.channel).reclaim([proxy], RECLAIMED)
+                self._broker.clients_of(proxy.channel).reclaim([proxy], RECLAIMED, dead=True)
 
         if self._engine.run(overdue):
             with suppress(Refused):  # the next probe tries again

@@ -274,15 +274,16 @@ class Clients:
         proxies = [proxy for proxy in proxies if proxy.presence.state is not CLOSED]
         self._end(proxies, self._endings(proxies, reclaimed=False), {}, reason, tell=tell)
 
-    def reclaim(self, proxies: Iterable[Proxy], reason: str) -> None:
+    def reclaim(self, proxies: Iterable[Proxy], reason: str, *, dead: bool = False) -> None:
         """For clients that have gone without a word. What no consumer has got becomes dead letters.
 
-        An owner that comes back finds its proxy disconnected. One that has prepared work is left alone.
+        An owner that comes back finds its proxy disconnected, or gone if it was taken for `dead`. One that
+        has prepared work is left alone.
         """
         proxies = [
             p for p in proxies if p.presence.state is not CLOSED and (p.record.temporary or not _is_held(p))
         ]
-        owners = [p.record for p in proxies if p.own_subscription and p.record.form != "session"]
+        owners = [p.record for p in proxies if p.own_subscription and p.record.form != "session" and not dead]
         rows = self.dormant.rows_for(
             [each.changed(connected_at=0, callback="", claimed=False) for each in owners]
         )
