@@ -22,6 +22,8 @@ from eventservice.service.operations.base import Json, Steps, streamed
 from eventservice.service.operations.jobs import Jobs
 from eventservice.service.operations.selection import PAGE, Selection, runs_of
 
+REDONE_ALREADY = "another dead letter of it was redone"
+
 
 class Browsing(Jobs):
     @streamed
@@ -122,23 +124,28 @@ class Browsing(Jobs):
         """A dead letter is left if its subscription has ended or the channel is full.
 
         The subscriber with this id or name also gets those of ended subscriptions that its filter accepts.
-        No other gets any then.
+        No other gets any then. It gets each event once, and the further letters of that event are removed.
         """
         counts = {"redone": 0, "orphaned": 0, "no_room": 0, "skipped": 0}
         channel = self._channel(path)
         subscriber = self._subscriber(channel, consumer, name)
         job = self._begin(channel, channel, dry_run, conditions)
         selection = job.selection
+        given: set[int] = set()  # by the last page that gave any: an event's letters lie side by side
         for dead_letters, page in selection.pages(dead=True):
             job.check()
             free = [each for each in page if each.key not in dead_letters.in_flight]
             wanted = _with_queues(channel, free, subscriber, counts)
             room = 0 if counts["no_room"] else channel.room.free_places  # none may overtake those left
-            letters = wanted[: max(room - counts["redone"] * dry_run, 0)]
-            if letters and not dry_run:
-                job.commit(Commit(channel.redo(letters)), len(letters))
-            counts["redone"] += len(letters)
-            counts["no_room"] += len(wanted) - len(letters)
+            firsts, repeats = _split_repeats(wanted, given) if subscriber else (wanted, [])
+            letters = firsts[: max(room - counts["redone"] * dry_run, 0)]
+            before, given = given, {letter.id for letter, _ in letters} or given
+            repeats = [each for each in repeats if each.id in given or each.id in before]
+            if (count := len(letters) + len(repeats)) and not dry_run:
+                removal = channel.dispose([(dead_letters, repeats)], REMOVED, REDONE_ALREADY, lapsed=True)
+                job.commit(Commit(channel.redo(letters), removal), count)
+            counts["redone"] += count
+            counts["no_room"] += len(wanted) - count
             yield selection.progress()
         yield selection.hint()
         return counts | job.earlier
@@ -149,23 +156,30 @@ def _with_queues(
 ) -> list[tuple[Delivery, Queue]]:
     """The dead letters that can be redone, each with the queue that it goes to. The others are counted."""
     orphans = [each for each in letters if each.origin not in channel.queues]
-    # Several subscriptions may have left a letter of one event, which the subscriber is to get once.
-    own = {each.id for each in letters if subscriber and each.origin == subscriber.id}
-    adopted = {
-        each.id: each for each in (subscriber.accepting(orphans) if subscriber else ()) if each.id not in own
-    }
+    adopted = {each.id for each in subscriber.accepting(orphans)} if subscriber else set()
     wanted = []
     for letter in letters:
-        queue = (
-            subscriber.queue
-            if subscriber and adopted.get(letter.id) is letter
-            else channel.queues.get(letter.origin)
+        queue = channel.queues.get(
+            letter.origin, subscriber.queue if subscriber and letter.id in adopted else None
         )
         if queue and not (subscriber and queue is not subscriber.queue):
             wanted.append((letter, queue))
         else:
             counts["skipped" if subscriber else "orphaned"] += 1
     return wanted
+
+
+def _split_repeats(
+    wanted: list[tuple[Delivery, Queue]], given: set[int]
+) -> tuple[list[tuple[Delivery, Queue]], list[Delivery]]:
+    """One letter of each event that has not been given, and the rest. Its own may have a checkpoint."""
+    chosen: dict[int, Delivery] = {}
+    for letter, queue in wanted:
+        if letter.id not in given and (letter.id not in chosen or letter.origin == queue.id):
+            chosen[letter.id] = letter
+    # The id 0 stands for any event that has vanished.
+    repeats = {each.key: each for each, _ in wanted if each.id and chosen.get(each.id) is not each}
+    return [pair for pair in wanted if pair[0].key not in repeats], list(repeats.values())
 
 
 def _waiting(selection: Selection, dead: bool, contents: bool) -> Steps[None]:
