@@ -126,11 +126,12 @@ def test_a_stock_consumer_that_keeps_restarting_refuses_no_push_and_loses_nothin
         got.update(consumer.numbers)
 
     last = programs.consumer(channel)
-    service.set(contime=1)  # in place of waiting ten minutes
+    service.set(awaytime=2)  # in place of waiting a week
     wait_until(lambda: not channel.ledger()["absent"] and not channel.ledger()["queued"], 60)
     letters = {row["payload"] for row in data(service, "esevent show g/c --dead --all")}
     assert got | letters == set(range(sent))
-    sh(service, "esevent redo g/c --all")
+    (heir,) = (each["id"] for each in channel.clients() if each["role"] == "consumer")
+    sh(service, f"esevent redo g/c --all --consumer {heir}")
     wait_until(lambda: set(last.numbers) == letters)
     if FULL_SIZE:
         early, late = (sorted(part)[50] * 1e5 for part in (costs[10:110], costs[-100:]))
@@ -143,12 +144,13 @@ def test_a_consumer_that_saves_its_proxy_finds_all_its_events(service, programs)
     supplier, first = channel.supplier(), programs.consumer(channel)
     first.kill()
     supplier.push(*range(10))
-    neighbour = programs.consumer(channel)  # from the same host, so it looks like a successor
+    neighbour = programs.consumer(channel)  # from the same host
     supplier.push(*range(10, 20))
-    wait_until(lambda: len(neighbour.numbers) == 10 and channel.ledger()["dead"] == 10)
+    wait_until(lambda: len(neighbour.numbers) == 10 and channel.ledger()["absent"] == 1)
+    assert (channel.ledger()["queued"], channel.ledger()["dead"]) == (20, 0)
     service.restart()
 
     second = programs.client("consume", first.proxy_text)
     wait_until(lambda: len(second.numbers) >= 20)
     assert second.numbers == list(range(20))
-    assert [each["claimed"] for each in channel.clients() if each["role"] == "consumer"] == [False, True]
+    assert [each["claimed"] for each in channel.clients() if each["role"] == "consumer"] == [True, False]

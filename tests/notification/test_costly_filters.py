@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from eventservice.core import selector
 from eventservice.core.notification.filter import Constraint
+from eventservice.core.subscription import selector
 from eventservice.errors import Cause, Refused
 from tests.in_process import InProcess
 
@@ -24,7 +24,7 @@ class World(InProcess):
         self.supplier = self.supplier()
 
     def _test(self, payload):
-        self.service.run(lambda: None)  # this would hang if the lock were held
+        self.engine.run(lambda: None)  # this would hang if the lock were held
         self.testing.set()
         self.tested += 1
         assert self.go_on.wait(30)
@@ -154,4 +154,4 @@ def test_an_overtaken_commit_leaves_the_next_transaction_alone(background):
     world.go_on.set()
     with pytest.raises(Refused) as caught:
         committing.result(30)
-    assert caught.value.cause is Cause.ROLLED_BACK and world.supplier.transaction.running
+    assert caught.value.cause is Cause.ROLLED_BACK and world.supplier.participant.running

@@ -23,6 +23,7 @@ from tests.notify import (
     ticks,
 )
 
+import CosEventComm
 import CosNotification as CN
 import CosNotifyChannelAdmin as NCA
 import TimeBase
@@ -284,9 +285,11 @@ def test_connection_reliability_outlives_silence_and_a_kill(service):
     durable, passing = consumer(channel), consumer(channel, ConnectionReliability=short(CN.BestEffort))
     supplier(channel).push_structured_events([event(n) for n in range(5)])
     service.restart()
-    service.set(contime=1, edmax=5)
+    service.set(contime=1, awaytime=1)
     wait_until(lambda: [each["role"] for each in channel.clients()].count("consumer") == 1)
-    assert passing._non_existent() and drain(durable) == list(range(5))
+    with pytest.raises(CosEventComm.Disconnected):
+        drain(passing)
+    assert drain(durable) == list(range(5))
 
 
 def test_what_cannot_be_honoured_is_refused_with_its_code(service):

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from eventservice.core import clients, decisions, sessions
+from eventservice.core.clients import admins, decisions, sessions
 from eventservice.core.event import PendingEvent
 from eventservice.core.notification import filter as filters
 from eventservice.core.records import Branch
 from eventservice.core.schema import rows_under
-from eventservice.core.clients.session import Work
 from eventservice.errors import Cause, Fenced, Refused
+from eventservice.service.values import Request
 from tests.in_process import InProcess
 
 DAY = 86_400
@@ -28,7 +28,7 @@ def stored(world):
 
 def test_a_filter_goes_a_week_after_its_last_use(world):
     attached, _forgotten = (world.change(world.clients.filters.create, "TCL").record.key for _ in range(2))
-    admin = world.clients.admins["consumer", 0]
+    admin = world.clients.admins.all["consumer", 0]
     world.change(admin.attach_filter, attached)
 
     def left_after(days):
@@ -53,11 +53,11 @@ def test_at_the_limit_no_filter_makes_way(world, monkeypatch):
 
 
 def new_admin(world, role="consumer"):
-    return world.change(world.clients.new_admin, role, False).record.id
+    return world.change(world.clients.admins.new, role, False, 0).record.id
 
 
 def test_at_the_limit_an_admin_that_holds_nothing_makes_way(world, monkeypatch):
-    monkeypatch.setattr(clients, "MAX_ADMINS", 5)
+    monkeypatch.setattr(admins, "MAX_ADMINS", 5)
     busy, _unused, exited = new_admin(world), new_admin(world), new_admin(world, "supplier")
     world.connect(mode="push", callback="IOR:", admin=busy)
     world.supplier(admin=exited)
@@ -65,7 +65,7 @@ def test_at_the_limit_an_admin_that_holds_nothing_makes_way(world, monkeypatch):
         new_admin(world)  # their owners may be about to use them
     world.advance(world.channel.limits.contime + 1)
     made = [new_admin(world), new_admin(world)]
-    assert sorted(number for _, number in stored(world).admins) == [0, 0, busy, *made]
+    assert sorted(number for _, number in stored(world).admins.all) == [0, 0, busy, *made]
 
 
 def test_suppliers_and_admins_that_hold_nothing_go_after_a_month(world):
@@ -76,7 +76,7 @@ def test_suppliers_and_admins_that_hold_nothing_go_after_a_month(world):
     world.advance(2 * DAY)
     world.supplier()
     world.advance(DAY)
-    assert len(stored(world).admins) == 2 and not world.clients.proxies
+    assert len(stored(world).admins.all) == 2 and not world.clients.proxies
     assert len(list(rows_under(world.store, world.channel.keys.dormant("")))) == 2
     world.push(returning, b"and again")
     with pytest.raises(Refused) as caught:
@@ -84,23 +84,28 @@ def test_suppliers_and_admins_that_hold_nothing_go_after_a_month(world):
     assert caught.value.cause is Cause.NO_SUCH_OBJECT
 
 
+def open_session(world, name, source):
+    return world.service.sessions.open(world.caller, name, source)[0]
+
+
 def send(world, handle, number, **work):
-    return world.service.session_commit(handle, Work(number, **work), [("g/c", PendingEvent(b"event"))])
+    outgoing = [("g/c", PendingEvent(b"event"))]
+    return world.service.sessions.commit(world.caller, handle, Request(number, **work), outgoing)
 
 
 def test_at_the_limit_a_session_that_holds_nothing_makes_way_and_stays_fenced(world, monkeypatch):
     monkeypatch.setattr(sessions, "MAX_SESSIONS", 3)
     world.make("news")
-    subscriber, _ = world.service.open_session("subscriber", "g/news", None)
-    in_doubt, _ = world.service.open_session("in doubt", "", None)
+    subscriber = open_session(world, "subscriber", "g/news")
+    in_doubt = open_session(world, "in doubt", "")
     send(world, in_doubt, 1, databases=["db"])
     for _ in range(3):
-        old, _ = world.service.open_session("pod-1", "", None)
+        old = open_session(world, "pod-1", "")
     for number in range(2, 10):
         world.time += 1
-        world.service.open_session(f"pod-{number}", "", None)
+        open_session(world, f"pod-{number}", "")
     world.restart()
-    new, _ = world.service.open_session("pod-1", "", None)
+    new = open_session(world, "pod-1", "")
     assert new.epoch > old.epoch
     assert set(world.broker.sessions.by_name) == {"subscriber", "in doubt", "pod-1"}
     with pytest.raises(Fenced):
@@ -110,9 +115,9 @@ def test_at_the_limit_a_session_that_holds_nothing_makes_way_and_stays_fenced(wo
 
 def test_idle_sessions_go_by_themselves(world):
     sessions = world.broker.sessions
-    world.service.open_session("", "", None)
-    world.service.open_session("silent", "g/c", None)
-    world.service.open_session("closed", "g/c", None)
+    open_session(world, "", "")
+    open_session(world, "silent", "g/c")
+    open_session(world, "closed", "g/c")
     world.change(sessions.close, sessions.by_name["closed"])
     world.advance(0.9 * DAY)
     assert len(sessions.by_token) == 3
@@ -125,7 +130,7 @@ def test_idle_sessions_go_by_themselves(world):
 
 def test_a_commit_that_is_forgotten_is_never_called_rolled_back(world, monkeypatch):
     monkeypatch.setattr(decisions, "DECIDED_RANGES_KEPT", 2)
-    handle, _ = world.service.open_session("w", "", None)
+    handle = open_session(world, "w", "")
 
     def outcomes(*numbers):
         return [world.change(world.broker.sessions.resolve, Branch("w", 1, n, "db")) for n in numbers]
@@ -146,10 +151,10 @@ def test_a_commit_that_is_forgotten_is_never_called_rolled_back(world, monkeypat
 
 
 def test_a_session_of_format_1_does_not_know_its_earlier_commits(world):
-    handle, _ = world.service.open_session("w", "", None)
+    handle = open_session(world, "w", "")
     send(world, handle, 1)
-    found = world.broker.sessions.by_name["w"]
-    world.store.write({found.row_key: replace(found.record, decided_after=None).encode()}, grows=False)
+    found = world.broker.sessions.by_name["w"]  # the migration marks its last commit
+    world.store.write({found.row_key: replace(found.record, decided_after=1).encode()}, grows=False)
     world.restart()
     assert [world.change(world.broker.sessions.resolve, Branch("w", 1, n, "db")) for n in (1, 2)] == [
         None,

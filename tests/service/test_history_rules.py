@@ -3,19 +3,17 @@
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 from unittest import mock
 
 import pytest
 
+from eventservice.core.clients.presence import ABSENT, CLOSED, UNREACHABLE
+from eventservice.core.clients.session import SourceOptions
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, EXPIRED, QUEUED, REMOVED
-from eventservice.core.clients.proxy import ABSENT, CLOSED, UNREACHABLE
-from eventservice.core.records import PERSISTENT, Succession
-from eventservice.core.schema import rows_under
-from eventservice.core.clients.session import SourceOptions
+from eventservice.core.records import PERSISTENT
 from eventservice.errors import Cause, CommandError, Damaged, Disconnected, Refused
-from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import NUMBERS, InProcess, Worker
 
 DAY = 86_400
@@ -23,7 +21,9 @@ LARGE = bytes(5000)
 
 
 def entries(world):
-    return [entry for bucket in world.channel.history.buckets() for entry in bucket if entry.has_ended]
+    """The notes of how deliveries ended, by event."""
+    notes = world.channel.history.notes(range(world.channel.ledger.next_id))
+    return [note for event_id in sorted(notes) for note in notes[event_id]]
 
 
 def configure(world, **settings):
@@ -37,7 +37,7 @@ def subscription_id(world, name):
 def send_delayed(world, payload, seconds):
     event = PendingEvent(payload)
     event.due_rank = world.service.rank_after(seconds)
-    world.service.push(world.supplier().record.key, [event])
+    world.service.proxies.push(world.caller, world.supplier().record.key, [event])
 
 
 def test_each_ending_is_kept_with_its_fate_and_consumer_until_its_time_is_up():
@@ -54,10 +54,11 @@ def test_each_ending_is_kept_with_its_fate_and_consumer_until_its_time_is_up():
         (2, CONSUMED, "consumer 3 (eager)"), (2, EXPIRED, ""),
         (3, CONSUMED, "consumer 3 (eager)"), (3, EXPIRED, ""),
     ]  # fmt: skip
-    assert world.channel.history.payloads(entries(world))[::2] == [b"unwanted" + LARGE, b"small", LARGE]
+    rows = world.listing(path="g/c", history=True, contents=True)
+    assert [bytes.fromhex(row["payload"]) for row in rows[::2]] == [b"unwanted" + LARGE, b"small", LARGE]
     assert (world.channel.history.count, world.problems()) == (3, [])
     world.advance(DAY * 1.02)
-    assert (world.channel.history.size, world.broker.history_limit.size, world.problems()) == (0, 0, [])
+    assert (world.channel.history.size, world.channel.room.quotas[0].history, world.problems()) == (0, 0, [])
 
 
 def test_an_old_backlog_is_kept_from_when_it_ended():
@@ -118,11 +119,38 @@ def test_a_subscription_that_starts_in_history_has_no_gap_and_no_repeat(restart_
     late = Worker(world, "late", options=SourceOptions(since=since))
     for number in range(800, 900, 10):
         world.push(supplier, *payloads[number : number + 10])
-        world.service.run_timers(1)
+        world.engine.run_timers(1)
         if number == 800 + 10 * (restart_after or 99):
             world.restart()
     world.advance(1)
     assert late.drain() == payloads[200:]
+    assert world.problems() == []
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_search_by_time_is_right_after_the_clock_has_been_set_back(restarts):
+    world = InProcess()
+    worker, supplier, start, pushed = Worker(world, "w"), world.supplier(), world.wall(), []
+    # It goes back twice, and passes its old time in between.
+    for second in [*range(10, 20), *range(5, 25), *range(8)]:
+        if restarts:
+            world.restart()
+        world.clock_offset = start + second
+        pushed.append((second, b"%d" % len(pushed)))
+        world.push(supplier, pushed[-1][1])
+    worker.drain()
+
+    def between(since, until=99):
+        return [payload for second, payload in pushed if since <= second < until]
+
+    for since in range(26):
+        query = {"since": start + since, "until": start + since + 3}
+        rows = world.listing(path="g/c", history=True, contents=True, **query)
+        assert [bytes.fromhex(row["payload"]) for row in rows] == between(since, since + 3)
+    for since in range(26):
+        late = Worker(world, f"from {since}", options=SourceOptions(since=start + since))
+        world.advance(0)
+        assert late.drain() == between(since)
     assert world.problems() == []
 
 
@@ -149,9 +177,6 @@ class Stock(InProcess):
         self.peer = proxy.peer or "127.0.0.2:9999"
         return self.pull(proxy, 1000)
 
-    def kill(self, proxy):
-        self.service.connection_failed(proxy.peer, [proxy])
-
     def letters(self):
         return self.channel.dead_letters.listing(b"", 10**6)
 
@@ -164,8 +189,8 @@ def all_that_comes(world, proxy):
     return got
 
 
-def test_a_consumer_that_restarts_all_the_time_costs_nothing_and_misses_nothing():
-    world = Stock(edmax=20)
+def test_a_consumer_that_restarts_all_the_time_refuses_no_push_and_misses_nothing():
+    world = Stock(edmax=20, awaytime=600)
     world.change(world.broker.configure, groups=[replace(world.group, max_clients=2)])
     for _ in range(100):
         proxy = world.start()
@@ -173,25 +198,23 @@ def test_a_consumer_that_restarts_all_the_time_costs_nothing_and_misses_nothing(
         world.got += world.drain(proxy)
         world.kill(proxy)
         world.send(1)
-        assert len(world.channel.router.routes) <= 4
     proxy = world.start()
     world.advance(5)
     world.restart()
-    for _ in range(7):
+    for _ in range(13):
         world.drain(proxy)
         world.advance(100)
     assert [each.record.id for each in world.clients.proxies.values() if each.consumer] == [proxy.record.id]
-    letters, heirs = world.letters(), world.clients.heirs()
-    assert sorted(world.got + world.channel.payloads(letters)) == sorted(world.sent)
-    assert world.channel.ledger.counts[REMOVED] == 0
-    world.service.run(
-        lambda: world.service.commit(world.channel.redo([(d, heirs[d.origin]) for d in letters[:20]]))
-    )
-    assert len(world.drain(proxy)) == 20 and world.problems() == []
+    missed = world.channel.payloads(world.letters())
+    assert sorted(world.got + missed) == sorted(world.sent)
+    counts = world.channel.ledger.counts  # only the first two were missed by no subscription
+    assert (counts[CONSUMED], counts[DEAD], counts[REMOVED]) == (2, 100, 198)
+    world.admin("redo_events", path="g/c", consumer=proxy.record.id)
+    assert world.drain(proxy) == missed[:20] and world.problems() == []
 
 
-@pytest.mark.parametrize("how", ["asked", "came back", "another host", "no successor"])
-def test_a_subscription_that_is_claimed_or_has_no_successor_is_kept(how):
+@pytest.mark.parametrize("how", ["asked", "came back", "within -awaytime"])
+def test_a_subscription_that_is_claimed_or_not_long_away_is_kept(how):
     world = Stock()
     owner = world.start()
     if how == "asked":
@@ -203,41 +226,34 @@ def test_a_subscription_that_is_claimed_or_has_no_successor_is_kept(how):
     world.restart()
     world.send(3)
     world.advance(601)
-    assert world.clients.proxies[owner.record.key].state is ABSENT
-    if how != "no successor":
-        world.start("127.0.0.3" if how == "another host" else "127.0.0.2")
-    world.advance(DAY * 2)
+    assert world.clients.proxies[owner.record.key].presence.state is ABSENT
+    world.start()
+    world.advance(DAY * (6 if how == "within -awaytime" else 20))
     assert world.drain(owner) == world.sent
 
 
-@pytest.mark.parametrize("restarts", [1, 4], ids=["replaced", "parked"])
-@pytest.mark.parametrize("trimmed", [False, True])
-def test_an_owner_that_comes_back_late_gets_all_or_is_told(restarts, trimmed):
-    world = Stock()
+@pytest.mark.parametrize("reclaimed", [False, True])
+def test_an_owner_that_comes_back_late_gets_all_or_is_told(reclaimed):
+    world = Stock(awaytime=DAY)
+    configure(world, keepsize=1)  # it does not depend on history
     owner = world.start()
     world.send(2)
     world.drain(owner)
     world.kill(owner)
     world.send(3)
-    for number in range(restarts):
+    for _ in range(4):
         other = world.start()
         world.send(2)
         world.drain(other)
-        if number < restarts - 1:
-            world.kill(other)
-    world.advance(601 if restarts == 1 else 1)
-    assert (owner.state is CLOSED, len(world.letters())) == ((True, 3) if restarts == 1 else (False, 0))
-    world.send(2)
-    world.drain(other)
-    if trimmed:
-        configure(world, keepsize=1)
-        world.advance(1)
+        world.kill(other)
+    world.advance(DAY + (5 if reclaimed else -5))
 
-    if trimmed:
+    if reclaimed:
         with pytest.raises(Disconnected):
-            all_that_comes(world, owner)
+            world.drain(owner)
+        assert world.channel.payloads(world.letters()) == world.sent[2:5]
     else:
-        assert all_that_comes(world, owner) == world.sent[2:]
+        assert (world.drain(owner), world.letters()) == (world.sent[2:], [])
     assert world.problems() == []
 
 
@@ -247,7 +263,7 @@ def test_when_the_service_reclaims_a_subscriber_what_nobody_got_is_a_dead_letter
     supplier = world.supplier()
     world.push(supplier, b"got")
     named.drain()
-    world.change(world.service.disconnect, world.broker.sessions.by_name["named"].reader, "it left")
+    world.change(world.clients.disconnect, [world.broker.sessions.by_name["named"].reader], "it left")
     _another = Worker(world, "")
     world.push(supplier, b"got by nobody")
     world.restart()
@@ -267,77 +283,9 @@ def test_an_operator_hands_a_backlog_over():
     new = world.start("127.0.0.3")
     world.send(2)
     assert world.admin("reclaim", path="g/c", client_id=old.record.id, to=new.record.id) == 6
-    assert world.drain(new) == world.sent[3:] + world.sent[:3]
+    assert world.drain(new) == world.sent
     world.advance(51)
     assert world.drain(new) == [b"later"] and world.problems() == []
-
-
-def parked_owner(world):
-    """Its subscription has three events, and history the six that it lacks."""
-    owner = world.start()
-    world.kill(owner)
-    world.send(3)
-    for _ in range(3):
-        world.kill(world.start())
-    other = world.start()
-    world.advance(1)
-    world.send(6)
-    world.drain(other)
-    assert owner.record.resume_from
-    return owner
-
-
-@pytest.mark.parametrize("mishap", ["it dies again at once", "a write fails", "it claims, and a crash"])
-def test_a_parked_subscription_collects_again_whatever_disturbs_its_owners_return(mishap):
-    world = Stock()
-    owner = parked_owner(world)
-    got = world.drain(owner)
-    if mishap == "it dies again at once":
-        world.kill(owner)
-        world.advance(1)
-    elif mishap == "a write fails":
-        with (
-            mock.patch.object(world.store, "write", side_effect=Refused(Cause.WRITE_FAILED)),
-            pytest.raises(Refused),
-        ):
-            world.advance(0.5)
-    else:
-        world.change(owner.set_qos, [("ConnectionReliability", PERSISTENT)])
-        world.restart()
-    world.send(1)
-    assert got + all_that_comes(world, owner) == world.sent
-
-
-def test_history_that_is_overdue_and_not_yet_swept_leaves_no_silent_gap():
-    world = Stock(contime=10, keep=5000)
-    other = world.start("127.0.0.3")
-    world.send(1)
-    world.drain(other)  # its expiry sets the time of the sweep
-    owner = world.start()
-    world.kill(owner)
-    successor = world.start()
-    world.advance(20)
-    world.send(2)
-    world.drain(other), world.drain(successor)
-    world.advance(5005)
-    assert owner.state is CLOSED
-    assert all_that_comes(world, owner) == world.sent[1:]
-
-
-@pytest.mark.parametrize("row", ["history", "payloads"])
-def test_damage_in_what_an_owner_lacks_is_no_silent_gap(row):
-    world = Stock()
-    owner = parked_owner(world)
-    scan, get_many, prefix = world.store.scan, world.store.get_many, getattr(world.channel.keys, row)
-    world.drain(owner)
-
-    def damage(key, value):
-        return Damaged(value) if value and key.startswith(prefix) else value
-
-    world.store.scan = lambda *bounds: [(key, damage(key, value)) for key, value in scan(*bounds)]
-    world.store.get_many = lambda keys: list(map(damage, keys, get_many(keys)))
-    with pytest.raises(Disconnected):
-        all_that_comes(world, owner)
 
 
 def test_a_damaged_event_spoils_no_row_of_history():
@@ -345,85 +293,62 @@ def test_a_damaged_event_spoils_no_row_of_history():
     worker, supplier = Worker(world, "w"), world.supplier()
     world.push(supplier, b"first", b"second", b"third")
     world.restart()
-    scan, spoilt = world.store.scan, (b"first", b"second")
-    with mock.patch.object(
+    scan, get_many = world.store.scan, world.store.get_many
+
+    def damage(row):
+        return Damaged(row) if row and row.endswith((b"first", b"second")) else row
+
+    with mock.patch.multiple(
         world.store,
-        "scan",
-        lambda *bounds: [(k, Damaged(v) if v.endswith(spoilt) else v) for k, v in scan(*bounds)],
+        scan=lambda *bounds: [(key, damage(row)) for key, row in scan(*bounds)],
+        get_many=lambda keys: list(map(damage, get_many(keys))),
     ):
         assert worker.drain() == [b"third"]
-    late = Worker(world, "late", options=SourceOptions(since=1))
-    world.advance(1)
-    assert late.drain() == [b"third"]
+        late = Worker(world, "late", options=SourceOptions(since=1))
+        world.advance(1)
+        assert late.drain() == [b"third"]
 
 
-def test_dead_letters_go_to_the_successor_and_not_to_a_neighbour():
-    world = Stock()
-    old, neighbour = world.start(), world.start()
-    world.advance(1)
-    world.drain(old)
-    world.kill(old)
-    world.send(3)
-    successor = world.start()
-    for _ in range(7):
-        world.drain(neighbour), world.drain(successor)
-        world.advance(100)
-    assert {world.clients.heirs()[each.origin].id for each in world.letters()} == {successor.record.id}
-
-
-def test_a_consumer_that_gives_a_new_address_is_no_successor():
-    world = Stock()
-    world.peer = "127.0.0.2:1"
-    neighbour, old = [world.connect(mode="push", callback="IOR:") for _ in range(2)]
-    for proxy in (neighbour, old):
-        proxy.missed(UNREACHABLE, "TRANSIENT", world.now())
-    world.send(3)
-    world.advance(1)
-    world.peer = "127.0.0.2:2"
-    world.service.connect(neighbour.record.key, "IOR:new", "")
-    world.advance(1)
-    successor = world.connect(mode="push", callback="IOR:")
-    world.advance(601)
-    assert [world.clients.heirs()[each.origin].id for each in world.letters()] == [successor.record.id] * 3
-
-
-@pytest.mark.parametrize("seconds", [1, 601], ids=["superseded", "replaced"])
+@pytest.mark.parametrize("seconds", [1, 601])
 def test_a_push_consumer_that_saved_its_proxy_can_give_its_new_address(seconds):
     world = Stock()
     world.peer = "127.0.0.2:1"
     owner = world.connect(mode="push", callback="IOR:")
-    owner.missed(UNREACHABLE, "TRANSIENT", world.now())
+    owner.presence.missed(UNREACHABLE, "TRANSIENT", world.now())
     world.advance(1)
     world.connect(mode="push", callback="IOR:")
     world.advance(seconds)
     world.restart()
-    world.service.connect(owner.record.key, "IOR:new", "")
+    proxies, key = world.service.proxies, owner.record.key
+    proxies.probed(key, proxies.before_connect(world.caller, key).probe_at, "TRANSIENT")
+    proxies.connect(world.caller, key, "IOR:new")
     world.send(2)
     world.advance(1)
     back = world.clients.proxies[owner.record.key]
-    assert (back.record.callback, back.own_backlog, back.can_be_replaced) == ("IOR:new", 2, False)
+    assert (back.record.callback, back.own_subscription.backlog, back.claimed) == ("IOR:new", 2, True)
 
 
 def test_a_backlog_that_nobody_present_waits_for_takes_no_room():
-    world = Stock(edmax=10)
+    world = Stock(edmax=10, awaytime=600)
     old = world.start()
     world.kill(old)
-    successor = world.start()
+    present = world.start()
     for _ in range(300):
         world.send(5)
-        world.drain(successor)
-    assert world.channel.room_for_redo == 10
-    world.time += 601
-    while old.state is not CLOSED or world.channel.abandoned:
-        world.service.run_timers(1)
+        world.drain(present)
+    assert world.channel.room.free_places == 10
+    world.time += 599
+    world.drain(present)
+    while old.presence.state is not CLOSED or world.channel.abandoned:
+        world.engine.run_timers(1)
         world.time += 0.1
         world.send(1)
-        world.drain(successor)
+        world.drain(present)
 
 
-def test_replaced_subscriptions_are_forgotten_in_the_end():
+def test_reclaimed_subscriptions_are_forgotten_in_the_end():
     world = Stock(contime=DAY)
-    world.change(world.service.disconnect, world.source, "it left")
+    world.disconnect(world.source)
     for _ in range(30):
         world.kill(world.start())
         world.advance(10 * DAY)
@@ -438,48 +363,13 @@ def test_failing_writes_do_not_make_the_trimming_of_history_spin():
     worker.drain()
     configure(world, keepsize=1)
     with mock.patch.object(world.store, "write", side_effect=Refused(Cause.WRITE_FAILED)):
-        world.service.run_timers()
-        assert world.service.run_timers() > world.now()
+        world.engine.run_timers()
+        assert world.engine.run_timers() > world.now()
     world.advance(2)
     assert world.channel.history.size == 0
 
 
-@pytest.mark.parametrize("consumed", ["before the upgrade", "after it"])
-def test_a_backlog_is_handed_to_a_subscriber_of_format_1_with_no_loss_or_repeat(consumed):
-    world = Stock()
-    old, third = world.start(), world.start("127.0.0.4")
-    world.send(3)
-    heir = world.start("127.0.0.3")
-    world.advance(1)
-    world.send(2)
-    world.change(heir.save, subscribed_at=0, first_id=0)
-    got = world.drain(heir)
-    world.drain(third)
-    if consumed == "before the upgrade":
-        rows = rows_under(world.store, world.channel.keys.refcounts)
-        world.store.write({key: row[:-1] + bytes([CONSUMED]) for key, row in rows}, grows=False)
-    world.admin("reclaim", path="g/c", client_id=old.record.id, to=heir.record.id)
-    assert sorted(got + world.drain(heir)) == world.sent
-
-
-def test_where_history_starts_in_a_store_of_format_1_does_not_move():
-    world = InProcess()
-    worker, supplier = Worker(world, "w"), world.supplier()
-    world.push(supplier, b"before")
-    worker.drain()
-    keys = world.channel.keys
-    rows = [keys.history_totals, *(key for key, _ in rows_under(world.store, keys.history))]
-    world.store.write(dict.fromkeys(rows), grows=False)
-    for payload in (b"after", b"later"):
-        world.restart()
-        world.push(supplier, payload)
-    late = Worker(world, "late", options=SourceOptions(since=1))
-    world.advance(1)
-    assert late.drain() == [b"after", b"later"]
-
-
-@pytest.mark.parametrize("at_once", [False, True])
-def test_an_owner_that_comes_back_gets_a_delayed_event_from_behind_newer_ones(at_once):
+def test_an_owner_that_comes_back_gets_a_delayed_event_from_behind_newer_ones():
     world = Stock()
     owner = world.start()
     send_delayed(world, b"delayed", 5)
@@ -488,11 +378,8 @@ def test_an_owner_that_comes_back_gets_a_delayed_event_from_behind_newer_ones(at
     world.kill(owner)
     world.send(2)
     world.start()
-    world.advance(599)
-    world.time += 2
-    while owner.state is not CLOSED or (world.channel.abandoned and not at_once):
-        world.time += 0.1 * (world.service.run_timers(1) > world.time)
-    assert sorted(all_that_comes(world, owner)) == [*world.sent[2:], b"delayed"]
+    world.advance(601)
+    assert all_that_comes(world, owner) == [*world.sent[2:], b"delayed"]
 
 
 def test_a_session_that_is_handed_one_event_twice_holds_one_copy_at_a_time():
@@ -512,10 +399,10 @@ def test_an_event_that_comes_due_during_a_catch_up_arrives_though_a_write_fails(
     late = Worker(world, "late", options=SourceOptions(since=1))
     event = PendingEvent(b"delayed")
     event.due_rank = world.service.rank_after(0)
-    world.service.push(supplier.record.key, [event])
+    world.service.proxies.push(world.caller, supplier.record.key, [event])
     with mock.patch.object(world.store, "write", side_effect=Refused(Cause.WRITE_FAILED)):
-        world.service.run(world.channel.schedule.timer.fire)
-        world.service.run(world.service.flush)
+        world.engine.run(world.channel.schedule.timer.fire)
+        world.engine.run(world.engine.flush)
     world.advance(10)
     assert late.drain() == [b"old", b"delayed"]
 
@@ -525,13 +412,13 @@ def test_a_move_leaves_an_event_that_one_subscriber_postpones_meanwhile():
     target = world.make("target", ptp=True)
     first, _second = Worker(world, "first"), Worker(world, "second")
     world.push(world.supplier(), b"event")
-    (held,), route = first.receive(1), world.service.route
+    (held,), route = first.receive(1), world.engine.route
 
     def postpone_and_route(*arguments):
-        world.service.without_lock(first.postpone, held, 60)
+        world.engine.unlocked(first.postpone, held, 60)
         route(*arguments)
 
-    with mock.patch.object(world.service, "route", postpone_and_route):
+    with mock.patch.object(world.engine, "route", postpone_and_route):
         outcome = world.admin("move_events", path="g/c", to="g/target", emit=id)
     assert (outcome["queued"], outcome["held"], target.ledger.accepted) == (0, 1, 0)
 
@@ -539,15 +426,15 @@ def test_a_move_leaves_an_event_that_one_subscriber_postpones_meanwhile():
 def test_a_reply_from_just_before_a_consumer_died_does_not_claim_its_subscription():
     world = Stock()
     proxy = world.connect(mode="push", callback="IOR:", form="event")
-    dispatcher = Dispatcher(world.service, proxy)
+    outbox = world.service.dispatcher(proxy.record.key).outbox
     world.send(2)
-    pushed = dispatcher.next([], 1, 0)
+    outbox.next(1, 0)
     world.advance(0.01)
-    world.service.probed(proxy, world.change(proxy.start_probe), "COMM_FAILURE")
-    pushed = dispatcher.next(pushed, 1, 0)
-    assert (proxy.state, proxy.can_be_replaced) == (ABSENT, True)
-    dispatcher.next(pushed, 1, 0)  # but an answer to a later push does
-    assert not proxy.can_be_replaced
+    world.service.proxies.probed(proxy.record.key, world.change(proxy.presence.start_probe), "COMM_FAILURE")
+    outbox.next(1, 0)
+    assert (proxy.presence.state, proxy.claimed) == (ABSENT, False)
+    outbox.next(1, 0)  # but an answer to a later push does
+    assert proxy.claimed
 
 
 def test_a_move_leaves_an_event_whose_delivery_changed_place_meanwhile():
@@ -561,7 +448,7 @@ def test_a_move_leaves_an_event_whose_delivery_changed_place_meanwhile():
         if next(steps) == 1:
             worker.postpone(received, 60)
 
-    world.service.platform = replace(world.service.platform, sleep=postpone_after_both_queues_were_read)
+    world.engine.platform = replace(world.engine.platform, sleep=postpone_after_both_queues_were_read)
     outcome = world.admin("move_events", path="g/c", to="g/to")
     assert (outcome["queued"], outcome["held"]) == (1, 1)
     assert (world.channel.ledger.counts[QUEUED], target.ledger.counts[QUEUED], world.problems()) == (1, 1, [])
@@ -570,19 +457,19 @@ def test_a_move_leaves_an_event_whose_delivery_changed_place_meanwhile():
 @pytest.mark.parametrize("verb", ["move", "copy"])
 def test_a_transfer_leaves_an_event_that_the_target_stops_wanting_meanwhile(verb):
     world = InProcess(ptp=True, reader=NUMBERS)
-    target, commit = world.make("to"), world.service.commit
+    target, commit = world.make("to"), world.engine.commit
     Worker(world, "w", "g/to")
     world.push(world.supplier(), b"1", b"2", b"3")
 
     def set_a_filter_and_commit(work):
-        world.service.commit = commit
-        world.service.without_lock(Worker, world, "w", "g/to", SourceOptions(constraint="$ != 2"))
+        world.engine.commit = commit
+        world.engine.unlocked(Worker, world, "w", "g/to", SourceOptions(constraint="$ != 2"))
         commit(work)
 
-    world.service.commit = set_a_filter_and_commit
+    world.engine.commit = set_a_filter_and_commit
     outcome = world.admin(f"{verb}_events", path="g/c", to="g/to")
     assert (outcome["queued"], outcome["unwanted"], outcome["refused"]) == (2, 1, None)
-    assert (target.ledger.accepted, target.reserved) == (2, 0)
+    assert (target.ledger.accepted, target.room.reserved) == (2, 0)
     assert Worker(world, "w", "g/to").drain() == [b"1", b"3"]
     assert Worker(world, "source").drain() == ([b"2"] if verb == "move" else [b"1", b"2", b"3"])
     assert world.problems() == []
@@ -597,7 +484,7 @@ def test_a_delayed_event_arrives_though_it_came_due_during_an_operators_failed_w
 
     def fail_slowly(rows, *, grows):
         world.time += 6
-        world.service.run(world.channel.schedule.timer.fire)
+        world.engine.run(world.channel.schedule.timer.fire)
         raise Refused(Cause.WRITE_FAILED)
 
     options = {"to": "g/to"} if verb == "move" else {"dead": False}
@@ -615,14 +502,27 @@ def assert_due_at(world, due, take):
     assert (take(), world.problems()) == ([b"delayed"], [])
 
 
-@pytest.mark.parametrize("ending", ["unwanted", "removed", "dead"])
-@pytest.mark.parametrize("way", ["since", "replay"])
+def test_a_delayed_event_that_nobody_wants_enters_history_when_it_is_due():
+    world = Stock(chkcon="no")
+    send_delayed(world, b"delayed", 100)
+    late = Worker(world, "late")
+
+    def replay():
+        world.admin("replay_events", path="g/c", name="late")
+        return late.drain()
+
+    assert_due_at(world, 100, replay)
+
+
+@pytest.mark.parametrize(
+    ("way", "ending"), [("since", "unwanted"), *product(["since", "replay"], ["removed", "dead"])]
+)
 def test_an_event_from_history_is_not_early(ending, way):
     world = Stock(chkcon="no")
     gone = [] if ending == "unwanted" else [world.start()]
     send_delayed(world, b"delayed", 100)
     world.send(1)
-    world.change(world.clients.disconnect, gone, "", succession=Succession() if ending == "dead" else None)
+    world.change(world.clients.reclaim if ending == "dead" else world.clients.disconnect, gone, "")
     world.advance(1)
     world.restart()
     if ending == "dead" and way == "replay":  # a dead letter enters history when it is moved away
@@ -643,7 +543,7 @@ def test_an_owner_that_comes_back_gets_no_event_early():
     send_delayed(world, b"delayed", 1000)
     world.start()
     world.advance(700)
-    assert (owner.state, all_that_comes(world, owner)) == (CLOSED, [])
+    assert (owner.presence.state, all_that_comes(world, owner)) == (ABSENT, [])
     assert_due_at(world, 1000, lambda: world.drain(owner))
 
 
@@ -653,7 +553,7 @@ def test_a_dead_letter_is_not_early(verb):
     world.make("other", ptp=True)
     gone = world.start()
     send_delayed(world, b"delayed", 100)
-    world.change(world.clients.disconnect, [gone], "", succession=Succession())
+    world.change(world.clients.reclaim, [gone], "")
     world.advance(1)
     world.restart()
     worker = Worker(world, "w", "g/c" if verb == "redo" else "g/other")
@@ -676,31 +576,41 @@ def test_one_subscribers_postponement_does_not_reorder_a_key_in_history():
 
 
 @pytest.mark.parametrize("how", ["one redo", "a redo after each", "hand-overs"])
-def test_each_successor_gets_an_event_once_however_many_of_its_predecessors_missed_it(how):
-    world, hosts = Stock(), ["127.0.0.2", "127.0.0.3"]
-    pairs = [[world.start(host) for host in hosts] for _ in range(2)]
-    world.advance(1)
-    for proxy in pairs[0]:  # so that the second pair are its neighbours, and not its successors
-        world.drain(proxy)
+def test_an_heir_gets_an_event_once_however_many_ended_subscriptions_missed_it(how):
+    world = Stock()
+    gone = [world.start() for _ in range(2)]
     world.send(2)
-    for pair in pairs:
-        world.advance(100)
-        for proxy in pair:
-            world.kill(proxy)
-    heirs = [world.start(host) for host in hosts]
-    got = [[], []]
-    for pair in pairs:
+    heir, got = world.start(), []
+    for proxy in gone:
         if how == "hand-overs":
-            for proxy, heir in zip(pair, heirs, strict=True):
-                world.admin("reclaim", path="g/c", client_id=proxy.record.id, to=heir.record.id)
-        while pair[1].state is not CLOSED or world.channel.abandoned:
-            world.advance(10)
-            for each, heir in zip(got, heirs, strict=True):
-                each += world.drain(heir)
-        if how == "a redo after each" or pair is pairs[1]:
-            world.admin("redo_events", path="g/c")
-    assert [each + world.drain(heir) for each, heir in zip(got, heirs, strict=True)] == [world.sent] * 2
-    assert (world.channel.ledger.counts[CONSUMED], world.letters(), world.problems()) == (2, [], [])
+            world.admin("reclaim", path="g/c", client_id=proxy.record.id, to=heir.record.id)
+        else:
+            world.change(world.clients.reclaim, [proxy], "")
+            world.advance(1)
+        if how == "a redo after each" or proxy is gone[-1]:
+            world.admin("redo_events", path="g/c", consumer=heir.record.id)
+        got += world.drain(heir)
+    assert got == world.sent
+    fate = CONSUMED if how == "hand-overs" else REMOVED  # the first to be reclaimed lost its copies
+    assert (world.channel.ledger.counts[fate], world.letters(), world.problems()) == (2, [], [])
+
+
+@pytest.mark.parametrize("edmax", [1000, 60], ids=["in one run", "in several"])
+def test_a_redo_gives_an_event_once_and_removes_its_other_letters(edmax):
+    world = Stock(edmax=edmax)
+    workers = {name: Worker(world, name) for name in ("gone", "chosen", "gone too")}
+    for _ in range(4):  # so that some event's letters lie on two pages
+        world.send(50)
+        for worker in workers.values():
+            worker.commit(rejected={each.id: "bad" for each in worker.receive(50)})
+    for name in ("gone", "gone too"):
+        world.admin("reclaim", path="g/c", client_id=subscription_id(world, name))
+    got = []
+    for _ in range(4):
+        world.admin("redo_events", path="g/c", name="chosen")
+        got += workers["chosen"].drain()
+    assert (got, world.letters(), world.problems()) == (world.sent, [], [])
+    assert world.channel.ledger.counts[CONSUMED] == 200
 
 
 def test_a_redo_for_one_subscriber_gives_it_its_own_letters_and_the_orphans():
@@ -734,7 +644,7 @@ def lines_run(action):
     return next(lines)
 
 
-def test_parked_subscribers_add_nothing_to_the_cost_of_a_push_or_a_connect():
+def test_absent_subscribers_add_nothing_to_the_cost_of_a_push_or_a_connect():
     def refuse(world):
         with pytest.raises(Refused):
             world.send()

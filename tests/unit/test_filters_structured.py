@@ -7,7 +7,7 @@ from omniORB import CORBA
 
 from eventservice import wire
 from eventservice.filters import FilterInput, StructuredInput, compile_constraint, compile_path
-from eventservice.service.api import WirePayloads
+from eventservice.service.payloads import WirePayloads
 
 import CosNotification as CN
 
