@@ -81,7 +81,9 @@ class InProcess:
     def _ignore(self, *_):
         pass
 
-    channel_changed = subscription_changed = proxy_connected = proxy_closed = types_changed = filter_changed = _ignore
+    channel_changed = subscription_changed = proxy_connected = proxy_closed = types_changed = (
+        filter_changed
+    ) = _ignore
 
     def advance(self, seconds):
         """Let time pass, and run each timer at its own deadline."""
@@ -124,10 +126,24 @@ class InProcess:
         return self.connect("supplier", "push", channel=channel, **fields)
 
     def push(self, supplier, *payloads, priority=None):
-        self.service.proxies.push(self.caller, supplier.record.key, [PendingEvent(each, priority) for each in payloads])
+        self.publish(supplier, [PendingEvent(each, priority) for each in payloads])
 
-    def pull(self, proxy, max_events=1):
-        return self.service.proxies.pull(self.caller, proxy.record.key, max_events, wait=False)
+    def publish(self, supplier, events):
+        self.service.proxies.push(self.caller, supplier.record.key, events)
+
+    def pull(self, proxy, max_events=1, reply=None):
+        return self.service.proxies.pull(self.caller, proxy.record.key, max_events, wait=False, reply=reply)
+
+    def push_consumer(self, **fields):
+        """The dispatcher of a new one."""
+        return self.service.dispatcher(self.connect(mode="push", callback="IOR:", **fields).record.key)
+
+    def use(self, **parts):
+        """Other parts of the platform."""
+        self.engine.platform = replace(self.engine.platform, **parts)
+
+    def finish(self, xid, *, commit):
+        return self.service.undecided.finish(None, xid, commit=commit)
 
     def call(self, operation, proxy):
         """An operation of ChannelUtil."""
@@ -155,7 +171,9 @@ class Worker:
 
     def commit(self, confirmed=(), sent=(), xid=None, **request):
         self._number += 1
-        return self.call("commit", Request(self._number, [each.id for each in confirmed], **request), sent, xid)
+        return self.call(
+            "commit", Request(self._number, [each.id for each in confirmed], **request), sent, xid
+        )
 
     def fail(self):
         self.call("rollback", Failure("it failed", splits=True))

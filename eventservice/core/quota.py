@@ -20,7 +20,7 @@ class Charges(NamedTuple):
 
 
 ON_DISK = Charges(ROW_BYTES, ROW_BYTES, 0)
-IN_MEMORY = Charges(500, 350, 200)  # about what CPython's objects take
+IN_MEMORY = Charges(400, 350, 200)  # about what CPython's objects take
 
 
 @dataclass(slots=True, eq=False)

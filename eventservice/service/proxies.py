@@ -182,7 +182,7 @@ class Proxies:
             if not count:
                 raise Refused(Cause.CANCELLED)
             reply.undo = partial(self._undo_pull, proxy, transaction, taken, payloads)
-        proxy.last_pulled = details_of(taken)
+        proxy.last_pulled = details_of(taken) or [("", False)] * len(taken)
         if not transaction:
             commit = Commit(consumer.ack(taken))
             commit.in_one_piece = True  # `_undo_pull` may have to reverse it

@@ -5,7 +5,7 @@ import pytest
 from eventservice.client import connect
 from tests.harness import ENGINES, wait_until
 
-EVENTS, SUBSCRIBERS = 2000, 20
+EVENTS, SUBSCRIBERS = 20_000, 3
 
 
 @pytest.mark.parametrize("store_url", ENGINES, indirect=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from eventservice.core.clients.clients import RECLAIMED
-from eventservice.core.clients.proxy import CLOSED, UNREACHABLE
+from eventservice.core.clients.presence import CLOSED, UNREACHABLE
 from eventservice.errors import Cause
 from tests import factory
 from tests.callbacks import PullConsumer, PushConsumer
@@ -18,8 +18,8 @@ def test_only_absent_consumers_that_are_not_durable_are_reclaimed(service, progr
         channel.subscribe(PushConsumer()._this())
         gone = PullConsumer()
         callbacks = PullConsumer()._this(), None, gone._this()  # the second cannot be probed
-        for consumer in [channel.consumer(callback) for callback in callbacks]:
-            consumer.try_pull()  # or the later ones would replace it
+        for callback in callbacks:
+            channel.consumer(callback)
         gone.vanish()
         programs.consumer(channel).kill()
         never_connected = channel.object.for_consumers().obtain_pull_supplier()
@@ -32,16 +32,15 @@ def test_only_absent_consumers_that_are_not_durable_are_reclaimed(service, progr
         never_connected.connect_pull_consumer(None)
 
 
-def test_a_silent_pull_consumer_goes_when_its_backlog_nearly_fills_the_channel(service):
+def test_a_silent_pull_consumer_holds_up_no_supplier_and_loses_nothing(service):
     service.set(edmax=10)
-    filling, roomy = factory.make(service, "filling"), factory.make(service, "roomy")
-    patient = roomy.consumer()
-    roomy.supplier().push(*range(7))
-    filling.consumer()
-    filling.supplier().push(*range(8))
+    channel = factory.make(service)
+    silent, supplier = channel.consumer(), channel.supplier()
+    supplier.push(*range(10))
     service.set(contime=1)
-    wait_until(lambda: filling.ledger()["dead"] == 8)
-    assert patient.drain() == list(range(7))
+    wait_until(lambda: states(channel)[0] == "absent")
+    supplier.push(*range(10, 20))
+    assert silent.drain() == list(range(20))
 
 
 def test_the_log_and_esmonitor_name_who_holds_the_backlog(service):
@@ -131,26 +130,26 @@ def test_a_pull_consumer_without_a_callback_has_a_week():
     world.advance(7 * 86_400 - 1)
     assert world.clients.proxies
     world.advance(2)
-    assert proxy.state is CLOSED
+    assert proxy.presence.state is CLOSED
 
 
 def test_contime_counts_from_the_first_failure_and_ends_with_a_probe():
     world = InProcess(persistent=False)
     proxy = world.connect(mode="push", callback="IOR:")
     times = []
-    while proxy.state is not CLOSED:
+    while proxy.presence.state is not CLOSED:
         world.advance(1)
         if world.probes:
             times.append(world.probes.pop()[1])
-            world.service.probed(proxy, times[-1], "" if world.time < 500 else "TRANSIENT")
+            world.service.proxies.probed(proxy.record.key, times[-1], "" if world.time < 500 else "TRANSIENT")
     assert times == [200, 400, 600, 800, 1000, 1200]
 
 
 def test_a_probe_that_fails_after_a_sign_of_life_counts_for_nothing():
     world = InProcess(persistent=False)
     proxy = world.connect(mode="push", callback="IOR:")
-    proxy.missed(UNREACHABLE, "TRANSIENT", since=0)
+    proxy.presence.missed(UNREACHABLE, "TRANSIENT", since=0)
     world.time = 1001
-    proxy.answered()
-    world.service.probed(proxy, 1000, "TIMEOUT")
-    assert proxy.state is not CLOSED and not proxy.link_state
+    proxy.presence.answered()
+    world.service.proxies.probed(proxy.record.key, 1000, "TIMEOUT")
+    assert proxy.presence.state is not CLOSED and not proxy.presence.link_state

@@ -1,16 +1,14 @@
 """Commands and links whose source changes while they work."""
 
-from dataclasses import replace
 from itertools import count
 from unittest import mock
 
 import pytest
 
-from eventservice.admin import selection
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import QUEUED
 from eventservice.errors import Cause, Refused
-from eventservice.service.dispatcher import Dispatcher
+from eventservice.service.operations import selection
 from tests.in_process import NUMBERS, InProcess, Worker
 
 PAYLOADS = [b"1", b"2", b"3", b"4"]
@@ -23,16 +21,16 @@ def busy_world(ptp):
     worker, events = Worker(world, "w"), list(map(PendingEvent, PAYLOADS))
     for event in events[2:]:
         event.due_rank = world.service.rank_after(1)
-    world.service.push(world.supplier().record.key, events)
+    world.publish(world.supplier(), events)
     first, second = worker.receive(2)
-    world.change(lambda: world.service.find_session(worker.handle).transaction.release([first]))
+    world.change(lambda: worker.session.participant.release([first]))
     return world, worker, second
 
 
 def run_with_a_change(world, step, change, verb, **arguments):
     """Make the change at this one of the command's pauses. Returns its outcome, and if it had so many."""
     steps = count()
-    world.service.platform = replace(world.service.platform, sleep=lambda _: next(steps) == step and change())
+    world.use(sleep=lambda _: next(steps) == step and change())
     outcome = world.admin(f"{verb}_events", path="g/c", **arguments)
     return outcome, next(steps) > step
 
@@ -79,7 +77,7 @@ def copy_during_a_write(world):
     outcome = {}
 
     def copy():
-        with mock.patch.object(world.service, "flush"):
+        with mock.patch.object(world.engine, "flush"):
             outcome.update(world.admin("copy_events", path="g/c", to="g/to", dry_run=True))
 
     during_next_write(world, copy)
@@ -108,11 +106,12 @@ def test_a_link_gets_no_room_from_a_channel_that_has_been_removed():
     world = InProcess(ptp=True, persistent=False)
     world.set_quota(10_000)
     far = world.supplier(world.make("to", ptp=True, persistent=False))
-    link = Dispatcher(world.service, world.connect(mode="push", callback="IOR:"))
+    link = world.push_consumer()
     world.push(world.supplier(), bytes(6000))
-    taken = link.next([], 1, 0)
+    link.outbox.next(1, 0)
+    consumer, taken = link.outbox._consumer, link.outbox.taken
     world.change(world.broker.remove_channels, [world.channel])
     world.push(far, bytes(6000))
     with pytest.raises(Refused) as refusal:
-        link.forward(taken, far, [PendingEvent(bytes(6000))])
+        world.engine.run(link.link._forward, consumer, taken, far, [PendingEvent(bytes(6000))])
     assert refusal.value.cause is Cause.OVER_QUOTA

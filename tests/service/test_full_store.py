@@ -120,16 +120,23 @@ def test_no_flood_of_connects_keeps_a_full_disk_from_being_drained(stopped, smal
     service = stopped.start()
     channel = service.make()
     consumer, supplier = channel.consumer(), channel.supplier()
-    service.make("g/work", ptp=True).supplier().push(*range(10))
+    work = service.make("g/work", ptp=True, tran=False)
+    work.supplier().push(*range(10))
     flooded = service.make("g/flooded", ptp=True)
     accepted = fill(supplier, 900, Cause.DISK_FULL)
     use_up(small_disk)
-    for new_client in (flooded.supplier, flooded.consumer):
-        with refused(Cause.DISK_FULL):
-            for _ in range(20_000):
-                new_client()
+    with refused(Cause.DISK_FULL):
+        for _ in range(20_000):
+            flooded.supplier()
+    for _ in range(2000):  # as from a consumer in a restart loop
+        flooded.consumer()
+    with connect(service.address) as client:
+        for number in range(500):
+            client.consumer("g/flooded").close()
+    assert [work.consumer().pull() for _ in range(3)] == [0, 1, 2]
+    assert service.run("espull", "g/work", "-n", 3).stdout.split() == ["3", "4", "5"]
     service.restart()
-    assert service.run("espull", "g/work", "-n", 10).stdout.split() == [str(n) for n in range(10)]
+    assert service.run("espull", "g/work", "-n", 4).stdout.split() == ["6", "7", "8", "9"]
     assert consumer.drain() == accepted
     service.run("esrmchnl", "-g", "g", "-c", "flooded")
     supplier.push("room again")

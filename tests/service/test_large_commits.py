@@ -4,14 +4,15 @@ import tracemalloc
 
 import pytest
 
-from eventservice.maintenance.repair import salvage
-from eventservice.core import large, schema
+from eventservice.core import schema
+from eventservice.core.clients.session import SourceOptions, key_digest
 from eventservice.core.event import PendingEvent
-from eventservice.core.clients.session import SourceOptions, Work, key_digest
 from eventservice.core.timers import RETRY_SECONDS
+from eventservice.core.transaction import slices
 from eventservice.errors import Cause, Damaged, Refused
 from eventservice.filters import FilterInput
-from eventservice.service.callers import Undelivered
+from eventservice.maintenance.repair import salvage
+from eventservice.service.values import Request, Undelivered
 from eventservice.store.memory import MemoryStore
 from tests.in_process import InProcess, Worker
 
@@ -21,8 +22,8 @@ RESULTS = [b"result %d" % number for number in range(10)]
 
 @pytest.fixture(autouse=True)
 def _tiny_slices(monkeypatch):
-    monkeypatch.setattr(large, "SLICE_WEIGHT", 4)
-    monkeypatch.setattr(large, "MAX_WEIGHT", 8)
+    monkeypatch.setattr(slices, "SLICE_WEIGHT", 4)
+    monkeypatch.setattr(slices, "MAX_WEIGHT", 8)
 
 
 class Disk(MemoryStore):
@@ -50,7 +51,7 @@ class Disk(MemoryStore):
         applied = []
 
         def refusal(rows, _):
-            if any(key.startswith(schema.LARGE) and row is None for key, row in rows.items()):
+            if any(key.startswith(schema.STORED_WORK) and row is None for key, row in rows.items()):
                 applied.append(rows)
                 return Cause.WRITE_FAILED if len(applied) > count else None
 
@@ -80,7 +81,7 @@ class World(InProcess):
 
     def repeat(self):
         """As after a lost reply. Returns how many events were skipped."""
-        return self.service.session_commit(self.worker.handle, Work(1), ())
+        return self.worker.call("commit", Request(1), ())
 
     def restart_from(self, rows):
         self.store = Disk(rows)
@@ -95,8 +96,8 @@ class World(InProcess):
     def outcome(self):
         """Whether all of `work` has happened. Otherwise none of it has."""
         committed = self.broker.sessions.by_name["w"].record.committed == 1
-        self.service.session_rollback(self.worker.handle, None)
-        left = self.service.session_receive(self.worker.handle, 100, 0)
+        self.worker.call("rollback", None)
+        left = self.worker.call("receive", 100, 0)
         found = left.payloads, list(left.checkpoints.values()), self.channel.dead_letters.length
         assert found == ((JOBS[11:], [b"half way"], 3) if committed else (JOBS, [], 0))
         assert self.results() == (RESULTS if committed else [])
@@ -106,7 +107,11 @@ class World(InProcess):
     def check_nothing_is_left(self):
         self.advance(RETRY_SECONDS * 2)
         assert self.problems() == []
-        assert (self.store.rows(schema.LARGE), self.store.kept_free, self.broker.disk.reserved) == ({}, 0, 0)
+        assert (self.store.rows(schema.STORED_WORK), self.store.kept_free, self.broker.disk.reserved) == (
+            {},
+            0,
+            0,
+        )
 
 
 def keyed(payloads):
@@ -195,7 +200,7 @@ def test_a_stalled_commit_lets_nothing_into_its_channel_and_then_finishes():
     sender.commit(sent=keyed([b"prepared"]), xid="x")
     for overtake in (
         lambda: sender.commit(sent=keyed([b"later"])),
-        lambda: world.service.finish_prepared("x", commit=True),
+        lambda: world.finish("x", commit=True),
     ):
         world.advance(RETRY_SECONDS)
         with pytest.raises(Refused) as caught:
@@ -205,7 +210,7 @@ def test_a_stalled_commit_lets_nothing_into_its_channel_and_then_finishes():
 
     world.store.mend()
     world.advance(RETRY_SECONDS)
-    assert world.service.finish_prepared("x", commit=True)
+    assert world.finish("x", commit=True)
     assert world.results() == [*RESULTS, b"prepared"]
     world.check_nothing_is_left()
 
@@ -260,7 +265,7 @@ def test_a_plain_pull_of_many_can_be_undone_whatever_the_disk_does_to_slices():
     world.push(world.supplier(), *JOBS)
     world.advance(1)
     world.store.fail_slices_after(1)
-    assert world.service.pull(consumer.record.key, 100, wait=False, reply=reply) == JOBS
+    assert world.pull(consumer, 100, reply) == JOBS
     reply.undo(Undelivered.ABANDONED)
     world.store.mend()
     world.advance(RETRY_SECONDS)
@@ -274,9 +279,9 @@ def test_a_nearly_full_disk_takes_it_in_one_piece_or_not_at_all(fits):
 
     def refusal(rows, grows):
         """Room for it once, at most. What a write deletes is free only after that write."""
-        slices = len(world.store.rows(schema.LARGE))
-        is_slice = any(row for key, row in rows.items() if key.startswith(schema.LARGE))
-        return grows and (slices >= 7 if is_slice else slices or not fits) and Cause.DISK_FULL
+        stored = len(world.store.rows(schema.STORED_WORK))
+        is_slice = any(row for key, row in rows.items() if key.startswith(schema.STORED_WORK))
+        return grows and (stored >= 7 if is_slice else stored or not fits) and Cause.DISK_FULL
 
     world.store.refusal = refusal
     if fits:
@@ -309,10 +314,10 @@ def test_an_open_transaction_holds_little_for_each_subscriber(fields, constraint
         Worker(world, f"subscriber {number}", options=SourceOptions(constraint=constraint))
     sender = Worker(world, "sender", "")
     events = [("g/c", PendingEvent(b"%d" % number, **fields)) for number in range(count)]
-    world.service.session_send(sender.handle, events[:1])  # which makes the router
+    sender.call("send", events[:1])  # which makes the router
     tracemalloc.start()
     try:
-        world.service.session_send(sender.handle, events[1:])
+        sender.call("send", events[1:])
         used = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
@@ -327,7 +332,7 @@ def test_known_keys_are_counted_across_slices_and_for_a_repeat_after_any_crash()
     world = World()
     Worker(world, "earlier", "").commit(sent=keyed(RESULTS[::4]))
     world.store.states.clear()
-    assert world.service.session_commit(world.worker.handle, Work(1), keyed(RESULTS + RESULTS[1:3])) == 5
+    assert world.worker.call("commit", Request(1), keyed(RESULTS + RESULTS[1:3])) == 5
     assert world.repeat() == 5
     counts = []
     for rows in world.store.states:
@@ -351,7 +356,7 @@ def test_a_commit_to_a_volatile_and_a_persistent_channel_reaches_both_or_neither
     )
     with pytest.raises(Refused):
         send()
-    assert (volatile.ledger.accepted, volatile.reserved, world.results()) == (0, 0, [])
+    assert (volatile.ledger.accepted, volatile.room.reserved, world.results()) == (0, 0, [])
     world.store.mend()
     send()
     assert (Worker(world, "v", "g/volatile").drain(), world.results()) == (JOBS, RESULTS)
@@ -371,13 +376,13 @@ def salvaged(world, rows, damaged):
 
 def test_salvage_keeps_a_commit_whose_decision_is_damaged():
     world, rows = half_applied()
-    salvaged(world, rows, min(key for key in rows if key.startswith(schema.LARGE)))
+    salvaged(world, rows, min(key for key in rows if key.startswith(schema.STORED_WORK)))
     assert world.outcome()
 
 
 def test_salvage_says_that_a_damaged_slice_was_committed():
     world, rows = half_applied()
-    losses = salvaged(world, rows, max(key for key in rows if key.startswith(schema.LARGE)))
+    losses = salvaged(world, rows, max(key for key in rows if key.startswith(schema.STORED_WORK)))
     assert any("large commit" in line for line in losses)
     assert world.results() == RESULTS[:-2]
     world.check_nothing_is_left()

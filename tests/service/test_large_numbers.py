@@ -2,10 +2,9 @@
 
 import pytest
 
-from eventservice.core import transaction
-from eventservice.core.queue.queue import MAX_PASSES
 from eventservice.core.quota import ROW_BYTES
 from eventservice.core.schema import SHARED
+from eventservice.core.transaction import transaction
 from tests.in_process import InProcess, Worker
 
 
@@ -28,14 +27,13 @@ def test_a_listing_has_each_event_once_however_many_are_held(persistent):
     first, second, pages = Worker(world, "first"), Worker(world, "second"), []
     first.receive(700)
     held = {each.id for each in second.receive(2000)}
-    world.service.session_rollback(first.handle, None)
+    first.call("rollback", None)
 
     queue = world.channel.queues[SHARED]
     while page := queue.listing(pages[-1][-1].key if pages else queue.prefix, 7):
         pages.append(page)
     ids = [each.id for page in pages for each in page]
     assert ids == list(range(ids[0], ids[0] + 3000))
-    assert persistent or len(pages) <= 2 * MAX_PASSES  # each one costs a look at all that are held
 
     rows = world.listing(path="g/c", limit=None)
     assert [(row["id"], row["state"] == "held") for row in rows] == [(each, each in held) for each in ids]

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from eventservice.core import ordering
-from eventservice.core.event import MAX_ORDER_KEY, PendingEvent
-from eventservice.core.ledger import DEAD, QUEUED
 from eventservice.core.channel.routing import order_key_of
 from eventservice.core.clients.session import SourceOptions
+from eventservice.core.event import MAX_ORDER_KEY, PendingEvent
+from eventservice.core.ledger import DEAD, QUEUED
+from eventservice.core.queue import ordering
 from eventservice.errors import Damaged, Refused
-from eventservice.service.callers import Undelivered
+from eventservice.service.values import Undelivered
 from eventservice.values import Enumerator, Struct
 from tests.in_process import InProcess, Worker
 from tests.service.test_order_keys import NUMBERS, send
@@ -35,7 +35,7 @@ def test_one_commit_ends_a_keys_events_and_adds_its_next(backlog):
     for number in range(backlog, 20):
         taken, pending = worker.receive(2), PendingEvent(b"%d" % number)
         pending.order_key = "a"
-        seen += [int(each.payload) for each in taken]
+        seen += map(int, world.channel.payloads(taken))
         worker.commit(taken, [("g/c", pending)])
     assert seen + numbers(worker) == list(range(20))
     assert world.problems() == []
@@ -49,18 +49,19 @@ def test_damaged_events_become_dead_letters_and_their_key_goes_on(damaged, resta
     worker = Worker(world, "w", options=SourceOptions(constraint=constraint))
     for number in range(10):
         send(world, number, "a")
-    prefix = world.channel.queues[1].prefix
+    prefix = world.channel.keys.broadcasts if constraint == "" else world.channel.queues[1].prefix
     rows = world.store.scan(prefix, prefix + b"\xff", 10)
     world.store.write({rows[number][0]: Damaged(rows[number][1]) for number in damaged}, grows=False)
     if restart:
         world.restart()
-    assert numbers(worker) == [number for number in range(10) if number not in damaged]
+    lost = damaged if restart or constraint else []  # else memory still has them
+    assert numbers(worker) == [number for number in range(10) if number not in lost]
     for number in range(10, 20):
         send(world, number, "a")
     world.restart()
     assert numbers(worker) == list(range(10, 20))
     counts = world.channel.ledger.counts
-    assert (counts[QUEUED], counts[DEAD]) == (0, len(damaged))
+    assert (counts[QUEUED], counts[DEAD]) == (0, len(lost))
 
 
 def test_orderby_all_is_strict_even_for_events_with_keys_of_their_own():
@@ -81,7 +82,7 @@ def test_a_shared_subscription_goes_on_collecting_for_a_worker_that_is_away():
         return Worker(world, name, options=SourceOptions("pool", constraint))
 
     low, _ = start("low", "$ < 10"), start("high", "$ >= 20")
-    world.change(lambda: world.broker.sessions.close(world.service.find_session(low.handle)))
+    low.call("close")
     high = start("high", "$ >= 30")
     for number in 1, 15, 25, 35:
         send(world, number)
@@ -105,7 +106,7 @@ def test_a_transaction_cannot_commit_past_an_event_whose_reply_was_lost():
     consumer, reply = world.connect(), SimpleNamespace(fit=len)
     send(world, 0, "a"), send(world, 1, "a")
     world.call("local_begin", consumer)
-    world.service.pull(consumer.record.key, 1, wait=False, reply=reply)
+    world.pull(consumer, 1, reply)
     assert world.pull(consumer) == [b"1"]
     reply.undo(Undelivered.ABANDONED)
     with pytest.raises(Refused):
@@ -150,3 +151,19 @@ def test_keys_that_begin_alike_are_kept_apart_in_the_index():
     world.restart()
     filtered = Worker(world, "w", options=SourceOptions(constraint="$ >= 0"))
     assert [each.order_key for each in filtered.receive(99)] == keys
+
+
+@pytest.mark.parametrize("ptp", [True, False])
+def test_dead_letters_are_redone_in_their_first_order_however_often_they_have_died(ptp):
+    world = InProcess(ptp=ptp, settings={"redeliver": 1})
+    worker = Worker(world, "w")
+    for number in range(3):
+        send(world, number, "account")
+    first = None
+    while held := worker.receive(1):
+        first = first or held[0].id
+        worker.fail()
+    world.admin("redo_events", path="g/c", ids=[first])
+    worker.receive(1), worker.fail()
+    world.admin("redo_events", path="g/c")
+    assert numbers(worker) == [0, 1, 2]

@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import pytest
 
-from eventservice.core import ordering, queue
-from eventservice.core.subscription.backoff import Failure
+from eventservice.core.channel.schedule import rank_at
+from eventservice.core.clients.session import SourceOptions
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import QUEUED
-from eventservice.core.channel.schedule import rank_at
-from eventservice.core.clients.session import SourceOptions, Work
+from eventservice.core.queue import ordering, queue
+from eventservice.core.subscription.backoff import Failure
 from eventservice.errors import Cause, Refused
 from tests.callbacks import PushConsumer
 from tests.harness import wait_until
@@ -40,7 +40,7 @@ def test_workers_that_fail_and_restart_keep_each_keys_order(monkeypatch, kind, s
 
     def finish(worker):
         for delivery in held[worker]:
-            number = int(delivery.payload)
+            number = int(*world.channel.payloads([delivery]))
             assert not key_of[number] or waiting[key_of[number]][0] == number
             waiting[key_of[number]].remove(number)
         worker.commit(held[worker])
@@ -57,13 +57,11 @@ def test_workers_that_fail_and_restart_keep_each_keys_order(monkeypatch, kind, s
         elif roll < 0.85:
             finish(worker)
         elif roll < 0.9:
-            world.service.session_rollback(
-                worker.handle, rng.choice([None, Failure("it failed", splits=True)])
-            )
+            worker.call("rollback", rng.choice([None, Failure("it failed", splits=True)]))
             held[worker] = []
         elif roll < 0.93 and held[worker]:
             worker.postpone(rng.choice(held[worker]), 1)
-            held[worker] = list(world.broker.sessions.by_token[worker.handle.token].transaction.held)
+            held[worker] = list(worker.session.participant.held)
         elif roll < 0.98:
             world.advance(1)
         elif kind != "volatile":
@@ -92,7 +90,7 @@ def test_a_retry_holds_back_its_key_alone_and_a_dead_letter_lets_it_go_on(ptp):
     worker.fail()
     assert worker.drain() == [b"2", b"3"]
     world.advance(1)
-    assert worker.receive(9)[0].payload == b"0"
+    assert worker.call("receive", 9, 0).payloads[0] == b"0"
     worker.fail()
     assert worker.drain() == [b"1"]
 
@@ -116,7 +114,7 @@ def test_a_commit_cannot_overtake_an_event_that_it_leaves():
     worker = Worker(world, "w")
     send(world, 0, "a"), send(world, 1, "a")
     with pytest.raises(Refused) as caught:
-        world.service.session_commit(worker.handle, Work(1, [worker.receive(2)[1].id]), [])
+        worker.commit(worker.receive(2)[1:])
     assert caught.value.cause is Cause.BAD_ARGUMENT
     assert worker.drain() == [b"0", b"1"]
 

@@ -6,13 +6,11 @@ from itertools import pairwise
 import pytest
 from omniORB import CORBA
 
-from eventservice.core.subscription.backoff import Failure
 from eventservice.core.ledger import CONSUMED, DEAD
-from eventservice.core.clients.session import Work
-from eventservice.service.dispatcher import Dispatcher
+from eventservice.core.subscription.backoff import Failure
 from tests.callbacks import PushConsumer
 from tests.harness import wait_until
-from tests.in_process import InProcess
+from tests.in_process import InProcess, Worker
 
 STEP = 0.25
 
@@ -22,11 +20,11 @@ class Scene(InProcess):
 
     def __init__(self, kind, ptp, batch=1):
         super().__init__(ptp=ptp, tran=True)
-        self.batch, self.number = batch, 0
+        self.batch = batch
         self.done, self.tries, self.deaths = {}, [], []
         self.attempt = getattr(self, f"_{kind}")
         if kind == "session":
-            self.handle, _ = self.service.open_session("w", "g/c", None)
+            self.worker = Worker(self, "w")
         else:
             self.proxy = self.connect(
                 mode="push" if kind == "push" else "pull", callback="IOR:" * (kind == "push")
@@ -45,21 +43,19 @@ class Scene(InProcess):
         return payloads
 
     def _session(self, work):
-        taken, payloads, _ = self.service.session_receive(self.handle, self.batch, 0)
-        if work(payloads):
-            self.number += 1
-            self.service.session_commit(self.handle, Work(self.number, [each.id for each in taken]), [])
+        taken = self.worker.receive(self.batch)
+        if work(payloads := self.channel.payloads(taken)):
+            self.worker.commit(taken)
         else:
-            self.service.session_rollback(self.handle, Failure("it failed", splits=True))
+            self.worker.fail()
         return payloads
 
     def _push(self, work):
-        dispatcher = Dispatcher(self.service, self.proxy)
-        taken = dispatcher.next((), self.batch, 0)
-        if work(payloads := self.channel.payloads(taken)):
-            dispatcher.settle(taken, ())
+        outbox = self.service.dispatcher(self.proxy.record.key).outbox
+        if work(payloads := outbox.next(self.batch, 0)):
+            outbox.settle(len(payloads))
         else:
-            dispatcher.settle((), (), taken, Failure("it raised", splits=True))
+            outbox.settle(0, len(payloads), Failure("it raised", splits=True))
         return payloads
 
     def run(self, seconds, fails):
@@ -136,15 +132,14 @@ def test_a_bad_event_on_multicast_dies_and_the_rest_keep_their_order(kind, batch
 def test_a_postponed_event_waits_across_a_restart_and_is_not_counted():
     scene = Scene("session", False)
     scene.send([1, 2])
-    (first,), _, _ = scene.service.session_receive(scene.handle, 1, 0)
-    session = scene.broker.sessions.by_name["w"]
-    scene.service.run(lambda: scene.service.commit(session.postpone(first.id, 900)))
-    scene.service.session_rollback(scene.handle, None)
+    (first,) = scene.worker.receive(1)
+    scene.worker.postpone(first, 900)
+    scene.worker.call("rollback", None)
     scene.restart()
     scene.run(899, lambda _: False)
     assert list(scene.done) == [2]
     scene.advance(1.01)
-    (again,), _, _ = scene.service.session_receive(scene.handle, 1, 0)
+    (again,) = scene.worker.receive(1)
     assert (again.id, again.failures) == (first.id, 0)
 
 

@@ -60,9 +60,9 @@ def test_all_of_a_sessions_work_takes_effect_at_the_commit(restart):
     world, _, subscriber = prepared_work(restart)
     successor = Worker(world, "w")
     assert (successor.drain(), subscriber.drain(), world.problems()) == ([], [], [])
-    assert world.service.finish_prepared("x", commit=True)
-    assert [(each.payload, each.order_key) for each in subscriber.receive(9)] == [(b"result", "a")]
-    assert world.service.session_receive(successor.handle, 9, 0)[1:] == ([b"half done"], {3: b"state"})
+    assert world.finish("x", commit=True)
+    assert subscriber.call("receive", 9, 0)[2:4] == ([b"result"], [("a", False)])
+    assert successor.call("receive", 9, 0)[2:] == ([b"half done"], [], {3: b"state"})
     assert [each.reason for each in world.channel.dead_letters.listing(b"", 9)] == ["why"]
     assert (world.broker.disk.reserved, world.problems()) == (0, [])
 
@@ -70,10 +70,10 @@ def test_all_of_a_sessions_work_takes_effect_at_the_commit(restart):
 @pytest.mark.parametrize("restart", [False, True])
 def test_none_of_it_does_at_a_rollback(restart):
     world, worker, subscriber = prepared_work(restart)
-    assert world.service.finish_prepared("x", commit=False)
+    assert world.finish("x", commit=False)
     world.restart()
     assert (worker.drain(), subscriber.drain()) == ([b"done", b"bad", b"half done"], [])
-    assert (world.broker.disk.reserved, world.broker.prepared.by_xid) == (0, {})
+    assert (world.broker.disk.reserved, world.broker.stored.by_xid) == (0, {})
 
 
 def test_a_failed_write_leaves_it_prepared_and_a_lack_of_consumers_cannot_refuse_it():
@@ -87,10 +87,14 @@ def test_a_failed_write_leaves_it_prepared_and_a_lack_of_consumers_cannot_refuse
     world.store.write = fail
     for commit in (True, False):
         with pytest.raises(Refused):
-            world.service.finish_prepared("x", commit=commit)
+            world.finish("x", commit=commit)
     world.store.write = write
-    world.change(world.service.disconnect, world.broker.sessions.by_name["subscriber"].reader, "it left")
-    assert world.service.finish_prepared("x", commit=True)
+    world.change(
+        world.broker.clients_of(world.broker.channel("g/out")).disconnect,
+        [world.broker.sessions.by_name["subscriber"].reader],
+        "it left",
+    )
+    assert world.finish("x", commit=True)
     assert world.broker.channel("g/out").ledger.counts[DEAD] == 1
-    assert [each.payload for each in world.broker.sessions.by_name["w"].transaction.held] == [b"half done"]
+    assert world.channel.payloads(world.broker.sessions.by_name["w"].participant.held) == [b"half done"]
     assert (world.broker.disk.reserved, world.problems()) == (0, [])

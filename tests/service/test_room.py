@@ -6,9 +6,9 @@ from contextlib import suppress
 import pytest
 from omniORB import CORBA
 
-from eventservice.core import transaction
+from eventservice.core.clients.session import key_digest
 from eventservice.core.event import PendingEvent
-from eventservice.core.clients.session import Work, key_digest
+from eventservice.core.transaction import transaction
 from eventservice.errors import Cause, Refused
 from tests.callbacks import PullSupplier
 from tests.harness import freeze, refused, to_any, wait_until
@@ -18,15 +18,13 @@ import CosNotification
 import CosNotifyChannelAdmin
 
 
-def test_the_quota_counts_every_subscribers_row(service):
-    service.set(quota=100_000)
-    channel = service.make(tran=True)
+@pytest.mark.parametrize(("priority", "charge"), [(None, 100), (1, 100 + 50 * 100)], ids=["plain", "urgent"])
+def test_the_quota_counts_a_subscriber_only_if_it_needs_a_row(priority, charge):
+    world = InProcess()
     for _ in range(50):
-        channel.consumer()
-    supplier = channel.supplier()
-    supplier.begin()
-    with refused(Cause.OVER_QUOTA):
-        supplier.push(*range(30))
+        world.connect()
+    world.push(world.supplier(), bytes(7), priority=priority)
+    assert world.broker.disk.used == 7 + charge
 
 
 def test_an_event_that_a_pull_supplier_has_handed_over_is_stored_even_beyond_the_quota(service):
@@ -49,9 +47,15 @@ def test_a_dead_consumer_that_fills_max_queue_length_is_named_and_reclaimed(serv
     proxy.connect_push_supplier(None)
     for number in range(10):
         proxy.push(to_any(number))
-    wait_until(lambda: service.admin("channels")[0]["dead"] == 10)
-    assert "10 of MaxQueueLength 10" in service.log
-    proxy.push(to_any("room again"))
+    wait_until(lambda: "10 of MaxQueueLength 10" in service.log)
+
+    def is_taken():
+        with suppress(CORBA.IMP_LIMIT):
+            proxy.push(to_any("room again"))
+            return True
+
+    wait_until(is_taken)
+    assert service.admin("channels")[0]["dead"] == 10
 
 
 def test_what_a_pull_supplier_hands_over_beyond_edsize_is_a_dead_letter(service):
@@ -116,19 +120,22 @@ def test_only_what_a_commit_consumes_makes_room_for_what_it_sends(ending, ahead)
     world = at_quota(25_000)
     world.make("out", ptp=True)
     world.push(world.supplier(), bytes(10_000), bytes(10_000))
-    service, (handle, _) = world.service, world.service.open_session("w", "g/c", None)
+    worker = Worker(world, "w")
 
-    def forward(number, ending):
-        (held,), _, _ = service.session_receive(handle, 1, 0)
-        ends = {"checkpoint": (held.id, b"state"), "rejected": {held.id: "bad"}, "confirmed": [held.id]}
+    def forward(ending):
+        (held,) = worker.receive(1)
+        ends = {"checkpoint": (held.id, b"state"), "rejected": {held.id: "bad"}, "confirmed": [held]}
         sent = [("g/out", PendingEvent(bytes(10_000)))]
         if ahead:
-            service.session_send(handle, sent)
-        work = Work(number, sent_ahead=int(ahead), **{name: ends[name] for name in ends if name == ending})
-        service.session_commit(handle, work, [] if ahead else sent)
+            worker.call("send", sent)
+        worker.commit(
+            sent=[] if ahead else sent,
+            sent_ahead=int(ahead),
+            **{name: ends[name] for name in ends if name == ending},
+        )
 
-    assert refusal_of(forward, 1, ending) is Cause.OVER_QUOTA
-    forward(2, "confirmed")
+    assert refusal_of(forward, ending) is Cause.OVER_QUOTA
+    forward("confirmed")
     assert (world.broker.disk.used, world.broker.disk.reserved) == (20_200, 0)
 
 
@@ -176,7 +183,7 @@ def test_room_that_was_reserved_stays_when_a_worker_uses_the_headroom():
     for name in ("idle", "out"):
         world.make(name, ptp=True)
     sender = Worker(world, "sender", "g/idle")
-    world.service.session_send(sender.handle, [("g/out", PendingEvent(b"sent ahead"))])
+    sender.call("send", [("g/out", PendingEvent(b"sent ahead"))])
     fill(world, 5000)
     enlarge(Worker(world, "w"), "g/out")
     sender.commit(sent_ahead=1)
@@ -201,9 +208,7 @@ def test_volatile_events_are_charged_what_they_cost(kind, subscribers):
     tracemalloc.start()
     for number in range(3000):
         key = key_digest(str(number)) if "key" in kind else b""
-        world.service.push(
-            supplier.record.key, [PendingEvent(b"%20d" % number, kind.get("priority"), 0, key)]
-        )
+        world.publish(supplier, [PendingEvent(b"%20d" % number, kind.get("priority"), 0, key)])
     heap, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert 0.6 < heap / world.broker.memory.used <= 1
@@ -243,7 +248,6 @@ def test_large_open_transactions_leave_room_for_small_ones_and_for_commits(monke
     assert refusal_of(begin_and_push, 20_000) is Cause.TOO_MUCH_UNCOMMITTED
     begin_and_push(4000)
     world.push(world.supplier(), bytes(20_000))
-    handle, _ = world.service.open_session("", "", None)
-    world.service.session_commit(handle, Work(1), [("g/c", PendingEvent(bytes(20_000)))])
+    Worker(world, "", "").commit(sent=[("g/c", PendingEvent(bytes(20_000)))])
     world.service.callers.connection_closed("127.0.0.1:1")
     begin_and_push(20_000)

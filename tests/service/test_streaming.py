@@ -1,10 +1,7 @@
 """When a push consumer's thread pauses to let events collect."""
 
-from dataclasses import replace
-
 import pytest
 
-from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import InProcess
 
 
@@ -18,9 +15,8 @@ class Stream:
         for _ in range(subscribers - 1):
             world.connect()
         self._supplier = world.supplier()
-        self._dispatcher = Dispatcher(world.service, world.connect(mode="push", callback="IOR:", form="any"))
-        self._taken = []
-        world.service.platform = replace(world.service.platform, sleep=self._pause)
+        self._outbox = world.push_consumer(form="any").outbox
+        world.use(sleep=self._pause)
 
     def _push(self):
         self.world.time += self.gap
@@ -41,8 +37,7 @@ class Stream:
         for _ in range(runs):
             if not (self.burst and self.pauses):
                 self._push()
-            self._taken = self._dispatcher.next(self._taken, 64, 0)
-            lengths.append(len(self._taken))
+            lengths.append(len(self._outbox.next(64, 0)))
         return lengths
 
 

@@ -98,7 +98,7 @@ class Log:
         """Those that are there. Each is named by its id, and by whether it is a broadcast."""
         found, unread = {}, []
         for event_id, broadcast in wanted:
-            if entry := self._cached.get(event_id):
+            if (entry := self._cached.get(event_id)) and entry.broadcast == broadcast:
                 found[event_id] = entry
             elif self.persistent:
                 unread.append((event_id, broadcast))

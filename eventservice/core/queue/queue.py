@@ -263,7 +263,8 @@ class Queue:
         if key <= self._horizon or not self._is_waiting(key):
             return self._ready.get(key)
         found = self.find(key)
-        return None if found and found.order_key and self._stored_head(found.order_key) != key else found
+        is_keyed = found and found.order_key and not found.damaged
+        return None if found and is_keyed and self._stored_head(found.order_key) != key else found
 
     def has_ready_before(self, key: bytes) -> bool:
         """May be true when there is none."""
