@@ -81,9 +81,8 @@ class InProcess:
     def _ignore(self, *_):
         pass
 
-    channel_changed = subscription_changed = proxy_connected = proxy_closed = types_changed = (
-        filter_changed
-    ) = _ignore
+    channel_changed = subscription_changed = types_changed = filter_changed = _ignore
+    proxy_connected = proxy_closed = _ignore
 
     def advance(self, seconds):
         """Let time pass, and run each timer at its own deadline."""

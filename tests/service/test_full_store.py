@@ -120,7 +120,7 @@ def test_no_flood_of_connects_keeps_a_full_disk_from_being_drained(stopped, smal
     service = stopped.start()
     channel = service.make()
     consumer, supplier = channel.consumer(), channel.supplier()
-    work = service.make("g/work", ptp=True, tran=False)
+    work = service.make("g/work", ptp=True)
     work.supplier().push(*range(10))
     flooded = service.make("g/flooded", ptp=True)
     accepted = fill(supplier, 900, Cause.DISK_FULL)
@@ -133,7 +133,10 @@ def test_no_flood_of_connects_keeps_a_full_disk_from_being_drained(stopped, smal
     with connect(service.address) as client:
         for number in range(500):
             client.consumer("g/flooded").close()
-    assert [work.consumer().pull() for _ in range(3)] == [0, 1, 2]
+    for number in range(3):
+        (new := work.consumer()).begin()
+        assert new.pull() == number
+        new.commit()
     assert service.run("espull", "g/work", "-n", 3).stdout.split() == ["3", "4", "5"]
     service.restart()
     assert service.run("espull", "g/work", "-n", 4).stdout.split() == ["6", "7", "8", "9"]

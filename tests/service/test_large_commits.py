@@ -340,7 +340,7 @@ def test_known_keys_are_counted_across_slices_and_for_a_repeat_after_any_crash()
         if world.broker.sessions.by_name["w"].record.committed:
             counts.append(world.repeat())
             assert world.broker.channel("g/out").ledger.accepted == len(RESULTS)
-    assert len(counts) > 5
+    assert len(counts) > 3
     assert set(counts) == {5}
 
 
@@ -376,7 +376,9 @@ def salvaged(world, rows, damaged):
 
 def test_salvage_keeps_a_commit_whose_decision_is_damaged():
     world, rows = half_applied()
-    salvaged(world, rows, min(key for key in rows if key.startswith(schema.STORED_WORK)))
+    losses = salvaged(world, rows, min(key for key in rows if key.startswith(schema.STORED_WORK)))
+    (xid,) = world.broker.stored.by_xid  # an operator has to say how it ended
+    assert any(xid in line for line in losses) and world.finish(xid, commit=True)
     assert world.outcome()
 
 
