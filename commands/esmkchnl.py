@@ -83,7 +83,7 @@ def main(
     say(
         "Point-To-Point: one consumer gets each event, and events wait for one."
         if ptp
-        else "MultiCast: each consumer that is connected when an event is queued gets it."
+        else "MultiCast: each subscription gets every event; declare one with essub add."
     )
     say("Events are on disk, and survive a restart." if persistent else "Events are lost at a restart.")
     say(
