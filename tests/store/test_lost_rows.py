@@ -109,3 +109,14 @@ def test_a_fill_and_a_replay_tell_of_an_entry_that_history_has_lost(change, lost
     assert (late.drain(), reports) == (rest, ["history"])
     assert world.admin("replay_events", path="g/c", name="reader")["gap"]
     assert reader.drain() == rest
+
+
+@CHANGES
+def test_a_fill_tells_of_a_delayed_event_that_has_lost_its_mark(change, reports):
+    world = busy_world(ptp=False)
+    rows = rows_of(world.store)
+    key = max(each for each in rows if each.startswith(BULK + u32(1) + b"m"))
+    load(world, rows | {key: change(rows[key])})
+    late = Worker(world, "late", options=SourceOptions(since=1))
+    world.advance(1)
+    assert (late.drain(), reports) == ([*EVENTS, b"urgent"], ["history"])

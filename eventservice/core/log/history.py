@@ -87,7 +87,10 @@ class History:
             ended = (each.id for each in decode(key, row) if each.final and start <= each.id < stop)
             if type(row) is Damaged or not there.issuperset(ended):
                 return False
-        return not any(each.damaged for each in page)
+        delayed = {each.id: each.position for each in page if each.position not in (0, each.id)}
+        found = self.log.get((each, False) for each in (*delayed, *delayed.values()))  # one may be trimmed
+        has_marks = all(mark in found for each, mark in delayed.items() if each in found)
+        return has_marks and not any(each.damaged for each in page)
 
     def notes(self, ids: Collection[int]) -> dict[int, list[Note]]:
         """Of those events that have any, oldest first. Needs no lock."""
