@@ -1,6 +1,7 @@
 import io
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
@@ -16,6 +17,7 @@ from eventservice_commands.shared.program import command, duration_option, path_
 if TYPE_CHECKING:
     from eventservice.client.outgoing import Outgoing
     from eventservice_commands.shared.lines import Line
+    from eventservice_commands.shared.resuming import FilePush
 
 MAX_COMMIT_BYTES = 64 << 20
 EVENT_OVERHEAD_BYTES = 100
@@ -55,10 +57,7 @@ def main(
     address: str | None,
 ) -> None:
     """Push each line of FILE or standard input as an event. Blank lines are skipped."""
-    from omniORB import CORBA
-
-    from eventservice.client import errors
-    from eventservice.client.outgoing import milliseconds, outgoing
+    from eventservice.client.outgoing import outgoing
     from eventservice_commands.shared import lines, resuming
 
     if key == "" or (key and key_field is not None):
@@ -66,14 +65,7 @@ def main(
     for option, field in (("--key-field", key_field), ("--order-field", order_field)):
         if field is not None and not (as_json or structured):
             raise UsageError(f"{option} needs --json or --structured")
-    try:
-        milliseconds("--delay", delay)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise UsageError(f"--encoding does not know {encoding!r}; try utf-16, cp932 or latin-1") from None
+    _check_values(delay, encoding)
     parse = lines.parse_structured if structured else lines.parse_json if as_json else lambda _, text: text
     keyed = key is not None or key_field is not None
     job = None if keyed else resuming.session_name(source, path, as_json, structured, order_field, atomic)
@@ -97,35 +89,58 @@ def main(
 
     with reach(home, address) as service:
         largest = service.describe(path).largest_event
-        tally, file_push = _Tally(), None
-        try:
+        file_push = None
+        with _reporting(path, resumable=bool(job)) as tally:
             if job:  # a file that had to be mended halfway would be another file, and start from the top
                 start = source.tell()
                 for run in lines.read_lines(source, encoding, largest):
                     lines.convert(read, run)
                 source.seek(start)
                 file_push = resuming.FilePush(service.link, job)
-            reads = lines.read_lines(source, encoding, largest)
-            if file_push and file_push.done:
-                note("espush: going on from where an unfinished push of this file stopped")
-                reads = iter(()) if atomic else _without_first(file_push.done, reads)
+            reads = _rest(lines.read_lines(source, encoding, largest), file_push, atomic)
             for prepared in map(prepare, _as_one(reads)) if atomic else _prepared_ahead(prepare, reads):
                 tally.push((file_push or service).send, prepared, atomic)
-        except lines.BadLine as error:
-            raise CommandError(f"{error} ({tally})") from None
-        except (CORBA.SystemException, KeyboardInterrupt) as error:
-            outcome = str(tally)
-            if tally.last_sent > tally.last_line and getattr(error, "completed", None) != CORBA.COMPLETED_NO:
-                outcome += f" for certain, and perhaps up to line {tally.last_sent}"
-            interrupted = isinstance(error, KeyboardInterrupt)
-            problem = "interrupted" if interrupted else f"{path}: {errors.explain(error)}"
-            cure = "; run this again to push the rest" if job else ""
-            raise CommandError(f"{problem} ({outcome}){cure}") from None
-        finally:
-            if skipped := tally.pushed - tally.stored:
-                note(f"espush: skipped {skipped} of {counted(tally.pushed, 'event')}: {path} knows the key")
         if file_push:
             file_push.finish()
+
+
+def _check_values(delay: float, encoding: str) -> None:
+    from eventservice.client.outgoing import milliseconds
+
+    try:
+        milliseconds("--delay", delay)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UsageError(f"--encoding does not know {encoding!r}; try utf-16, cp932 or latin-1") from None
+
+
+@contextmanager
+def _reporting(path: str, *, resumable: bool) -> Iterator["_Tally"]:
+    """Whatever stops the push, say how far it came."""
+    from omniORB import CORBA
+
+    from eventservice.client import errors
+    from eventservice_commands.shared import lines
+
+    tally = _Tally()
+    try:
+        yield tally
+    except lines.BadLine as error:
+        raise CommandError(f"{error} ({tally})") from None
+    except (CORBA.SystemException, KeyboardInterrupt) as error:
+        outcome = str(tally)
+        if tally.last_sent > tally.last_line and getattr(error, "completed", None) != CORBA.COMPLETED_NO:
+            outcome += f" for certain, and perhaps up to line {tally.last_sent}"
+        interrupted = isinstance(error, KeyboardInterrupt)
+        problem = "interrupted" if interrupted else f"{path}: {errors.explain(error)}"
+        cure = "; run this again to push the rest" if resumable else ""
+        raise CommandError(f"{problem} ({outcome}){cure}") from None
+    finally:
+        if skipped := tally.pushed - tally.stored:
+            note(f"espush: skipped {skipped} of {counted(tally.pushed, 'event')}: {path} knows the key")
 
 
 @dataclass
@@ -160,8 +175,12 @@ class _Tally:
             self.pushed, self.last_line = self.pushed + len(run), self.last_sent
 
 
-def _without_first(count: int, runs: Iterator[list["Line"]]) -> Iterator[list["Line"]]:
-    for run in runs:
+def _rest(runs: Iterator[list["Line"]], earlier: "FilePush | None", atomic: bool) -> Iterator[list["Line"]]:
+    """Without the lines that an unfinished push of the same file has stored."""
+    count = earlier.done if earlier else 0
+    if count:
+        note("espush: going on from where an unfinished push of this file stopped")
+    for run in () if count and atomic else runs:
         yield run[count:]
         count = max(count - len(run), 0)
 

@@ -12,7 +12,7 @@ from eventservice.corba.interceptors import decoding, pass_key_first
 from eventservice.corba.kinds import KINDS, PROXY_KINDS, Kind
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.properties import other_ranges, refusing, request_of
-from eventservice.corba.replies import Reply, settle, track_results
+from eventservice.corba.replies import Reply, Results, settle, track_results
 from eventservice.corba.threads import require_callback_thread
 from eventservice.corba.updates import from_types
 from eventservice.core.notification import qos
@@ -62,16 +62,16 @@ class ProxyServant(EndpointServant):
         if len(events) == 1 and events[0].audience > 1 and self.kind.form != "sequence":
             wire.remember([events[0].payload], [argument])  # or each subscriber would decode it
 
-    def hand_over(self, max_events: int = 1, *, wait: bool = True) -> Reply:
+    def hand_over(self, max_events: int = 1, *, wait: bool = True) -> Results:
         if max_events < 1:
             raise Refused(Cause.BAD_ARGUMENT)
         caller, count = self.caller(), min(max_events, qos.MAX_PULL)
         reply = Reply(key := self.key())
         if payloads := self.service.proxies.pull(caller, key, count, wait=wait, reply=reply):
             return reply.send(self.codec.argument, payloads)
-        return reply.send_nothing(self.codec.nothing)
+        return Results(self.codec.nothing)
 
-    def try_hand_over(self, max_events: int = 1) -> Reply:
+    def try_hand_over(self, max_events: int = 1) -> Results:
         return self.hand_over(max_events, wait=False)
 
     # ---- What only Notification's skeletons have ----

@@ -47,17 +47,25 @@ _receipts_lock = threading.Lock()
 
 
 def track_results(servant_class: Any, operation: str) -> None:
-    """The operation's servant must then return what `Reply.send` returns."""
+    """The operation's servant must then return Results."""
     operations.track_results(servant_class, operation, ("result", "has_event"))
 
 
-class Reply(operations.TrackedResults):
+class Results(operations.TrackedResults):
+    """Apart from its Reply, which the service sees: a traceback there would put off the `__del__`."""
+
+    def __init__(self, result: Any, reply: "Reply | None" = None) -> None:
+        self.result, self.has_event, self._reply = result, bool(reply), reply
+
+    def __del__(self) -> None:
+        if self._reply:
+            self._reply.sent(self.was_written)
+
+
+class Reply:
     """One pull's reply. Make it before the pull, with no lock held."""
 
     undo: Undo | None = None  # set by whoever takes the events
-    result: Any = None
-    has_event = False
-    _is_sending = False
     _on_trial: frozenset[str] = frozenset()
 
     def __init__(self, key: str) -> None:
@@ -92,14 +100,14 @@ class Reply(operations.TrackedResults):
         if JDK_CONTEXT in self._request.context_ids:
             _from_jdk.add(self._receipt.peer)
 
-    def send(self, convert: Callable[[Sequence[bytes]], Any], payloads: Sequence[bytes]) -> "Reply":
+    def send(self, convert: Callable[[Sequence[bytes]], Any], payloads: Sequence[bytes]) -> Results:
         """Call this with no lock held, as the servant's last step."""
         undo, receipt = self.undo, self._receipt
         assert undo
         try:
-            self.result, self.has_event = convert(payloads), True
+            result = convert(payloads)
             if receipt.peer in _from_jdk:
-                check_for_jdk(self.result)
+                check_for_jdk(result)
         except Exception:
             undo(Undelivered.UNSENDABLE)
             raise
@@ -108,19 +116,15 @@ class Reply(operations.TrackedResults):
             _give_back(undo, Undelivered.ABANDONED)
             receipt.finish(None)
             raise Refused(Cause.CANCELLED)
-        _thread.send_failed, self._is_sending = False, True
-        return self
+        _thread.send_failed = False
+        return Results(result, self)
 
-    def send_nothing(self, placeholder: Any) -> "Reply":
-        self.result = placeholder
-        return self
-
-    def __del__(self) -> None:
-        if not (self._is_sending and (undo := self.undo)):
-            return
+    def sent(self, was_written: bool) -> None:
+        undo = self.undo
+        assert undo
         if _thread.send_failed:
             why = Undelivered.UNREAD
-        elif not self.was_written:
+        elif not was_written:
             why = Undelivered.UNSENDABLE if self._request.wants_reply else Undelivered.ABANDONED
         else:
             self._receipt.finish(undo)

@@ -9,7 +9,6 @@ STATES = ("queued", "dead", "consumed", "expired", "discarded", "removed")
 QUEUED, DEAD, CONSUMED, EXPIRED, DISCARDED, REMOVED = range(len(STATES))
 
 
-
 @dataclass(slots=True)
 class Ledger:
     next_id: int = 1  # of events, of positions in the log, and of places in queues

@@ -175,7 +175,7 @@ class Engine:
         return self.unlocked(lambda: self.run_exclusive(function, *arguments, **keywords))
 
     def route(self, channel: Channel, events: Sequence[PendingEvent], supplier: str = "") -> bool:
-        """Work out who gets the events, and clear what is in their way. True if it may have let go of the lock."""
+        """Work out who gets the events, and make room for them. True if it may have let go of the lock."""
         router = channel.router or channel.current_router()
         is_slow = router.runs_filters or (
             len(events) > 1 and len(events) * len(router.routes) > MAX_ROUTED_UNDER_LOCK
@@ -187,7 +187,7 @@ class Engine:
         return self.make_room(channel, events) or is_slow
 
     def make_room(self, channel: Channel, events: Sequence[PendingEvent]) -> bool:
-        """Reclaim the absent subscribers whose backlogs would get these events refused. As `route` returns."""
+        """Reclaim the absent subscribers whose backlogs leave these events no room. Returns as `route`."""
         if not self.broker.directory.away or channel.removed:
             return False
         gave_way = False
@@ -198,7 +198,7 @@ class Engine:
         return gave_way
 
     def _give_way(self, clients: Clients) -> bool:
-        """Take a step in reclaiming the absent subscribers that fill a channel. False if there is none to take."""
+        """Take a step in reclaiming the absent subscribers that fill a channel. False if there is none."""
         if not clients.subscriptions.has_away:
             return False
         if clients.subscriptions.drain() or self._was_draining(clients.channel):

@@ -225,7 +225,7 @@ class Sessions:
             return max(subscription.backlog, bool(subscription.barrier))  # more is on its way
 
     def complete_since(self, caller: Caller, handle: Handle) -> float:
-        """If its subscription was to start further back than history reached: the time that it did start at."""
+        """When its subscription did start, if history did not reach as far back as it asked."""
         with self._lock:
             return self._find_reader(caller, handle)[1].subscription.record.complete_since
 

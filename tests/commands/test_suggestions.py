@@ -9,8 +9,8 @@ from importlib.metadata import version
 import click
 import pytest
 
-from eventservice.spelling import nearest
 from eventservice.errors import UsageError
+from eventservice.spelling import nearest
 from tests.commands.shell import failure, sh
 from tests.harness import ROOT
 

@@ -131,7 +131,7 @@ def test_no_flood_of_connects_keeps_a_full_disk_from_being_drained(stopped, smal
     for _ in range(2000):  # as from a consumer in a restart loop
         flooded.consumer()
     with connect(service.address) as client:
-        for number in range(500):
+        for _ in range(500):
             client.consumer("g/flooded").close()
     for number in range(3):
         (new := work.consumer()).begin()

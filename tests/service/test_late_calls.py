@@ -1,4 +1,4 @@
-"""A call belongs to the transaction that was open when it arrived, and a transaction has a life of its own."""
+"""A call belongs to the transaction that was open when it arrived, which has a life of its own."""
 
 from types import SimpleNamespace
 

@@ -86,7 +86,7 @@ class LogDelta:
         self.ledger.size += -self._charges.index_entry if row is None else self._charges.index_entry
 
     def mark_due(self, delivery: Delivery) -> int:
-        """Give a delayed event its position in the log. Returns that if it is new in this batch, or else 0."""
+        """Give a delayed event its position in the log. Returns it if this batch made it, or else 0."""
         if delivery.position:
             return 0
         if delivery.id not in self._marked:
@@ -114,7 +114,7 @@ class LogDelta:
     def move(
         self, deliveries: Sequence[Delivery], source: int, target: int, actor: str | None, *, lapsed: bool
     ) -> None:
-        """Deliveries of one subscription change state. With an `actor`, history notes that they have ended."""
+        """Deliveries of one subscription change state. With an `actor`, history notes their end."""
         if source == target or not deliveries:
             return
         if self._tallies and deliveries[0].id:  # the id 0 stands for an event that has vanished

@@ -75,7 +75,7 @@ class Retention:
                 return
 
     def giving_way(self, wanted_bytes: float = TRIM_BYTES, quota: Quota | None = None) -> Commit | None:
-        """The commit that trims the oldest history of the channel that has the most. None if there is none."""
+        """The commit that trims the oldest history of the channel that has the most, if any has some."""
         covered = [
             each for each in self._channels if each.history.size and quota in (None, *each.room.quotas)
         ]

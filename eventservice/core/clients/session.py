@@ -120,7 +120,7 @@ class Session:
             reader.participant = self.participant
 
     def reads(self, subscription: Subscription, owner: str) -> bool:
-        """Whether it does, or would after a restart. `owner` is the session whose own subscription that is."""
+        """Whether it does, or would after a restart. `owner` names the session that owns it, if any."""
         record, name = self.record, subscription.record.name
         is_its = record.subscription == name and bool(name or (owner and owner == record.name))
         return record.source == subscription.channel.key and is_its

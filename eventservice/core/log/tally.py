@@ -12,7 +12,7 @@ from typing import Protocol
 from eventservice.core.ledger import CONSUMED, DEAD, QUEUED
 from eventservice.core.schema import BUCKET_BITS, ChannelKeys, Rows, Store, is_sound, u64
 
-# From its lowest bit, a tally has three counts, the state of the first loss, and the id's place in its bucket.
+# From its lowest bit, a tally has three counts, the state of the first loss, and its place in its bucket.
 COUNT_BITS = 18
 COUNT = (1 << COUNT_BITS) - 1
 UNITS = {QUEUED: 1, DEAD: 1 << COUNT_BITS, CONSUMED: 1 << 2 * COUNT_BITS}

@@ -67,9 +67,9 @@ class Delivery:
         key = self.order_key.encode("utf-8", "replace")
         flags = self.retry_alone * RETRY_ALONE | self.broadcast * BROADCAST | self.damaged * DAMAGED
         row = DELIVERY_ROW.pack(
-            self.id, self.size, self.audience, self.position, self.pushed_at, self.accepted_at, self.expires_at,
-            self.discard_rank, self.rank, self.not_before, self.origin, self.failures, self.checkpoint_size,
-            flags, self.replayed, len(key),
+            self.id, self.size, self.audience, self.position, self.pushed_at, self.accepted_at,
+            self.expires_at, self.discard_rank, self.rank, self.not_before, self.origin, self.failures,
+            self.checkpoint_size, flags, self.replayed, len(key),
         )  # fmt: skip
         return row + key + self.reason.encode("utf-8", "replace")
 
@@ -77,9 +77,9 @@ class Delivery:
     def decode(cls, key: bytes, row: bytes) -> Self:
         self = object.__new__(cls)
         (
-            self.id, self.size, self.audience, self.position, self.pushed_at, self.accepted_at, self.expires_at,
-            self.discard_rank, self.rank, self.not_before, self.origin, self.failures, self.checkpoint_size,
-            flags, self.replayed, key_size,
+            self.id, self.size, self.audience, self.position, self.pushed_at, self.accepted_at,
+            self.expires_at, self.discard_rank, self.rank, self.not_before, self.origin, self.failures,
+            self.checkpoint_size, flags, self.replayed, key_size,
         ) = DELIVERY_ROW.unpack_from(row)  # fmt: skip
         self.key, self.payload, self.span_start = key, None, 0
         self.retry_alone, self.broadcast = bool(flags & RETRY_ALONE), bool(flags & BROADCAST)

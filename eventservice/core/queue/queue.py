@@ -118,7 +118,7 @@ class Queue:
         return max(self.length - known, 0) if self._horizon == self._end and not self.chains.members else 0
 
     def look_at_log(self) -> None:
-        """Take in the broadcasts that have come since it last looked, as far as they are within its horizon."""
+        """Take in the broadcasts that have come since it last looked, up to its horizon."""
         seen, self._seen = self._seen, self._ledger.last_broadcast
         if seen == self._seen or self.stored.cursor.is_empty:
             return

@@ -208,7 +208,7 @@ class Committer:
                 for queue, deliveries in change.held:
                     queue.requeue(deliveries)
             elif (bequests := change.upkeep and change.upkeep.bequests) or change.held:
-                # Its deliveries stay in flight, or a consumer would get them again for as long as writes fail.
+                # Its deliveries stay in flight, or a consumer would get them again while writes fail.
                 upkeep = Upkeep(bequests=bequests) if bequests else None
                 again = Commit(Change(change.channel, acks=change.acks, moves=change.moves, upkeep=upkeep))
                 again.in_one_piece = commit.in_one_piece
