@@ -11,6 +11,7 @@ from eventservice.core.channel.channel import Channel
 from eventservice.core.channel.log_delta import LogDelta
 from eventservice.core.channel.retention import Retention
 from eventservice.core.channel.room import PRESSURE_SECONDS
+from eventservice.core.channel.routing import Route
 from eventservice.core.channel.schedule import NOBODY
 from eventservice.core.commit import Bequest, Change, Commit, Gift, Move, Upkeep
 from eventservice.core.event import NEWEST_FIRST, PLAIN_RANK, PendingEvent, Target
@@ -112,7 +113,8 @@ class ChannelDelta:
         if not event.audience and (
             event.rejection or (event.due_rank and event.wanted and channel.history.keep)
         ):
-            targets = [Target(NOBODY)]
+            is_ordered = bool(event.order_key or event.replayed)
+            targets = [Route(NOBODY, {}).target(event.priority, event.expires_at, is_ordered, self._wall)]
         entry = self._log.append(event, event.followers + len(targets))
         if not entry.audience:
             self._log.discard(entry)
@@ -202,7 +204,7 @@ class ChannelDelta:
         source, deliveries, target, due_rank = move
         dying, owner = target.id == DEAD_LETTERS, target.id & ~SCHEDULED
         if source is target:  # it has become due, and nobody wants it
-            self._log.mark_due(deliveries[0])
+            self._log.mark_due(copy(deliveries[0]))  # the write may fail
             self._withdraw(source, deliveries, DISCARDED, "")
             return
         self._withdraw(source, deliveries, DEAD if dying else QUEUED, None)
@@ -218,6 +220,7 @@ class ChannelDelta:
                 new.rank = old.rank or (PLAIN_RANK if source.id == DEAD_LETTERS else old.key_rank)
                 self._add(target, new, due_rank, old.sequence if in_place else self._ledger.take_id())
             elif in_place:
+                new.accepted_at = old.accepted_at  # -ltime goes on
                 self._add(target, new, old.key_rank, old.sequence)
             else:
                 sequence = self._log.mark_due(new) or self._ledger.take_id()

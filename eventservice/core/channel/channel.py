@@ -177,8 +177,9 @@ class Channel:
         return queue.length + (scheduled.length if scheduled else 0)
 
     def set_route(self, route: Route) -> None:
-        self._routes[route.queue_id] = route
-        self.router = None
+        if route.queue_id in self.queues:  # its consumers leave after a subscription has ended
+            self._routes[route.queue_id] = route
+            self.router = None
 
     def set_supplier_rules(self, key: str, rules: SupplierRules | None) -> None:
         # Open transactions filter their events again for each new router, so make none without need.

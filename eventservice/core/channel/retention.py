@@ -43,15 +43,15 @@ class Sweep:
         times = [[each + keep for each in times_of(row)] for _, row in rows]
         if expired := [key for (key, _), (expiry, _) in zip(rows, times, strict=True) if expiry <= wall]:
             channel.runtime.defer(Commit.of_upkeep(channel.id, trimmed=expired))
-        self._next_expiry = min([self._next_expiry, *(expiry for expiry, _ in times if expiry > wall)])
+        self._next_expiry = min([self._next_expiry, *(expiry for expiry, _ in times)])  # a write may fail
         if more and times[-1][1] <= wall:
             self._cursor = rows[-1][0] + b"\0"
             channel.history_timer.start_in(0)
             return
         due = min(self._next_expiry, times[-1][1] if more else NEVER)
         self._cursor, self._next_expiry = channel.keys.history, NEVER
-        if channel.history.size:  # a failed write leaves expired rows
-            channel.history_timer.start_at_wall(max(wall if expired else due, wall + max(keep / 100, 0.5)))
+        if channel.history.size:
+            channel.history_timer.start_at_wall(max(due, wall + max(keep / 100, 0.5)))
 
 
 class Retention:

@@ -59,6 +59,7 @@ class Schedule:
         self._runtime = runtime
         self.queues: dict[int, Queue] = {}  # by the id of the subscription that their events wait for
         self.timer = Timer(runtime.timers, self._release_due)
+        self._last: Move | None = None  # of an event that has become due
 
     @property
     def length(self) -> int:
@@ -85,11 +86,14 @@ class Schedule:
         queues = [queue for queue in self.queues.values() if queue.length]
         if any(queue.in_flight for queue in queues):  # they come back if their commit fails
             self.timer.start_in(IN_FLIGHT_SECONDS)
+        if self._last and self._last.deliveries[0].key in self._last.source.in_flight:
+            return  # its write has failed, and later events must not overtake it
         moves = []
         for start in (0, BY_WALL_CLOCK):
             for queue, delivery in self._due(queues, start):
                 queue.take([delivery])
                 moves.append(Move(queue, [delivery], self._subscriptions.get(delivery.origin, queue)))
+        self._last = moves[-1] if moves else None
         if moves:
             commit = Commit(Change(self._channel_id, moves=moves))
             commit.in_one_piece = True

@@ -54,7 +54,8 @@ class Place:
             p for p in source.proxies.values() if (p.record.session, p.record.subscription) == (name, number)
         )
         if found := next(own, None) if name else None:
-            self.reader = source.wake(found.record.key)
+            self.reader = found
+            found.presence.connected()
         else:
             self.reader = source.obtain(
                 "consumer", "pull", "session", since, connected_at=channel.runtime.wall(), address=address,

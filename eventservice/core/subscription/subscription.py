@@ -127,12 +127,13 @@ class Subscription:
 
     def note(self, member: Member, *, present: bool, expected: bool) -> None:
         """It has come or gone, or its filter has changed."""
+        if member in self.present:
+            self._empty_since = self.channel.runtime.now()
         for members, belongs in ((self.present, present), (self.expected, expected)):
             members.pop(member, None)
             if belongs:
                 members[member] = None
         if not self.channel.record.ptp:
-            self._empty_since = self.channel.runtime.now()
             self._review_away()
             self.review()
 

@@ -81,6 +81,8 @@ class Subscriptions:
         return first_rows(record, self._channel.record, self._channel.ledger)
 
     def start(self, record: SubscriptionRecord) -> None:
+        if not self._channel.persistent:  # it went on taking events during the write
+            record = record.changed(first_id=self._channel.ledger.next_id)
         self.load(record)
         self.by_id[record.id].queue.load(_at_the_end(self._channel.ledger))
 

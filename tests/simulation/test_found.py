@@ -1,0 +1,110 @@
+"""Bugs that the simulation has found, each as a short story that does not depend on a seed."""
+
+from eventservice.core.channel import retention, schedule
+from eventservice.core.event import PendingEvent
+from eventservice.errors import Cause, Refused
+from eventservice.service.values import SourceOptions
+from eventservice.store.memory import MemoryStore
+from tests.in_process import NUMBERS, InProcess, Worker
+
+
+class FailingStore(MemoryStore):
+    failures = 0  # of the next writes
+
+    def write(self, rows, *, grows):
+        if self.failures:
+            self.failures -= 1
+            raise Refused(Cause.WRITE_FAILED)
+        super().write(rows, grows=grows)
+
+
+def push(world, payload, *, delay=0, lifetime=0, priority=None):
+    event = PendingEvent(payload, priority, lifetime and world.wall() + lifetime)
+    event.due_rank = delay and world.service.rank_after(delay)
+    world.service.proxies.push(world.caller, world.supplier().record.key, [event])
+
+
+def test_a_push_works_after_a_subscription_with_a_filtered_worker_is_removed():
+    world = InProcess(reader=NUMBERS)
+    other = world.connect()
+    Worker(world, "w", options=SourceOptions("team", "$ == 1"))
+    world.admin("remove_subscription", path="g/c", name="team")
+    push(world, b"1")
+    assert world.pull(other) == [b"1"]
+
+
+def test_a_volatile_event_expires_in_a_subscription_that_follows_the_log():
+    world = InProcess(persistent=False)
+    world.connect()
+    push(world, b"first")
+    push(world, b"brief", lifetime=5)
+    push(world, b"last")
+    world.advance(10)
+    assert world.channel.ledger.summary()["expired"] == 1
+
+
+def test_a_named_subscription_is_away_after_contime_whatever_its_dead_consumer_does():
+    world = InProcess(settings={"contime": 100})
+    subscription = world.admin("add_subscription", path="g/c", name="team")["id"]
+    world.kill(world.connect(subscription=subscription))
+    world.advance(101)
+    assert world.clients.subscriptions.by_name["team"].away
+
+
+def test_a_worker_that_has_just_started_again_is_not_taken_for_silent():
+    world = InProcess(settings={"contime": 100})
+    Worker(world, "w")
+    world.advance(90)
+    worker = Worker(world, "w")
+    world.advance(20)
+    assert not worker.session.reader.consumer.subscription.away
+
+
+def test_delayed_events_keep_their_order_when_a_write_fails(monkeypatch):
+    monkeypatch.setattr(schedule, "PER_TURN", 1)
+    world = InProcess(store := FailingStore())
+    consumer, payloads = world.connect(), [b"%d" % each for each in range(6)]
+    for payload in payloads:
+        push(world, payload, delay=5)
+    store.failures = 1
+    world.advance(10)
+    assert world.pull(consumer, 10) == payloads
+
+
+def test_history_learns_when_an_unwanted_event_was_due_though_a_write_failed():
+    world = InProcess(store := FailingStore(), settings={"chkcon": "no"})
+    push(world, b"later", delay=5)
+    push(world, b"sooner")
+    store.failures = 1
+    world.advance(10)
+    assert [row["size"] for row in world.listing(path="g/c", history=True)] == [6, 5]
+
+
+def test_a_delayed_event_that_nobody_wants_keeps_its_lifetime():
+    world = InProcess(settings={"chkcon": "no"})
+    push(world, b"event", delay=5, lifetime=60)
+    assert [row["expires_at"] for row in world.listing(path="g/c")] == [world.wall() + 60]
+
+
+def test_old_history_is_trimmed_though_the_write_for_one_page_failed(monkeypatch):
+    monkeypatch.setattr(retention, "TRIM_ROWS", 2)
+    world = InProcess(store := FailingStore(), settings={"keep": 10})
+    consumer = world.connect()
+    for _ in range(2):
+        push(world, b"event")
+        world.pull(consumer)
+    world.advance(5)
+    store.failures = 1
+    world.advance(30)
+    assert world.listing(path="g/c", history=True) == []
+
+
+def test_a_backlog_that_is_handed_over_keeps_its_age():
+    world = InProcess(settings={"ltime": 100})
+    gone = world.connect()
+    push(world, b"event")
+    world.advance(90)
+    heir = world.connect()
+    world.admin("reclaim", path="g/c", client_id=gone.record.id, to=heir.record.id)
+    world.advance(20)
+    assert (world.pull(heir), world.channel.ledger.summary()["expired"]) == ([], 1)
