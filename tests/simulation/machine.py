@@ -23,7 +23,6 @@ class Thread(greenlet):
     def __init__(self, run, name):
         super().__init__(run)
         self.name = name
-        self.peer = ""  # the connection of the call that it serves
         self.ready = None  # what it waits for, if not only for the time
         self.wake_at = 0.0
         self.stalled_until = 0  # a step; other threads go first until then
@@ -86,7 +85,6 @@ class Process:
         self.doomed = False  # it is broken, or will be when the write under way returns
         self.writing = None  # the thread whose rows can be read, and are not yet applied to memory
         self.lock_holder = None
-        self.on_write = lambda rows: None  # as one begins
         self.platform = Platform(
             now=lambda: scheduler.now,
             wall=lambda: EPOCH + scheduler.now,
@@ -125,18 +123,15 @@ class Process:
 
     def write(self, rows, *, grows):
         disk, random = self.disk, self.scheduler.random
-        self.on_write(rows)
-        began = self.scheduler.now
         self.wait(seconds=random.random() * disk.sync_seconds)
         self._check_usable()
         if disk.full and grows:
-            disk.was_full = True
             raise Refused(Cause.DISK_FULL)
         fault = disk.faults.pop() if disk.faults else None
         self.doomed = fault not in (None, Cause.WRITE_FAILED)
         if fault is None or (fault is Cause.OUTCOME_UNKNOWN and random.random() < 0.5):
             disk.write(rows, grows=grows)
-            self.writing, disk.write_began = getcurrent(), began
+            self.writing = getcurrent()
             self.wait(seconds=random.random() * disk.sync_seconds)
         if fault:
             disk.failures += 1
@@ -156,9 +151,7 @@ class Disk(MemoryStore):
         super().__init__()
         self.writes = 0
         self.sync_seconds = 0.0
-        self.write_began = 0.0  # of the last write that took effect
         self.full = False
-        self.was_full = False  # it has refused a write of the batch that is under way
         self.failures = 0
         self.faults = []  # the causes that the next writes fail with
 

@@ -7,7 +7,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from tests.simulation.test_simulation import GROUPS, SEEDS_PER_GROUP
+from tests.simulation.test_simulation import SEEDS
 from tests.simulation.world import simulate
 
 HERE = Path(__file__).parent
@@ -29,7 +29,7 @@ def finds(bug):
             "-m",
             "tests.simulation",
             "--first=0",
-            f"--runs={GROUPS * SEEDS_PER_GROUP}",
+            f"--runs={SEEDS}",
         ]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if not result.returncode:

@@ -9,24 +9,22 @@ import pytest
 
 from tests.simulation.world import FAULTS, simulate
 
-GROUPS, SEEDS_PER_GROUP = 2, 72
-# Each group must meet all of these, or a change has made part of the simulation idle.
+SEEDS = 64
+# Together they must meet all of these, or a change has made part of the simulation idle.
 SEEN = (
-    *FAULTS, "local commit", "session commit", "pushed", "forwarded", "restored", "filtered out",
-    "key known", "expired", "discarded", "dead letter", "redone", "came due", "removed", "unsubscribed",
-    "channel removed", "volatile", "dormant", "fenced", "transaction_timeout", "took effect unanswered",
-    "told True", "told False", "CHANNEL_FULL", "OVER_QUOTA", "DISK_FULL", "WRITE_FAILED",
-    "kept in order", "prepared and finished", "session prepared", "finished by another",
-    "shared a subscription", "postponed in order", "in history", "kept for -keep", "trimmed", "gave way",
-    "started in history", "replayed", "moved", "replaced", "succeeded", "copied", "filtered session",
-    "filtered member",
+    *FAULTS, "push", "pull", "local_commit", "local_rollback", "commit", "settle", "deliver", "finish",
+    "kill", "postpone", "postponed in order", "late commit", "repeated commit", "timed out", "woken",
+    "came due", "dead", "unwanted", "passed over", "filled", "inherited", "reclaimed for room",
+    "reclaimed after -awaytime", "come_back", "trimmed for room", "redo", "remove", "erase_history",
+    "transfer", "replay", "set_filter", "set_where", "CHANNEL_FULL", "OVER_QUOTA", "DISK_FULL",
+    "WRITE_FAILED", "NO_CONSUMER", "Fenced",
 )  # fmt: skip
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_the_service_agrees_with_the_model(group):
+@pytest.mark.timeout(900)  # it takes under a minute on an idle core
+def test_the_service_agrees_with_the_model():
     counts = Counter()
-    for seed in range(group * SEEDS_PER_GROUP, (group + 1) * SEEDS_PER_GROUP):
+    for seed in range(SEEDS):
         counts += simulate(seed).counts
     assert [what for what in SEEN if not counts[what]] == []
 
@@ -36,5 +34,5 @@ def test_a_seed_replays_the_same_run_in_another_process():
     simulate(3, trace.append)
     command, environment = [sys.executable, "-m", "tests.simulation", "--seed=3"], {"PYTHONHASHSEED": "7"}
     replay = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
-    assert len(trace) > 500
+    assert len(trace) > 300
     assert replay.stdout.splitlines() == trace

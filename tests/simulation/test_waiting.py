@@ -5,13 +5,11 @@ from random import Random
 
 import pytest
 
-from eventservice.core import large
-from eventservice.core.subscription.consumer import RESERVATION_SECONDS
 from eventservice.core.event import PendingEvent
-from eventservice.core.records import ChannelRecord
+from eventservice.core.subscription.consumer import RESERVATION_SECONDS
+from eventservice.core.transaction import slices
 from eventservice.errors import Cause, Refused
 from eventservice.service.api import Service
-from eventservice.service.dispatcher import Dispatcher
 from tests.in_process import InProcess, Worker
 from tests.simulation.machine import Disk, Process, Scheduler
 
@@ -24,8 +22,9 @@ class Story(InProcess):
         self.disk.sync_seconds = 0.01
         process = Process(self.scheduler, self.disk)
         self.service = Service(process, lambda: pytest.fail("it broke"), None, process.platform)
-        self.broker = self.service.broker
-        self.service.make_channel(ChannelRecord("g", "c", **flags))
+        self.engine, self.peer = self.service._engine, "127.0.0.1:1"
+        self.broker = self.engine.broker
+        self.make("c", **flags)
 
     def spawn(self, function):
         return self.scheduler.spawn(function, "")
@@ -71,7 +70,7 @@ def test_a_batch_whose_commits_are_all_refused_writes_nothing():
     supplier, consumer = story.supplier(), story.connect()
     story.call("local_begin", supplier)
     story.push(supplier, b"event")
-    story.change(story.service.disconnect, consumer, "it has left")
+    story.disconnect(consumer)
     writes = story.disk.writes
     with pytest.raises(Refused) as caught:
         story.call("local_commit", supplier)
@@ -85,17 +84,13 @@ def test_a_batch_whose_commits_are_all_refused_writes_nothing():
 )
 def test_a_push_consumers_run_is_left_to_build_only_where_nothing_can_overflow(flags, pauses):
     story = Story(persistent=False, **flags)
-    supplier, dispatcher = (
-        story.supplier(),
-        Dispatcher(story.service, story.connect(mode="push", callback="IOR:")),
-    )
+    supplier = story.supplier()
+    outbox = story.service.dispatcher(story.connect(mode="push", callback="IOR:").record.key).outbox
 
     def stream():
-        taken = ()
         for _ in range(3):
             story.push(supplier, b"one", b"two")
-            taken = dispatcher.next(taken, 64, 0)
-            assert len(taken) == 2
+            assert outbox.next(64, 0) == [b"one", b"two"]
 
     story.finish(story.spawn(stream))
     assert (story.scheduler.now > 0) == pauses
@@ -109,7 +104,7 @@ def test_pull_wait_renews_its_reservation_unless_another_consumer_waits():
     for _ in range(3):
         story.call("pull_wait", first)
         story.scheduler.now += RESERVATION_SECONDS - 1
-        story.service.run_timers()
+        story.engine.run_timers()
         assert story.pull(rival) == []
 
     def ask_again():
@@ -117,7 +112,9 @@ def test_pull_wait_renews_its_reservation_unless_another_consumer_waits():
         with pytest.raises(Refused, match="no event came"):
             story.call("pull_wait", first)
 
-    waiter = story.spawn(lambda: got.extend(story.service.pull(rival.record.key, 1, wait=True)))
+    waiter = story.spawn(
+        lambda: got.extend(story.service.proxies.pull(story.caller, rival.record.key, 1, wait=True))
+    )
     story.finish(waiter, story.spawn(ask_again))
     assert got == [b"event"]
 
@@ -126,8 +123,8 @@ def test_pull_wait_renews_its_reservation_unless_another_consumer_waits():
 @pytest.mark.parametrize("ptp", [True, False])
 def test_pull_wait_finds_an_event_behind_an_expired_one_of_its_key(ptp, persistent):
     story = Story(ptp=ptp, persistent=persistent, tran=True, settings={"orderby": "all"})
-    consumer, brief = story.connect(), PendingEvent(b"brief", expires_at=story.service.platform.wall() + 1)
-    story.service.push(story.supplier().record.key, [brief, PendingEvent(b"lasting")])
+    consumer, brief = story.connect(), PendingEvent(b"brief", expires_at=story.engine.platform.wall() + 1)
+    story.service.proxies.push(story.caller, story.supplier().record.key, [brief, PendingEvent(b"lasting")])
     story.scheduler.now += 2
     story.finish(story.spawn(lambda: story.call("pull_wait", consumer)))
     assert story.scheduler.now < 3
@@ -142,8 +139,8 @@ MANY = [b"%d" % number for number in range(40)]
 
 @pytest.fixture
 def _tiny_slices(monkeypatch):
-    monkeypatch.setattr(large, "SLICE_WEIGHT", 4)
-    monkeypatch.setattr(large, "MAX_WEIGHT", 8)
+    monkeypatch.setattr(slices, "SLICE_WEIGHT", 4)
+    monkeypatch.setattr(slices, "MAX_WEIGHT", 8)
 
 
 def beside_a_large_push(story, when, act):
@@ -151,7 +148,7 @@ def beside_a_large_push(story, when, act):
     supplier = story.supplier()
 
     def other():
-        story.scheduler.wait(lambda: story.broker.committer.large.all and when())
+        story.scheduler.wait(lambda: story.broker.stored.running and when())
         act()
 
     story.finish(story.spawn(lambda: story.push(supplier, *MANY)), story.spawn(other))
@@ -205,7 +202,7 @@ def test_a_large_commit_that_is_being_written_cannot_be_fenced():
     worker = Worker(story, "w", "")
 
     def take_over():
-        story.scheduler.wait(lambda: story.broker.committer.large.all)
+        story.scheduler.wait(lambda: story.broker.stored.running)
         Worker(story, "w", "")
 
     sent = [("g/c", PendingEvent(each)) for each in MANY]
@@ -223,8 +220,25 @@ def test_a_gentle_stop_lets_a_large_volatile_push_drain():
         got.extend(story.pull(consumer, 100))
 
     def stop():
-        story.scheduler.wait(lambda: story.broker.committer.large.all)
+        story.scheduler.wait(lambda: story.broker.stored.running)
         story.service.wind_down(gently=True)
         assert got == MANY
 
     story.finish(story.spawn(lambda: story.push(supplier, *MANY)), story.spawn(consume), story.spawn(stop))
+
+
+def test_an_heir_gets_the_volatile_events_that_were_pushed_while_it_was_being_declared():
+    story = Story(persistent=False)
+    gone, other, supplier = story.connect(), story.connect(), story.supplier()
+
+    def push():
+        story.scheduler.wait(lambda: story.engine.writer.changing_records)
+        story.push(supplier, b"event")
+
+    story.finish(
+        story.spawn(lambda: story.admin("add_subscription", path="g/c", name="heir")), story.spawn(push)
+    )
+    heir = story.clients.subscriptions.by_name["heir"]
+    assert (heir.backlog, story.pull(other)) == (0, [b"event"])
+    story.admin("reclaim", path="g/c", client_id=gone.record.id, to=heir.id)
+    assert heir.backlog == 1

@@ -1,484 +1,336 @@
-"""One run: the real service, random channels and clients, faults, and at the end a drain.
+"""One run: the real service with random channels, played in rounds and judged by the model.
 
-Each seed turns on its own subset of FEATURES and FAULTS, since some bugs show only while others are off.
-To add a feature, name it in FEATURES, have a client use it under `sometimes`, and state in the model what
-it may do to a copy: as a change in an Intent, or as a rule in `Model._excuse`.
-The rules for history, and for the subscriptions that read from it, are in past.py.
+In a round a few calls race each other, the service's timers and perhaps a fault. The service then comes to
+rest, and search.py looks for an order in which the model gives the same answers and the same state.
+
+To add a call, write its rule in rules.py or operator_rules.py, make it in calls.py, and pick it in plans.py.
 """
 
 import secrets
-from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from itertools import count
-from pathlib import Path
+from dataclasses import replace
+from math import ceil
 from random import Random
 from unittest.mock import patch
 
-from greenlet import getcurrent
-
 from eventservice import log
-from eventservice.admin.admin import Admin
-from eventservice.core import large, schema
-from eventservice.core.channel.channel import Channel
-from eventservice.core.records import ChannelRecord
-from eventservice.core.timers import NEVER
-from eventservice.errors import Cause
+from eventservice.core import schema
+from eventservice.core.records import ChannelRecord, GroupRecord
+from eventservice.errors import Cause, Refused
 from eventservice.filters import FilterInput
-from eventservice.home import Home
 from eventservice.service.api import Service
 from eventservice.service.monitor import Monitor
-from tests.simulation import checks
-from tests.simulation.clients import (
-    Coordinator,
-    Link,
-    Meddler,
-    Operator,
-    Puller,
-    PullSupplier,
-    PushConsumer,
-    StockConsumer,
-    Supplier,
-    Worker,
-)
+from tests.simulation import views
+from tests.simulation.calls import Clients, OperatorCalls, ProxyCalls, SessionCalls, answer_of
 from tests.simulation.machine import Disk, Killed, Process, Scheduler
-from tests.simulation.model import DEAD, Model, View, number_of
-from tests.simulation.past import COLOURS, Reader, Subscriber
+from tests.simulation.model import Model
+from tests.simulation.plans import Planner, call
+from tests.simulation.search import UNANSWERED, Round, explain
+from tests.simulation.state import COLOURS, CONNECTED, CONTIME, GONE, KEYTIME, LTRNTIME, WTIME, Channel
 
-FEATURES = (
-    "broken connections", "cancels", "channel removal", "checkpoints", "databases", "expiry", "filters",
-    "keys", "leaving", "lost replies", "pauses", "poison", "postpone", "priorities", "pull_wait", "rejects",
-    "removal", "repeats", "rollbacks", "send-ahead", "stops",
-    "operator's rollbacks", "pacing", "settings", "early timers", "delays", "order keys", "prepared",
-    "shared subscriptions", "since", "replay", "moves", "succession", "session filters", "copies",
-)  # fmt: skip
-FAULTS = ("crash", "stop", "fill_disk", "fail_writes", "break_store")
-# Pages and turns are made small, so that a few events cross their edges.
+ROUNDS = 150
+FAULTS = ("crash", "full", "fail", "break")
+REST_SECONDS = 6  # after a round's calls; longer than any of the service's own retries
+MARGIN_SECONDS = 30  # no round begins this close to a deadline
+MAX_STEPS = 20_000  # of a round
+# Pages, caches and turns are made small, so that a few events cross their edges.
 SIZES = {
-    "core.queue.WINDOW": (2, 5, 256),
-    "core.ordering.MAX_CHAIN": (2, 256),
-    "core.ordering.MIN_REFILL": (1, 8),
-    "core.catch_up.IDS_PER_STEP": (3, 256),
-    "core.history.TRIM_ROWS": (2, 256),
-    "core.channel.PER_TURN": (2, 1000),
-    "core.selector.TESTS_PER_TURN": (1, 3, 128),
-    "core.selector.MAX_REMEMBERED": (2, 1024),
-    "core.large.SLICE_WEIGHT": (1, 3, 1000),
-    "core.large.MAX_WEIGHT": (1, 3, 3000, 3000),
+    "core.queue.queue.WINDOW": (2, 5, 256),
+    "core.queue.queue.PAGES_PER_TURN": (1, 4),
+    "core.queue.ordering.MAX_CHAIN": (2, 256),
+    "core.queue.ordering.MAX_BLOCKED": (2, 4096),
+    "core.queue.ordering.MIN_REFILL": (1, 8),
+    "core.queue.cursor.MAX_IN_MEMORY": (2, 256),
+    "core.log.log.MAX_CACHED": (2, 6, 512),
+    "core.log.log.SHORT_SPAN": (1, 8),
+    "core.log.tally.MAX_CACHED": (0, 64),
+    "core.channel.retention.TRIM_ROWS": (2, 256),
+    "core.channel.schedule.PER_TURN": (2, 500),
+    "core.channel.upkeep.PER_TURN": (2, 1000),
+    "core.subscription.consumer.PER_TURN": (2, 1000),
+    "core.subscription.subscriptions.PER_TURN": (2, 1000),
+    "core.subscription.selector.TESTS_PER_TURN": (1, 3, 128),
+    "core.subscription.selector.MAX_REMEMBERED": (2, 1024),
+    "core.transaction.slices.SLICE_WEIGHT": (1, 3, 1000),
     "core.broker.PURGE_ROWS": (3, 5000),
     "service.dispatcher.MAX_UNWRITTEN": (1, 256),
-    "admin.browsing.PAGE": (2, 500),
+    "service.engine.TIMERS_PER_TURN": (1, 100),
 }
-BUSY_STEPS = 1500
-MAX_STEPS = 100_000
-PATIENCE_SECONDS = 300
+# The model knows nothing of outages or of probing absent clients, and the clock is never set.
+TURNED_OFF = {
+    "core.clients.presence.Presence._is_probed": lambda it: it._client.is_callback and it.state == CONNECTED,
+    "core.subscription.backoff.OUTAGE_STRIKES": 10**6,
+    "service.monitor.MAX_SLEEP_SECONDS": 10**6,
+}
+BATCH_LIMITS = ("WINDOW", "consumer.PER_TURN", "MAX_REMEMBERED", "MAX_CHAIN", "MAX_BLOCKED")
+# Where room is short, a fill in small steps would wait for its consumer, which the model does not know of.
+ROOMY_SIZES = {
+    "core.subscription.fill.ENTRIES_PER_STEP": (2, 5, 256),
+    "service.operations.selection.PAGE": (2, 256),
+}
 
 
-@dataclass
-class Spec:
-    """What a channel is made with."""
+def _channel(random, path, is_roomy):
+    choice = random.choice
+    settings = {
+        "wtime": WTIME, "ltrntime": LTRNTIME, "contime": CONTIME, "keytime": KEYTIME, "backoff": 0.01,
+        "backoffmax": 0.05, "edmax": 1000 if is_roomy else choice([4, 10, 25]),
+        "ltime": choice([0, 0, 0, 5000]), "redeliver": choice([0, 1, 2, 3]),
+        "chkcon": choice(["yes", "no"]), "awaytime": choice([0, 50_000, 50_000]),
+        "keep": choice([0, 500, 10**7, 10**7]),
+    }  # fmt: skip
+    limits = _limits(random, 0 if is_roomy else 0.15)
+    return Channel(
+        path, random.random() < 0.25, random.random() < 0.75, random.random() < 0.5, settings | limits
+    )
 
-    name: str
-    ptp: bool
-    persistent: bool
-    tran: bool
-    autodiscon: bool
-    settings: dict
-    discard_above: int
-    removing: bool = False
 
-    @classmethod
-    def choose(cls, name, random):
-        choice = random.choice
-        settings = {
-            "wtime": 2, "ltrntime": choice([2, 5]), "edmax": choice([3, 8, 25, 25]),
-            "ltime": choice([0, 0, 0, 3]), "redeliver": choice([0, 1, 2, 3]), "backoff": 0.1,
-            "backoffmax": 1, "contime": choice([2, 2, 600]), "keytime": choice([1, 1, 3]),
-            "chkcon": choice(["auto", "no"]), "keep": choice([0, 3, 20, 600, 600]),
-        }  # fmt: skip
-        ptp, persistent = random.random() < 0.45, random.random() < 0.7
-        return cls(
-            name,
-            ptp,
-            persistent,
-            random.random() < 0.5,
-            random.random() < 0.2,
-            settings,
-            choice([0, 0, 0, 0, 0, 4]),
-        )
-
-    @property
-    def path(self):
-        return f"g/{self.name}"
-
-    @property
-    def has_subscribers(self):
-        """Durable ones, each with a queue of its own."""
-        return self.persistent and not self.ptp
-
-    @property
-    def ltime(self):
-        return self.settings["ltime"] or NEVER
-
-    def record(self):
-        qos = {"MaxQueueLength": self.discard_above, "RejectNewEvents": False} if self.discard_above else {}
-        return ChannelRecord(
-            "g",
-            self.name,
-            self.ptp,
-            self.persistent,
-            self.tran,
-            self.autodiscon,
-            settings=self.settings,
-            qos=qos,
-        )
+def _limits(random, rate):
+    sizes = {"quota": random.choice([3000, 8000]), "keepsize": random.choice([1500, 4000])}
+    return {name: size for name, size in sizes.items() if random.random() < rate}
 
 
 class World:
     def __init__(self, seed, trace=None):
-        """`trace` is given a line for each call, fault and log entry."""
-        self.random = random = Random(seed)
+        """`trace` is given a line for each round, call and log entry."""
+        self.random = Random(seed)
         self._trace = trace
-        self.counts = Counter()  # of what has happened, to show what the runs have covered
-        self.scheduler, self.disk = Scheduler(random), Disk()
-        share = random.choice([0.3, 0.6, 0.9])
-        self.features = {feature for feature in FEATURES if random.random() < share}
-        self.specs = {f"g/{name}": Spec.choose(name, random) for name in "abc"[: random.randint(1, 3)]}
-        self.model = Model(self.scheduler, self.disk, self.specs, self._look, self.count, self.trace)
-        self.supplier_pause = random.choice([0, 0.3, 1])
-        self.clients = []
-        self.openings = {}  # by a session's token: each holder's epoch, and the model's step when it knew
-        self.starts = {}  # by a session's name: the time in history that it asks to start at, and its filter
-        self.teams = {}  # by a persistent channel's id: the queue of its shared subscription
-        self.paused = self.draining = self.over = False
-        self._peers = count(1)
-        self._stored = {}  # the contents of persistent channels, as of the last write that was applied
-        self._read_at = self._audited_at = -1  # counts of writes
-        self._errors = []
+        self.scheduler, self.disk = Scheduler(self.random), Disk()
+        self.clients = Clients(self.scheduler)
+        self._planner = Planner(self.random, self.clients)
+        self._callers = [kind(self.clients) for kind in (ProxyCalls, SessionCalls, OperatorCalls)]
+        self._errors, self._audited_at = [], -1
 
-    def count(self, what):
-        self.counts[what] += 1
+    @property
+    def counts(self):
+        """Of what has happened, to show what the runs have covered."""
+        return self.model.counts
 
     def trace(self, *words):
         if self._trace:
-            who = getattr(getcurrent(), "name", "")
-            self._trace(" ".join(map(str, (self.scheduler.steps, f"{self.scheduler.now:.3f}", who, *words))))
-
-    def new_peer(self):
-        # Each on a host of its own, so that only a StockConsumer has successors.
-        return "127.0.{}.{}:1".format(*divmod(next(self._peers), 256))
-
-    def after(self, spec):
-        return [other for other in self.specs.values() if other.name > spec.name]
-
-    def made(self, channel):
-        if channel.record.ptp:
-            self.model.subscribed((channel.id, schema.SHARED), channel.path)
-
-    def subscribed(self, queue, spec, colour, *, durable):
-        channel = self.service.broker.channels.get(spec.path)
-        if channel and channel.id == queue[0] and not spec.removing:
-            self.model.subscribed(queue, spec.path, colour, durable=durable)
-
-    # ---- Running ----
+            self._trace(" ".join(map(str, (f"{self.scheduler.now:.3f}", *words))))
 
     def run(self):
-        random, scheduler = self.random, self.scheduler
+        random = self.random
+        is_roomy, max_weight = random.random() < 0.4, random.choice([1, 3, 3000, 3000])
+        sizes = {
+            name: random.choice(each) for name, each in (SIZES | (ROOMY_SIZES if is_roomy else {})).items()
+        }
+        sizes["core.transaction.slices.MAX_WEIGHT"] = max_weight
         with ExitStack() as stack:
             stack.enter_context(patch.object(secrets, "token_hex", lambda size: random.randbytes(size).hex()))
             for level in ("info", "warning", "error"):
                 stack.enter_context(patch.object(log, level, self._log))
-            for name, sizes in SIZES.items():
-                stack.enter_context(patch(f"eventservice.{name}", random.choice(sizes)))
-            for name in ("dispose", "redo"):
-                stack.enter_context(patch.object(Channel, name, self._after_a_look(getattr(Channel, name))))
-            stack.callback(self._end_threads)
-            self._set_up()
-            director = scheduler.spawn(self._direct, "director")
-            while not director.dead:
-                scheduler.step()
-                self._check()
+            for name, size in (sizes | TURNED_OFF).items():
+                stack.enter_context(patch(f"eventservice.{name}", size))
+            self._start()
+            stack.callback(self._kill)
+            self.trace(
+                sorted(self._planner.features), {name.split(".", 2)[2]: n for name, n in sizes.items()}
+            )
+            short_turns = min(n for name, n in sizes.items() if name.endswith(BATCH_LIMITS)) < 100
+            self._set_up(is_roomy, slices=max_weight < 100, short_turns=short_turns)
+            faults = [each for each in FAULTS if random.random() < 0.6]
+            for _ in range(ROUNDS):
+                self._round(random.choice(faults) if faults and random.random() < 0.15 else "")
+            self._clear()
         return self
 
-    def _after_a_look(self, verb):
-        """A volatile event can change twice in one step, and the second change would hide the first."""
-
-        def looking(channel, *arguments):
-            if not channel.persistent and channel.ledger.size and not self.process.dead:
-                self.model.observe()
-            return verb(channel, *arguments)
-
-        return looking
-
-    def _end_threads(self):
-        self._kill()
-        self.over = True
-        self._trace = None
-        for thread in self.scheduler.threads:
-            while thread:
-                with suppress(Exception, Killed):
-                    thread.throw()
-
     def _log(self, action, **fields):
-        self.count(action)
-        self.trace("logs", action, fields)
-        if action in ("internal_error", "damaged") and not self.process.dead:
+        self.trace("   logs", action, fields)
+        if action in ("internal_error", "damaged", "events_lost") and not self.process.dead:
             self._errors.append(fields.get("trace", fields))
-
-    def _set_up(self):
-        random = self.random
-        self._load()
-        service, broker = self.service, self.service.broker
-        settings = {"quota": random.choice([3000, 8000, 1 << 30, 1 << 30]), "keytime": 2}
-        settings["keepsize"] = random.choice([3000, 1 << 30, 1 << 30])
-        service.run_exclusive(broker.configure, service=replace(broker.record, settings=settings))
-        for spec in self.specs.values():
-            self.made(service.make_channel(spec.record()))
-            consumers = [Puller, Puller, PushConsumer, Worker, Worker] + [Link] * 4 * bool(self.after(spec))
-            kinds = [
-                Supplier,
-                *random.choices([Supplier, Worker, PullSupplier], [1, 3, 1], k=random.randint(0, 2)),
-            ]
-            for kind in kinds + random.choices(consumers, k=random.randint(1, 3)):
-                self._add(kind, spec)
-            if spec.has_subscribers and "succession" in self.features:
-                self._add(StockConsumer, spec)
-        self._add(Operator, None)
-        self._add(Meddler, None)
-        if "prepared" in self.features:
-            self._add(Coordinator, None)
-        self.trace(sorted(self.features), settings, *self.specs.values())
-        self.trace(*(f"{client.name}:{client.spec.name}" for client in self.clients if client.spec))
-
-    def _add(self, kind, spec):
-        self.clients.append(client := kind(self, spec))
-        client.thread = self.scheduler.spawn(client.run, client.name)
-
-    def _load(self):
-        self.process = process = Process(self.scheduler, self.disk)
-        disk = self.disk
-        before = disk.full, disk.faults, disk.write_began
-        disk.full, disk.faults = False, []
-        self.service = service = Service(process, lambda: None, None, process.platform, self)
-        service.callers.current = lambda: getattr(getcurrent(), "peer", "")
-        service.run_exclusive(service.broker.start_serving)
-        disk.full, disk.faults, disk.write_began = before
-        self.admin = Admin(service, Home(Path("/simulated")), None)
-        self._read_at = self._audited_at = -1
-        process.on_write, self.model.is_writing = self._hurry_timers, lambda: process.writing
-        monitor = Monitor(service)
-
-        def watch():
-            with suppress(Killed):
-                monitor.run()
-
-        self.scheduler.spawn(watch, "monitor")
-
-    def await_slices(self):
-        """A large commit may be answered while a slice awaits its retry. The model hears of it later."""
-        process, under_way = self.process, self.service.broker.committer.large
-        if stalled := [each for each in under_way.all if each.decided and each.whole.done]:
-            self.count("answered before its last slice")
-            process.wait(lambda: not any(each.decided for each in stalled))
-        if process.broken and large.MAX_WEIGHT < 100:
-            process.wait()
-
-    def _hurry_timers(self, rows):
-        """Setting the wall clock makes timers run early. The worst moment for that is during a write."""
-        if self.paused or self.draining:
-            return
-        hurried = "early timers" in self.features and self.random.random() < 0.3
-        for channel in self.service.broker.channels.values():
-            # Few writes store a key, so each of those is tried, in every run.
-            if hurried or any(
-                row == b"" and key.startswith(channel.keys.remembered) for key, row in rows.items()
-            ):
-                channel.tidy_timer.start_in(0)
-                channel.schedule.timer.start_in(0)
-
-    def _kill(self):
-        process = self.process
-        process.dead = True
-        # Unwinding runs `finally` blocks, which a real crash does not. One would wait for a dead writer.
-        writer = self.service._writer
-        writer.commit = writer.flush = lambda *_, **__: process.wait()
 
     def filter_input(self, payload):
         """As the service's PayloadReader."""
         self.process.preempt()
-        return FilterInput(number_of(payload) % COLOURS, False)
+        return FilterInput(views.number_of(payload) % COLOURS, False)
 
-    # ---- After each step ----
-
-    def _look(self):
-        broker, process = self.service.broker, self.process
-        if self._read_at != self.disk.writes and not (process.writing or process.broken):
-            self._read_at = self.disk.writes
-            self._stored = {}
-        view = View.empty()
-        for channel in broker.channels.values():
-            if not (channel.persistent and channel.id in self._stored):
-                self._stored[channel.id] = checks.contents(
-                    channel, self.disk if channel.persistent else channel.store
-                )
-                checks.check_ledger(channel, *self._stored[channel.id][::2])
-            copies, keys, stamps, archive = self._stored[channel.id]
-            view.paths[channel.id] = channel.path
-            view.copies.update(copies)
-            view.keys.update(keys)
-            view.stamps.update(stamps)
-            view.queues.update((channel.id, queue) for queue in channel.queues)
-            if channel.persistent:
-                view.archives[channel.id] = archive
-                for key, proxy in broker.clients_of(channel).proxies.items():
-                    if (record := proxy.record).id in channel.queues:
-                        subscriber = Subscriber(key, bool(record.resume_from), bool(record.catch_up))
-                        view.subscribers[channel.id, record.id] = subscriber
-                        self._note_reader(record, subscriber)
-        for token, each in broker.sessions.by_token.items():
-            view.commits[token], view.filters[token] = each.record.committed, each.record.constraint
-        return view
-
-    def _note_reader(self, record, subscriber):
-        """A subscription that starts in history may begin to fill before its client's call returns."""
-        if subscriber.catching_up and record.session in self.starts:
-            since, colour = self.starts[record.session]
-            self.model.past.readers.setdefault(record.key, Reader(since, colour=colour))
-
-    def _check(self):
-        assert not self._errors, self._errors[0]
-        assert self.scheduler.steps < MAX_STEPS, "the run does not end"
-        process, broker = self.process, self.service.broker
-        if process.broken and self.random.random() < 0.1:
-            self._kill()
-        if process.dead:
-            self._load()
-            self.model.restarted()
-        self.model.observe()
-        # What a write of unknown outcome has trimmed shows only after the restart.
-        self.disk.was_full &= bool(self.service._writer._writing) or self.process.broken
-        if checks.history_is_too_large(self.service.broker):
-            self.model.past.crowded(self.disk.write_began if self.process.writing else None)
-        if process.dead:
-            return
-        if process.broken:
-            self.model.reads_fail = True
-            return
-        checks.check_room(broker, self.model.overdraft)
-        checks.check_wake_ups(broker)
-        checks.check_timers(broker, self.model)
-        # A queue counts a delivery that is being put back before its row is written.
-        if self._audited_at != self.disk.writes and not (process.writing or self.model.returning):
-            self._audited_at = self.disk.writes
-            checks.check_rows(broker, self.disk)
-
-    # ---- The course of a run ----
-
-    def _direct(self):
-        random, scheduler = self.random, self.scheduler
-        faults = [fault for fault in FAULTS if random.random() < 0.5]
-        step_seconds, self.disk.sync_seconds = random.choice([0.005, 0.02]), random.choice([0, 0.02, 0.2])
-        left = BUSY_STEPS
-        while left > 0:
-            scheduler.step_seconds = step_seconds
-            steps = random.randrange(300)
-            left -= steps
-            self._wait_steps(steps)
-            if random.random() < 0.15:
-                self._lull()
-            elif faults:
-                fault = random.choice(faults)
-                self.trace("causes", fault)
-                self.count(fault)
-                getattr(self, fault)()
-        self._drain()
-
-    def _wait_steps(self, steps):
-        end = self.scheduler.steps + steps
-        self.scheduler.wait(lambda: self.scheduler.steps >= end)
-
-    def _eventually(self, complaints):
-        deadline = self.scheduler.now + PATIENCE_SECONDS
-        while complaint := next(iter(complaints()), None):
-            assert self.scheduler.now < deadline, f"{PATIENCE_SECONDS} s after the last fault, {complaint}"
-            self.scheduler.sleep(0.7)
-
-    def _stop_faults(self):
-        self.scheduler.step_seconds, self.disk.full, self.disk.faults = 0.0001, False, []
-        self.scheduler.wait(lambda: not (self.process.doomed or self.process.dead))
-
-    def _unfinished(self):
-        prepared = [f"{xid} is still prepared" for xid in self.service.broker.prepared.by_xid]
-        return [*checks.held(self.service.broker), *self.model.overdue(), *prepared]
-
-    def _lull(self):
-        """The clients fall silent, wherever they are. The service must come to rest by itself."""
-        self.trace("begins a lull")
-        self._stop_faults()
-        self.paused = True
-        self._eventually(self._unfinished)
-        self.service.run_exclusive(checks.check_reload, self.service.broker, self.disk)
-        self.paused = False
-
-    def _drain(self):
-        """With no more faults or new events, consumers get everything, and nothing is left behind."""
-        self._lull()
-        self.trace("begins the drain")
-        self.draining = True
-        for spec in self.specs.values():  # the others may have filters, or have left
-            self._add(Puller, spec)
-        copies, owed = self.model.copies, self.model.subscriptions
-        self._eventually(
-            lambda: (
-                f"{name} is undelivered" for name in copies if name[:2] in owed and copies[name].place != DEAD
+    def _set_up(self, is_roomy, **traits):
+        random, broker = self.random, self.clients.broker
+        paths = ["g/a", "g/b", "h/c"][: random.choice([1, 1, 2, 2, 3])]
+        channels = [_channel(random, path, is_roomy) for path in paths]
+        settings, of_group = (_limits(random, 0 if is_roomy else rate) for rate in (0.3, 0.2))
+        self.model = Model(channels, settings, {"g": of_group}, **traits)
+        records = [
+            ChannelRecord(
+                *each.path.split("/"), each.ptp, each.persistent, each.tran, settings=dict(each.settings)
             )
+            for each in channels
+        ]
+        self.service._engine.run_exclusive(
+            broker.configure,
+            service=replace(broker.record, settings=settings | {"keytime": 10**8}),
+            groups=[GroupRecord("g", of_group)],
+            channels=records,
         )
-        self.over = True
-        self._eventually(
-            lambda: (f"{each.name} is still in a call" for each in self.clients if not each.thread.dead)
+        self.trace(settings, of_group, *records)
+        self.scheduler.now = 100
+
+    # ---- The service's process ----
+
+    def _start(self):
+        self.process = process = Process(self.scheduler, self.disk)
+        self.disk.full, self.disk.faults = False, []
+        self.service = Service(process, lambda: None, None, process.platform, self)
+        self.service.start_serving()
+        self.clients.use(self.service)
+        self.scheduler.spawn(Monitor(self.service._engine).run, "monitor")
+
+    def _kill(self):
+        process, engine = self.process, self.service._engine
+        process.dead = True
+        # Unwinding runs `finally` blocks, which a real crash does not. One would wait for a dead writer.
+        engine.commit = engine.flush = engine.writer.commit = engine.writer.flush = lambda *_, **__: (
+            process.wait()
         )
-        self._eventually(self._unfinished)
+        for thread in self.scheduler.threads:
+            while thread:
+                with suppress(Exception, Killed):
+                    thread.throw(Killed)
+        self.scheduler.threads.clear()
 
-        service, broker = self.service, self.service.broker
-        owed.clear()
-        self.model.permits.update(("remove channel", path) for path in self.specs)
-        service.run_exclusive(broker.remove_channels, list(broker.channels.values()))
-        service.run_exclusive(broker.sessions.decisions.finish, broker.sessions.decisions.unfinished())
-        self.scheduler.now += 100  # a session's name is kept for 30 times -keytime
-        self._eventually(self._leftovers)
+    def _step(self):
+        self.scheduler.step()
+        assert not self._errors, self._errors[0]
+        process = self.process
+        if self._audited_at != self.disk.writes and not (process.writing or process.doomed):
+            self._audited_at = self.disk.writes
+            problems = self.service.audit(self.disk.rows(), lambda _: True)
+            assert not problems, problems
 
-    def _leftovers(self):
-        yield from checks.held(self.service.broker)
-        for key, _ in self.disk.rows():
-            if key not in (schema.SERVICE_KEY, schema.EPOCHS_KEY):
-                yield f"the row {key} is left"
-        if timer := self.service.broker.runtime.timers.first():
-            yield f"a timer still runs: {timer._action}"
+    # ---- Rounds ----
 
-    # ---- Faults ----
+    def _round(self, fault):
+        random, scheduler = self.random, self.scheduler
+        scheduler.now = ceil(scheduler.now)
+        deadlines = sorted(when for when, _, _ in self.model.deadlines())
+        is_waiting = random.random() < 0.08 or (
+            deadlines and deadlines[0] < scheduler.now + MARGIN_SECONDS * 3
+        )
+        if is_waiting:
+            self._let_time_pass()
+        self.model.now = scheduler.now
+        most = random.choice([0, 0, 1] if is_waiting else [1, 2] if fault else [1, 1, 2, 2, 3])
+        scripts = self._planner.scripts(self.model, fault, most) if most else []
+        if is_waiting and any(hasattr(OperatorCalls, each[0].name) for each in scripts):
+            scripts = []
+        self._play(scripts, fault)
 
-    def crash(self):
+    def _let_time_pass(self):
+        """In one jump, as for a process that was frozen, so that its timers then race the round's calls."""
+        random, scheduler = self.random, self.scheduler
+        while busy := [
+            c
+            for c in self.model.clients.values()
+            if c.was_busy
+            and c.state == CONNECTED
+            and c.seen < scheduler.now - 1000 * c.is_running
+            and (c.kind != "worker" or c.epoch > 0)
+        ]:
+            self.model.now = scheduler.now
+            if any(when < scheduler.now + MARGIN_SECONDS for when, _, _ in self.model.deadlines()):
+                break
+            self._play([[call("ping", each.name)] for each in busy[:3]], "")
+            scheduler.now = ceil(scheduler.now)
+        deadlines = sorted(when for when, _, _ in self.model.deadlines())
+        first = deadlines[0] if deadlines else scheduler.now
+        end = random.choice(
+            [first - MARGIN_SECONDS - 1, first, scheduler.now + random.choice([2500, 7000, 27_000])]
+        )
+        end = min(
+            [max(end, scheduler.now), *(c.deadline for c in self.model.clients.values() if c.is_running)]
+        )
+        for when in deadlines:
+            if when - MARGIN_SECONDS <= end < when + MARGIN_SECONDS:
+                end = when + MARGIN_SECONDS
+        scheduler.now = ceil(end)
+
+    def _make(self, script):
+        for each in script:
+            caller = next(caller for caller in self._callers if hasattr(caller, each.name))
+            answer = answer_of(getattr(caller, each.name), *each.arguments)
+            if self.process.broken:  # memory may no longer match the store, so only a success means anything
+                if answer is None and each.name in ("push", "local_commit"):
+                    each.answer = answer
+                return
+            each.answer, each.ended = answer, self.scheduler.steps
+            self.trace("  ", each)
+
+    def _play(self, scripts, fault):
+        random, scheduler, disk = self.random, self.scheduler, self.disk
+        self.trace("round", fault, *scripts)
+        for name, client in self.model.clients.items():
+            if client.kind == "pushed" and client.state != GONE and name not in self.clients.dispatchers:
+                self.clients.dispatchers[name] = self.service.dispatcher(self.clients.keys[name])
+                self.clients.dispatchers[name].attach()
+        disk.full, failures = fault == "full", disk.failures
+        if fault in ("fail", "break"):
+            cause = Cause.WRITE_FAILED if fault == "fail" else Cause.OUTCOME_UNKNOWN
+            disk.faults = [cause] * random.randint(1, 2) + [None] * random.choice([0, 0, 1, 2, 4])
+        threads = [scheduler.spawn(lambda each=each: self._make(each), "client") for each in scripts]
+        crashed = self._run_until_rest(threads, random.choice([8, 20, 60]) if fault == "crash" else None)
+        self.model.count(fault)
+        played = Round(scripts, fault == "full", fault == "fail" and disk.failures > failures, crashed)
+        seen = views.of_core(self.clients.broker, self._colours_of)
+        self.trace(
+            "   leaves", {key: value for key, value in seen.items() if key[1].startswith(("queue", "dead"))}
+        )
+        self.model = explain(self.model, played, seen)
+        for each in (each for script in scripts for each in script):
+            if each.name == "come_back" and each.answer != UNANSWERED:
+                del self.clients.keys[each.arguments[0]]
+        clients = self.model.clients
+        for name in [
+            n
+            for n, c in clients.items()
+            if c.state == GONE and c.kind in ("supplier", "pushed") and not c.held
+        ]:
+            del clients[name]
+
+    def _run_until_rest(self, threads, crash_within):
+        """Returns whether the service crashed."""
+        scheduler, disk = self.scheduler, self.disk
+
+        def direct():
+            scheduler.wait(lambda: all(each.dead for each in threads))
+            scheduler.sleep(0.2)
+            disk.full, disk.faults = False, []
+            scheduler.sleep(REST_SECONDS)
+
+        director, began = scheduler.spawn(direct, "director"), scheduler.steps
+        crash_at = began + self.random.randrange(crash_within) if crash_within else None
+        while not director.dead and scheduler.steps != crash_at:
+            assert scheduler.steps < began + MAX_STEPS, "the round does not end"
+            with suppress(Refused if self.process.broken else ()):
+                self._step()
+            if self.process.broken and crash_at is None:
+                crash_at = scheduler.steps + self.random.randrange(10)
+        if crash_at is None:
+            return False
+        self.trace("   crashes")
         self._kill()
-        self.scheduler.now += self.random.choice([0, 0, 3])
+        self._start()
+        self._run_until_rest([], None)
+        return True
 
-    def stop(self):
-        with suppress(Killed):
-            service, process = self.service, self.process
-            with suppress(Exception if process.broken else ()):
-                service.wind_down(gently=self.random.random() < 0.5)
-            service.close()
-            self._kill()
+    def _colours_of(self, test):
+        return test and frozenset(each for each in range(COLOURS) if test(FilterInput(each, False)))
 
-    def fill_disk(self):
-        self.disk.full = True
-        self._wait_steps(self.random.randrange(200))
-        self.disk.full = False
+    def _clear(self):
+        """Once the channels are removed, nothing of them may be left."""
+        self.model.now = self.scheduler.now = ceil(self.scheduler.now)
+        broker = self.clients.broker
 
-    def fail_writes(self):
-        self.disk.faults = self.random.choices([Cause.WRITE_FAILED, None], k=self.random.randint(1, 8))
+        def remove():
+            for xid in self.model.prepared:
+                self.service.undecided.finish(None, xid, commit=False)
+            self.service._engine.run_exclusive(broker.remove_channels, list(broker.channels.values()))
 
-    def break_store(self):
-        self.disk.faults = [self.random.choice([Cause.OUTCOME_UNKNOWN] * 3 + [Cause.STORE_UNAVAILABLE])]
+        self._run_until_rest([self.scheduler.spawn(remove, "operator")], None)
+        lasting = (schema.SERVICE_KEY, schema.SESSIONS, schema.UNDONE, schema.CLOCK_KEY, schema.GROUPS)
+        assert not [key for key, _ in self.disk.rows() if not key.startswith(lasting)]
+        assert not any(each.used or each.reserved or each.history for each in (broker.disk, broker.memory))
 
 
 def simulate(seed, trace=None):
