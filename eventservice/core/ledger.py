@@ -1,7 +1,6 @@
 """Counting events. Each accepted event is in exactly one state, so the ledger always balances."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from eventservice.core.schema import LEDGER_ROW
 
@@ -20,27 +19,22 @@ class Ledger:
     counts: list[int] = field(default_factory=lambda: [0] * len(STATES))
 
     def load(self, row: bytes) -> None:
-        self._assign(*LEDGER_ROW.unpack(row))
-
-    def encode(self) -> bytes:
-        return LEDGER_ROW.pack(*self._fields())
-
-    def copy(self) -> "Ledger":
-        return Ledger(
-            self.next_id, self.accepted, self.size, self.broadcasts, self.last_broadcast, self.latest_push,
-            self.counts.copy(),
-        )  # fmt: skip
-
-    def assign(self, other: "Ledger") -> None:
-        self._assign(*other._fields())
-
-    def _fields(self) -> tuple[float, ...]:
-        of_log = self.broadcasts, self.last_broadcast, self.latest_push
-        return self.next_id, self.accepted, self.size, *of_log, *self.counts
-
-    def _assign(self, *fields: Any) -> None:
+        fields = LEDGER_ROW.unpack(row)
         self.next_id, self.accepted, self.size, self.broadcasts, self.last_broadcast = fields[:5]
         self.latest_push, *self.counts = fields[5:]
+
+    def encode(self) -> bytes:
+        of_log = self.broadcasts, self.last_broadcast, self.latest_push
+        return LEDGER_ROW.pack(self.next_id, self.accepted, self.size, *of_log, *self.counts)
+
+    def copy(self) -> "Ledger":
+        return object.__new__(Ledger).assign(self)
+
+    def assign(self, other: "Ledger") -> "Ledger":
+        self.next_id, self.accepted, self.size = other.next_id, other.accepted, other.size
+        self.broadcasts, self.last_broadcast = other.broadcasts, other.last_broadcast
+        self.latest_push, self.counts = other.latest_push, other.counts.copy()
+        return self
 
     def take_id(self) -> int:
         self.next_id += 1

@@ -184,11 +184,11 @@ class Engine:
             self.unlocked(router.route, events, self.platform.wall(), supplier)
         else:
             router.route(events, self.platform.wall(), supplier)
-        return self.make_room(channel, events) or is_slow
+        return (bool(self.broker.directory.away) and self.make_room(channel, events)) or is_slow
 
     def make_room(self, channel: Channel, events: Sequence[PendingEvent]) -> bool:
         """Reclaim the absent subscribers whose backlogs leave these events no room. Returns as `route`."""
-        if not self.broker.directory.away or channel.removed:
+        if channel.removed:
             return False
         gave_way = False
         while (clients := self.broker.in_the_way(channel, events)) and self._give_way(clients):

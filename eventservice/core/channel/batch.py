@@ -284,7 +284,6 @@ class ChannelDelta:
         for delivery, size in self._checkpoints:
             delivery.checkpoint_size = size
         for queue, delta in self._queues.items():
-            delta.apply_counts()
             delta.apply()
             if delta.added and queue.id not in channel.queues:
                 self._added_aside(queue, delta.added)
@@ -299,7 +298,7 @@ class ChannelDelta:
             channel.expiry_timer.start_at_wall(self._expires_at)
         if channel.room.filling or channel.room.is_nearly_full:
             channel.runtime.pressure.start_in(PRESSURE_SECONDS)
-        if channel.discard_above or channel.current_router().has_bounds:
+        if channel.discard_above or (channel.router or channel.current_router()).has_bounds:
             crowded[channel] = None
 
     def _added_aside(self, queue: Queue, deliveries: list[Delivery]) -> None:

@@ -196,9 +196,10 @@ class Channel:
 
     def route_stale(self, events: Sequence[PendingEvent]) -> None:
         """Route again those whose targets are out of date."""
-        router = self.current_router()
-        if stale := [each for each in events if each.router is not router]:
-            router.route(stale, self.runtime.wall())
+        router = self.router or self.current_router()
+        for event in events:
+            if event.router is not router:
+                router.route([event], self.runtime.wall())
 
     # ---- Admitting events ----
 

@@ -15,6 +15,8 @@ from eventservice.core.timers import NEVER
 
 
 class LogDelta:
+    _history: HistoryDelta | None = None
+
     def __init__(self, channel: Channel, rows: Rows, wall: float, recording: bool) -> None:
         self._channel = channel
         self._keys = channel.keys
@@ -25,7 +27,6 @@ class LogDelta:
         self.ledger = channel.ledger.copy()
         self._recording = bool(channel.history.pins or (recording and channel.history.keep))
         self._tallies = channel.tallies and TallyDelta(channel.tallies)
-        self._history: HistoryDelta | None = None
         self._added: list[Entry] = []  # those that memory is to hold
         self._ended: list[int] = []
         self._marked: dict[int, int] = {}  # the positions of the delayed events that become due

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from eventservice.core.commit import Runtime
@@ -13,6 +14,8 @@ from eventservice.core.quota import NEARLY_FULL, Charges, Quota
 from eventservice.errors import Cause, Refused
 
 PRESSURE_SECONDS = 0.5  # the least time between reviews of what is filling
+
+_charge = attrgetter("charge")
 
 
 class Credit(NamedTuple):
@@ -71,7 +74,7 @@ class Room:
         return size, largest
 
     def release(self, events: Sequence[PendingEvent]) -> None:
-        self._promise(-len(events), -sum([event.charge for event in events]))
+        self._promise(-len(events), -sum(map(_charge, events)))
 
     def _promise(self, events: int, size: int) -> None:
         self.reserved += events

@@ -87,6 +87,15 @@ class Log:
             ids += range(start, stop := after)
         return list(self.get((each, True) for each in ids).values()), stop
 
+    def cached_after(self, seen: int) -> list[Entry]:
+        """The unfinished broadcasts after this id, or none if memory does not have them all."""
+        ids = (
+            self._cached_ids[bisect_left(self._cached_ids, seen + 1) :]
+            if seen + 1 >= self._cached_from
+            else ()
+        )
+        return [self._cached[each] for each in ids if each in self._cached]
+
     def with_key(self, order_key: str, start: int, page: int) -> Iterator[int]:
         """The ids of the unfinished broadcasts that have this order key."""
         prefix = self.keys.bulk + by_order_key(order_key)

@@ -121,6 +121,9 @@ class TallyDelta:
             event_id = event.id
             if event_id >> BUCKET_BITS != number:
                 number, bucket = event_id >> BUCKET_BITS, self._bucket(event_id)
+            if event.audience == 1 and target > DEAD and event_id not in bucket:  # it never needs one
+                changes.append((index, source, target))
+                continue
             old = bucket.get(event_id) or new_tally(event_id, event.audience or UNKNOWN)
             new = bucket[event_id] = old + step
             if is_loss and not new >> LOSS_SHIFT & 7:

@@ -113,6 +113,10 @@ class Cursor:
             if stop != OPEN:
                 rows[self._prefix + u64(stop)] = u64(start)
 
+    def move_on(self, position: int) -> None:
+        """In place of all three, if only the position changes."""
+        self.position, self._recent[-1] = position, (position, OPEN)
+
     def apply(self, change: Change) -> None:
         self.position, self.closed = change.position, change.closed
         old = set(change.old)

@@ -10,6 +10,10 @@ from eventservice.core.schema import PLACE, QUEUE_ROW, Rows, number_in
 class QueueDelta:
     """Fill it in, then `write` it, and once its rows are stored, apply it."""
 
+    _change: Change | None = None
+    _position = 0  # if its cursor only moves on to here
+    _offset = _rows = 0
+
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
         self.added: list[Delivery] = []
@@ -18,13 +22,17 @@ class QueueDelta:
         self.gone: list[Delivery] = []
         self.follows = bool(queue.stored.cursor.position)
         self.dead = queue.stored.dead
-        self._change: Change | None = None
-        self._offset = self._rows = 0
 
     def write(self, rows: Rows, charges: Charges, persistent: bool) -> int:
         """Returns by how many bytes the queue's charge grows. The ledger must be as before the batch."""
         stored = self.queue.stored
         cursor, ledger = stored.cursor, stored.log.ledger
+        if self.follows and not (self.added or self.updated or self.restored) and self._ends_in_turn():
+            self._offset, self._rows = stored.offset - len(self.gone), stored.rows
+            if persistent:
+                row = QUEUE_ROW.pack(self._offset, self._position, cursor.closed, self._rows, self.dead)
+                rows[stored.keys.record] = row
+            return 0
         if self.updated:
             for each in self.gone:
                 self.updated.pop(each.key, None)
@@ -53,6 +61,16 @@ class QueueDelta:
         stored.arriving = {each.key for each in self.added} if self.added else ()
         return charges.row * (len(new) - len(old)) + charges.index_entry * indexed
 
+    def _ends_in_turn(self) -> bool:
+        """The usual case: it loses just the broadcasts that are next after its position."""
+        position = self.queue.stored.cursor.position
+        for each in self.gone:
+            if not 0 < each.span_start <= position <= each.id:
+                return False
+            position = each.id + 1
+        self._position = position
+        return position > 0
+
     def _leave_log(self, rows: Rows) -> set[bytes]:
         """Plan the cursor's change. Returns the keys of the deliveries that it loses."""
         stored = self.queue.stored
@@ -65,20 +83,20 @@ class QueueDelta:
         stored.cursor.write(self._change, rows)
         return {each.key for each in leaving if not (missed and number_in(each.key) in missed)}
 
-    def apply_counts(self) -> None:
-        """Call this with the ledger's change, and before `apply`."""
+    def apply(self) -> None:
+        """Call this after the ledger's change."""
         stored = self.queue.stored
         stored.offset, stored.rows, stored.arriving = self._offset, max(self._rows, 0), ()
         stored.dead = self.dead
-        if self._change:
+        if self._position:
+            stored.cursor.move_on(self._position)
+        elif self._change:
             started = self.follows and not stored.cursor.position
             stored.cursor.apply(self._change)
             if started:
                 self.queue.waiters.listen_to_log()
         for delivery in self.updated.values():
             delivery.span_start = 0
-
-    def apply(self) -> None:
         if self.added:
             self.queue.put(self.added)
         # Last, since this may read a key's next events from the store, and would find the new ones there.

@@ -122,12 +122,12 @@ class Queue:
         seen, self._seen = self._seen, self._ledger.last_broadcast
         if seen == self._seen or self.stored.cursor.is_empty:
             return
-        after = self.stored.plain + u64(seen)
-        if after < self._horizon:
-            page, stop = self.stored.read_log(after, WINDOW) if self._seen - seen <= WINDOW else ([], after)
-            self._horizon = min(self._horizon, stop)
-            while stop != self._end and self._order and self._order[-1] > stop:
-                del self._ready[self._order.pop()]
+        if self._horizon == self._end or self.stored.plain + u64(seen) < self._horizon:
+            page, stop = self.stored.newer_than(seen, WINDOW)
+            if stop < self._horizon:
+                self._horizon = stop
+                while self._order and self._order[-1] > stop:
+                    del self._ready[self._order.pop()]
             self.put(page, wake=False)
 
     # ---- Moving deliveries ----

@@ -88,6 +88,14 @@ class StoredQueue:
             entries += found
         return list(map(self._from_log, entries)), self.plain + u64(start - 1)
 
+    def newer_than(self, seen: int, limit: int) -> tuple[list[Delivery], bytes]:
+        """As `read_log`, for the broadcasts after this id. It reads none if there may be more than `limit`."""
+        if self.log.ledger.last_broadcast - seen > limit:
+            return [], self.plain + u64(seen)
+        if 0 < self.cursor.position <= seen + 1 and (entries := self.log.cached_after(seen)):
+            return list(map(self._from_log, entries)), self.end
+        return self.read_log(self.plain + u64(seen), limit)
+
     def _first_after(self, key: bytes) -> int:
         """The lowest id of a broadcast that comes after this key, which may be cut short."""
         if key <= self.plain:
