@@ -1,7 +1,5 @@
 """Filters, admins, suppliers and sessions that go by themselves, after weeks or at a limit."""
 
-from dataclasses import replace
-
 import pytest
 
 from eventservice.core.clients import admins, decisions, sessions
@@ -148,15 +146,3 @@ def test_a_commit_that_is_forgotten_is_never_called_rolled_back(world, monkeypat
     world.advance(32 * DAY)
     assert not world.broker.sessions.by_token
     assert outcomes(6) == [None]
-
-
-def test_a_session_of_format_1_does_not_know_its_earlier_commits(world):
-    handle = open_session(world, "w", "")
-    send(world, handle, 1)
-    found = world.broker.sessions.by_name["w"]  # the migration marks its last commit
-    world.store.write({found.row_key: replace(found.record, decided_after=1).encode()}, grows=False)
-    world.restart()
-    assert [world.change(world.broker.sessions.resolve, Branch("w", 1, n, "db")) for n in (1, 2)] == [
-        None,
-        False,
-    ]

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from eventservice.core.event import PLAIN_RANK
-from eventservice.core.records import ChannelRecord, ServiceRecord
+from eventservice.core.records import Branch, ChannelRecord, ServiceRecord
 from eventservice.core.schema import PLACE, SERVICE_KEY, UNMIGRATED_KEY, ChannelKeys, u32, u64
 from eventservice.errors import Cause, CommandError, Damaged, Refused
 from eventservice.home import Home
@@ -23,7 +23,7 @@ from eventservice.store.recovery import has_older_format
 from eventservice.store.status import SIZE, Status
 from tests.commands.shell import sh
 from tests.harness import ENGINES, wait_until
-from tests.in_process import Caller
+from tests.in_process import Caller, InProcess
 from tests.postgres import query
 from tests.store.kept import unpack
 from tests.store.test_contract import open_postgres
@@ -246,3 +246,29 @@ def test_prepared_work_keeps_its_event_in_a_queue_that_was_catching_up(tmp_path,
     broker = Service(Recorded(rows), pytest.fail)._engine.broker
     (held,) = broker.channel("past/log").queues[head["queue"]].in_flight.values()
     assert held.id == old.decode_delivery(key, row)[0].id > held.sequence
+
+
+def test_a_session_of_format_1_does_not_know_its_earlier_commits(tmp_path, still_clock):
+    engine = Service(Recorded(old_rows(1, tmp_path)), pytest.fail)._engine
+    branches = [Branch("billing", 1, number, "shop@1") for number in (2, 3, 4)]
+    outcomes = [engine.run_exclusive(engine.broker.sessions.resolve, each) for each in branches]
+    assert outcomes == [True, None, False]
+
+
+@pytest.mark.parametrize("joined_late", [False, True])
+def test_an_heir_of_format_1_gets_what_was_pushed_before_it_connected(tmp_path, joined_late):
+    rows = old_rows(1, tmp_path)
+    keys = keys_of(rows, "news")
+    proxies = {key: json.loads(row) for key, row in rows.items() if key.startswith(keys.proxy(""))}
+    quick, slow = sorted((p for p in proxies.values() if p["role"] == "consumer"), key=lambda p: p["id"])
+    # Only the slow one still has the first event. Note that a consumer got it, as format 2 would.
+    refcount = old.OldKeys(keys).refcounts + u64(1)
+    rows[refcount] = rows[refcount][:-1] + bytes([rows[refcount][-1] | old._SEEN])
+    if joined_late:
+        second = min(key for key in rows if key.startswith(old.OldKeys(keys).deliveries + u32(quick["id"])))
+        quick["connected_at"] = old.decode_delivery(second, rows[second])[0].pushed_at
+        rows[keys.proxy(quick["key"])] = json.dumps(quick).encode()
+    world = InProcess(Recorded(rows))
+    world.admin("reclaim", path="shop/news", client_id=slow["id"], to=quick["id"])
+    assert [each["id"] for each in world.listing(path="shop/news")] == [1, 2, 3][not joined_late :]
+    assert world.problems() == []

@@ -163,7 +163,9 @@ def _subscription(was: Fields, history: History) -> SubscriptionRecord:
     since, cursor = state.get("since", 0), int(state.get("cursor") or was.get("resume_from", 0))
     end = history.log.ledger.next_id if was.get("resume_from") else int(state.get("end", 0))
     if not 0 < cursor < end:
-        return SubscriptionRecord(was["id"], first_id=was.get("first_id", 0))
+        # Format 1 noted only the time at which it began to collect.
+        first_id = was.get("first_id") or history.log.first_id_since(was["connected_at"])
+        return SubscriptionRecord(was["id"], first_id=first_id)
     has_gap = cursor < history.complete_from
     if has_gap and not since:
         return SubscriptionRecord(was["id"], ended=True, reclaimed=True)
