@@ -169,16 +169,16 @@ def test_where_filters_a_consumer_and_is_replaced_when_it_resumes(service, clien
     assert found == [[2], [0], [0, 1, 2]]
 
 
-def test_a_kept_consumer_is_not_replaced_by_a_newer_one(service, client, script, tmp_path):
-    service.set(contime=1)
+def test_a_kept_consumer_is_not_reclaimed(service, client, script, tmp_path):
     service.make("g/news")
     file = tmp_path / "proxy"
     code = f"service.consumer('g/news', keep={str(file)!r}); service.consumer('g/news'); die()"
     script(code).wait(60)
     client.push("g/news", "missed")
-    newer = client.consumer("g/news")
-    wait_until(lambda: newer.try_pull() is None and "replaced" in service.log)
-    assert service.log.count("replaced") == 1
+    service.set(contime=1, awaytime=1)
+    wait_until(lambda: len(service.admin("subscriptions", path="g/news")) < 2)
+    (left,) = service.admin("subscriptions", path="g/news")
+    assert (left["kept"], left["queued"]) == (True, 1)
     event = client.consumer("g/news", keep=file).try_pull()
     assert (event.data, event.replayed) == ("missed", False)
 
