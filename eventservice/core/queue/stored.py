@@ -89,7 +89,7 @@ class StoredQueue:
         return list(map(self._from_log, entries)), self.plain + u64(start - 1)
 
     def newer_than(self, seen: int, limit: int) -> tuple[list[Delivery], bytes]:
-        """As `read_log`, for the broadcasts after this id. It reads none if there may be more than `limit`."""
+        """As `read_log`, for the broadcasts after this id. It reads none if they may exceed `limit`."""
         if self.log.ledger.last_broadcast - seen > limit:
             return [], self.plain + u64(seen)
         if 0 < self.cursor.position <= seen + 1 and (entries := self.log.cached_after(seen)):
