@@ -39,10 +39,11 @@ class Gift(NamedTuple):
 
 
 class Bequest(NamedTuple):
-    """Deliveries of a subscription that has gone. Those that no consumer has got are not lost."""
+    """Deliveries of a subscription that has gone."""
 
     source: Queue
     deliveries: Sequence[Delivery]
+    keeps: bool  # those that no consumer has got go to the heir, or else to the dead letters
     heir: Queue | None = None
     accepted: Collection[int] = ()  # the events that the heir would take
     heir_first_id: int = 0

@@ -201,19 +201,12 @@ class Engine:
         """Take a step in reclaiming the absent subscribers that fill a channel. False if there is none."""
         if not clients.subscriptions.has_away:
             return False
-        if clients.subscriptions.drain() or self._was_draining(clients.channel):
+        if clients.subscriptions.drain():
             return True
         if not clients.in_the_way():
             return False
         self.with_turn(lambda: clients.reclaim(clients.in_the_way(), IN_THE_WAY))
         return True
-
-    def _was_draining(self, channel: Channel) -> bool:
-        """Wait for a step that another thread has taken: it frees no room until it is written."""
-        queues = list(channel.abandoned.values())
-        if before := sum(each.length for each in queues):
-            self.flush()
-        return sum(each.length for each in queues) < before
 
     def receive(
         self,

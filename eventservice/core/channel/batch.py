@@ -240,7 +240,10 @@ class ChannelDelta:
             self._rows[keys.checkpoint(old.origin, old.id)] = None
 
     def _bequeath(self, bequest: Bequest) -> None:
-        source, deliveries, heir, accepted, first_id = bequest
+        source, deliveries, keeps, heir, accepted, first_id = bequest
+        if not keeps:
+            self._withdraw(source, deliveries, REMOVED, "its subscriber has left")
+            return
         channel, others = self._channel, []
         heir = heir if heir and channel.is_live(heir) else None
         for each in deliveries:

@@ -1,11 +1,12 @@
 """One channel's subscriptions: making them, and dealing with the backlog of those that have ended."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from eventservice.core.channel.channel import PER_TURN, Channel
-from eventservice.core.commit import Bequest, Change, Commit, Upkeep
-from eventservice.core.ledger import CONSUMED, REMOVED, Ledger
+from eventservice.core.commit import Bequest, Commit
+from eventservice.core.ledger import CONSUMED, Ledger
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.queue.queue import Queue
 from eventservice.core.records import ChannelRecord, SubscriptionRecord
@@ -41,6 +42,8 @@ class Subscriptions:
         self.ended: dict[int, SubscriptionRecord] = {}  # whose backlogs are being dealt with
         self._in_use: dict[Subscription, None] = {}  # those that are not away
         self._timer = Timer(channel.runtime.timers, self._drain_soon)
+        self._step: Commit | None = None  # the last of draining
+        self._step_size = 0
         if channel.record.ptp:
             self.load(SubscriptionRecord(SHARED))
         channel.room.present_backlog = self._present_backlog
@@ -142,8 +145,8 @@ class Subscriptions:
     def close(self) -> None:
         """The channel has been removed."""
         self.end([self.ending(each, reclaimed=False) for each in self.by_id.values()])
-        self._timer.stop()
-        self._away.discard(self._channel.id)
+        self.ended.clear()
+        self._recount()
 
     def count_heirs(self) -> None:
         """An heir hands out nothing until it has the older events."""
@@ -160,51 +163,62 @@ class Subscriptions:
         return any(each.waiting or (each.length and not each.prepared) for each in self._queues_of(number))
 
     def _drain_soon(self) -> None:
-        if self.drain() or self.ended:
+        if self._step and self._step.error:
+            self._step = None
+        self.drain()
+        if self.ended:
             self._timer.start_in(HELD_SECONDS)
 
     def drain(self) -> int:
-        """Deal with some deliveries of subscriptions that have ended, and say how many."""
+        """Deal with some deliveries of subscriptions that have ended. Says how many a flush then writes.
+
+        It takes one step at a time. After one that has failed, only its timer goes on.
+        """
+        if self._step is None or (self._step.done and not self._step.error):
+            self._step = self._next_step()
+        return 0 if self._step is None or self._step.error else self._step_size
+
+    def _next_step(self) -> Commit | None:
         channel, left = self._channel, PER_TURN
         self.count_heirs()
-        removed, bequests, done = [], [], Rows()
-        for record in list(self.ended.values()):
-            queues = self._queues_of(record.id)
-            for queue in queues:
-                page = (
-                    [*queue.delayed.values(), *queue.ready_after(queue.prefix, left)][:left] if left else []
-                )
-                left -= len(page)
-                if page and record.reclaimed:
-                    bequests.append(self._bequest(queue, page, self.by_id.get(record.heir)))
-                elif page:
-                    removed.append((queue, page))
-            if not any(queue.length for queue in queues):
-                done |= self._forget(record.id)
-        change: Change = channel.dispose(removed, REMOVED, "its subscriber has left")
-        if left < PER_TURN or done:
-            commit = Commit(change._replace(upkeep=Upkeep(bequests=bequests) if bequests else None))
-            commit.records, commit.on_done = (
-                done,
-                lambda done: self._timer.start_in(HELD_SECONDS * bool(done.error)),
-            )
-            channel.runtime.defer(commit)
-        return PER_TURN - left
+        bequests: list[Bequest] = []
+        emptied = [each for each in self.ended if not any(queue.length for queue in self._queues_of(each))]
+        for record in self.ended.values():
+            heir = self.by_id.get(record.heir)
+            if heir and any(each.heir is heir.queue for each in bequests):
+                continue  # the two may have an event in common
+            for queue in self._queues_of(record.id):
+                if left and (
+                    page := [*queue.delayed.values(), *queue.ready_after(queue.prefix, left)][:left]
+                ):
+                    left -= len(page)
+                    bequests.append(self._bequest(queue, page, record.reclaimed, heir))
+        if not (bequests or emptied):
+            return None
+        self._step_size, commit = PER_TURN - left, Commit.of_upkeep(channel.id, bequests=bequests)
+        if channel.persistent:
+            commit.records = Rows.fromkeys(map(channel.keys.subscription, emptied))
+            commit.records |= {q.stored.keys.record: None for each in emptied for q in self._queues_of(each)}
+        commit.on_done = partial(self._finish_step, bequests, emptied)
+        return channel.runtime.defer(commit)
 
-    def _forget(self, number: int) -> Rows:
-        channel = self._channel
-        del self.ended[number]
+    def _finish_step(self, bequests: list[Bequest], emptied: list[int], commit: Commit) -> None:
+        self._timer.start_in(HELD_SECONDS if commit.error else 0)
+        if commit.error:
+            for each in bequests:
+                each.source.requeue(each.deliveries)
+            return
+        # Only now: a queue whose row is still there must be made to stop following the log.
+        for number in emptied:
+            self.ended.pop(number, None)
+            for queue in self._queues_of(number):
+                del self._channel.abandoned[queue.id]
         self._recount()
-        rows: Rows = {channel.keys.subscription(number): None}
-        for queue in self._queues_of(number):
-            del channel.abandoned[queue.id]
-            rows[queue.stored.keys.record] = None
-        return rows
 
-    def _bequest(self, queue: Queue, page: Sequence[Delivery], heir: Subscription | None) -> Bequest:
+    def _bequest(self, queue: Queue, page: list[Delivery], keeps: bool, heir: Subscription | None) -> Bequest:
         queue.take(page)
         if heir is None:
-            return Bequest(queue, page)
+            return Bequest(queue, page, keeps)
         # It may have been handed the same event by another subscription already.
         targets = filter(None, (heir.queue, self._channel.schedule.queues.get(heir.id)))
         keys = [(each, [each.prefix + d.key[-16:] for d in page]) for each in targets]
@@ -212,4 +226,4 @@ class Subscriptions:
         for event_id, notes in self._channel.history.notes({each.id for each in page}).items():
             has |= {event_id for each in notes if (each.origin, each.fate) == (heir.id, CONSUMED)}
         accepted = {each.id for each in heir.accepting(page)} - has
-        return Bequest(queue, page, heir.queue, accepted, heir.record.first_id)
+        return Bequest(queue, page, keeps, heir.queue, accepted, heir.record.first_id)

@@ -9,7 +9,7 @@ from eventservice.core.channel.batch import ChannelDelta
 from eventservice.core.channel.channel import Channel
 from eventservice.core.channel.retention import Retention
 from eventservice.core.channel.upkeep import discard_excess
-from eventservice.core.commit import Change, Commit, SessionStep, Upkeep
+from eventservice.core.commit import Change, Commit, SessionStep
 from eventservice.core.schema import DEAD_LETTERS, Rows
 from eventservice.core.timers import RETRY_SECONDS, Timer, Timers
 from eventservice.core.transaction import slices
@@ -207,10 +207,9 @@ class Committer:
             if not commit.retried:
                 for queue, deliveries in change.held:
                     queue.requeue(deliveries)
-            elif (bequests := change.upkeep and change.upkeep.bequests) or change.held:
+            elif change.held:
                 # Its deliveries stay in flight, or a consumer would get them again while writes fail.
-                upkeep = Upkeep(bequests=bequests) if bequests else None
-                again = Commit(Change(change.channel, acks=change.acks, moves=change.moves, upkeep=upkeep))
+                again = Commit(Change(change.channel, acks=change.acks, moves=change.moves))
                 again.in_one_piece = commit.in_one_piece
                 Timer(self._timers, partial(self._retry, again)).start_in(RETRY_SECONDS)
         self.apply([commit], ())
