@@ -108,6 +108,8 @@ class Timer:
             self._timers.note_stale()
 
     def fire(self) -> None:
+        if self.due == NEVER:  # it was stopped while it waited for the writer's turn
+            return
         self.due = NEVER
         try:
             self._action()

@@ -65,6 +65,26 @@ def test_a_removed_channel_leaves_no_work_behind():
     assert world.engine.run_timers() == NEVER
 
 
+def test_the_store_opens_though_a_removed_channels_timer_was_waiting_for_the_turn():
+    world = InProcess(disk := Disk(), ptp=True)
+    world.advance(1)
+    disk.full = True
+    world.connect()
+    disk.full = False
+    with_turn = world.engine.with_turn
+
+    def after_the_removal(fire):
+        world.engine.with_turn = with_turn
+        with_turn(world.broker.remove_channels, [world.channel])
+        with_turn(fire)
+
+    world.advance(4)
+    world.engine.with_turn = after_the_removal
+    world.advance(2)
+    world.restart()
+    assert not world.broker.channels
+
+
 @pytest.mark.parametrize("persistent", [True, False])
 def test_an_heir_of_two_subscriptions_gets_each_event_once(persistent):
     world = InProcess(persistent=persistent)
