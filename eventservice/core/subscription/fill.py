@@ -7,7 +7,7 @@ History is not trimmed under it, and the subscription hands out nothing beyond t
 from eventservice.core.commit import Commit, Gift
 from eventservice.core.ledger import QUEUED
 from eventservice.core.log.entry import Entry
-from eventservice.core.schema import BUCKET_BITS
+from eventservice.core.schema import BUCKET_BITS, u64
 from eventservice.core.subscription.subscription import Subscription
 from eventservice.core.timers import NEVER, Timer
 
@@ -37,7 +37,7 @@ class Fill:
         record = subscription.record
         if record.id not in channel.history.pins or channel.removed:
             return False
-        if subscription.queue.length > ENTRIES_PER_STEP and self._is_crowded():
+        if self._is_crowded() and self._is_ahead():
             self._timer.start_in(ROOM_SECONDS)
             return False
         page = self._next_page()
@@ -63,6 +63,13 @@ class Fill:
         return self._channel.ledger.counts[QUEUED] >= room.max_queued / 2 or any(
             quota.used >= quota.limit / 2 for quota in room.quotas
         )
+
+    def _is_ahead(self) -> bool:
+        """Whether its consumers have enough to go on with. Newer events do not count: they wait for this."""
+        queue = self._subscription.queue
+        first = queue.listing(queue.prefix, ENTRIES_PER_STEP + 1)
+        end = queue.stored.plain + u64(self._subscription.record.fill_at)
+        return sum(each.key < end for each in first) > ENTRIES_PER_STEP
 
     def _next_page(self) -> list[Entry]:
         record, size = self._subscription.record, 0

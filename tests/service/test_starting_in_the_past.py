@@ -1,0 +1,21 @@
+"""A subscription with `since` on a busy channel."""
+
+from eventservice.core.subscription.fill import ENTRIES_PER_STEP
+from tests.in_process import InProcess
+
+
+def test_newer_events_do_not_keep_a_subscription_from_getting_the_older_ones():
+    world = InProcess(settings={"edmax": 2000, "chkcon": "no"})
+    supplier, payloads = world.supplier(), [b"%d" % each for each in range(4100)]
+    for start in range(0, 3000, 500):
+        world.push(supplier, *payloads[start : start + 500])
+    subscription = world.admin("add_subscription", path="g/c", name="late", since=1)["id"]
+    consumer, got = world.connect(subscription=subscription), []
+    for start in range(3000, 4100, 100):
+        got += world.pull(consumer, 100)
+        world.push(supplier, *payloads[start : start + 100])
+    for _ in range(100):
+        got += world.pull(consumer, 100)
+        world.advance(0.2)
+        assert world.channel.ledger.summary()["queued"] <= 1100 + 2 * ENTRIES_PER_STEP
+    assert got == payloads
