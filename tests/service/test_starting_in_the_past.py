@@ -1,6 +1,9 @@
 """A subscription with `since` on a busy channel."""
 
+import pytest
+
 from eventservice.core.subscription.fill import ENTRIES_PER_STEP
+from eventservice.errors import CommandError
 from tests.in_process import InProcess
 
 
@@ -19,3 +22,12 @@ def test_newer_events_do_not_keep_a_subscription_from_getting_the_older_ones():
         world.advance(0.2)
         assert world.channel.ledger.summary()["queued"] <= 1100 + 2 * ENTRIES_PER_STEP
     assert got == payloads
+
+
+def test_a_backlog_is_not_handed_to_a_subscription_that_will_get_it_from_history():
+    world = InProcess(settings={"edmax": 1000})
+    gone, payloads = world.connect(), [b"%d" % each for each in range(1000)]
+    world.push(world.supplier(), *payloads)
+    heir = world.admin("add_subscription", path="g/c", name="late", since=1)["id"]
+    with pytest.raises(CommandError, match="still getting events from history"):
+        world.admin("reclaim", path="g/c", client_id=gone.record.id, to=heir)

@@ -189,6 +189,8 @@ class Subscribing(Part):
             raise CommandError(
                 "--to hands one MultiCast subscription's backlog to another; name two of those"
             )
+        if heir and heir.record.fill_end:  # it would get some events twice
+            raise CommandError(f"{heir.label} is still getting events from history; let it catch up first")
         if dry_run:
             return found.backlog if found else 0
         if found:
