@@ -7,10 +7,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from bench.results import Result
-from bench.row import FROM_PYTHON, US, Row
+from bench.row import FROM_PYTHON, US
 from bench.systems.activemq import ACTIVEMQ
 from bench.systems.omnievents import DEFAULTS, TUNED
-from bench.tables import HEADINGS, Measured, number
+from bench.tables import Measured, number
 
 _COLOURS = {US: "#0b63c5", FROM_PYTHON: "#7fb2ec", TUNED: "#6b7280", DEFAULTS: "#c4c9d1", ACTIVEMQ: "#d9862c"}
 _OTHER_COLOUR = "#3a9d7c"
@@ -39,15 +39,6 @@ def draw_rates(measured: Measured, path: Path) -> None:
     axes.set_xlabel("Events delivered per second, median. omniEvents keeps events in memory only.")
     figure.legend(handles=legend.values(), loc="outside upper right", ncols=len(legend), frameon=False)
     figure.supxlabel("\n".join({result.hardware: 0 for _, result in measured}), fontsize=8, color="#6b7280")
-    _save(figure, path)
-
-
-def draw_timeline(row: Row, result: Result, path: Path) -> None:
-    figure = Figure(figsize=(10, 2.6), layout="constrained")
-    for axes, name in zip(figure.subplots(ncols=len(row.figures)), row.figures, strict=True):
-        values = result.values(US, name)
-        axes.plot(result.values(US, "minute"), values, color=_COLOURS[US])
-        axes.set(title=HEADINGS[name], xlabel="Minute", ylim=(0, 1.2 * max(values)))
     _save(figure, path)
 
 

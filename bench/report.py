@@ -1,13 +1,12 @@
-"""Rewrites the marked parts of docs/reference/performance.md, and its charts, from results.json."""
+"""Rewrites the marked parts of docs/reference/performance.md, and its chart, from results.json."""
 
 import re
 
-from bench.charts import draw_rates, draw_timeline
+from bench.charts import draw_rates
 from bench.results import read_results
 from bench.rows import ROWS
-from bench.rows.soak import SOAK
 from bench.stage import ROOT
-from bench.tables import Measured, conditions_table, medians_table, timeline_table
+from bench.tables import Measured, conditions_table, medians_table
 
 DOCS = ROOT / "docs" / "reference"
 _MARKED = re.compile(r"(?<=<!-- bench: )(\w+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
@@ -28,9 +27,6 @@ def _part(marker: str, everything: Measured) -> str:
         return "Not measured yet."
     if marker == "conditions":
         return conditions_table(measured)
-    if marker == SOAK.table:
-        draw_timeline(*measured[0], DOCS / "soak.svg")
-        return f"![Heap, threads and store size over time](soak.svg)\n\n{timeline_table(*measured[0])}"
     if marker == "rates":
         draw_rates(measured, DOCS / "performance.svg")
         return f"![Events delivered per second](performance.svg)\n\n{medians_table(measured)}"

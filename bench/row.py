@@ -28,7 +28,7 @@ class Goal:
 class Row:
     name: str
     title: str
-    table: str  # the marker in docs/reference/performance.md under which it is shown
+    table: str  # the marker in docs/reference/performance.md under which it is shown, if that page has it
     figures: tuple[str, ...]  # the ones worth showing
     prepare: Callable[[Stage], Sides]
     goals: tuple[Goal, ...] = ()

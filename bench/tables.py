@@ -18,6 +18,7 @@ HEADINGS = {
     "late_ms": "Median lateness, ms",
     "late_p99_ms": "p99 lateness, ms",
     "service_us": "Service CPU, µs per event",
+    "written": "Bytes written per event",
     "push_us": "µs per push",
     "pull_us": "µs per pull cycle",
     "heap_mb": "Heap, MB",
@@ -59,31 +60,15 @@ def verdicts(row: Row, result: Result) -> list[str]:
     return [_verdict(result, goal) for goal in row.goals if goal.against in (None, *result.runs)]
 
 
-def timeline_table(row: Row, result: Result) -> str:
-    """About ten of a long row's runs, in order, then the losses of them all."""
-    runs = result.runs[US]
-    every = max(1, len(runs) // 10)
-    table = _markdown(
-        [
-            {"Minute": f"{run['minute']:.1f}"}
-            | {HEADINGS[figure]: number(run[figure]) for figure in row.figures}
-            for run in runs[every - 1 :: every]
-        ]
-    )
-    due, lost, repeated = (result.total(US, count) for count in ("due", "lost", "repeated"))
-    return f"{table}\n\nOf {due:,.0f} deliveries, {lost:,.0f} were lost and {repeated:,.0f} repeated."
-
-
 def conditions_table(measured: Measured) -> str:
-    """When and where each row was measured. Rows are merged, so they may differ."""
-    names = defaultdict(list)
-    for row, result in measured:
-        runs = max(len(runs) for runs in result.runs.values())
-        names[result.date, result.hardware, f"{runs} of {result.seconds:g} s"].append(f"`{row.name}`")
+    """When and where the rows were measured. Rows are merged, so they may differ."""
+    runs = defaultdict(set)
+    for _, result in measured:
+        runs[result.date, result.hardware].add(max(map(len, result.runs.values())))
     return _markdown(
         [
-            {"Rows": ", ".join(rows), "Runs": runs, "Date": date, "Hardware": hardware}
-            for (date, hardware, runs), rows in names.items()
+            {"Date": date, "Runs of each row": " or ".join(map(str, sorted(counts))), "Hardware": hardware}
+            for (date, hardware), counts in runs.items()
         ]
     )
 

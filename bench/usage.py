@@ -17,6 +17,11 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(clock)
 
 
+def written_bytes(pid: int) -> int:
+    """To files and pipes."""
+    return _status(pid, "wchar", "io")
+
+
 def cpu_percent(pid: int, seconds: float) -> float:
     """The share of one core that the process uses over the next `seconds`."""
     before = cpu_seconds(pid)
@@ -24,6 +29,6 @@ def cpu_percent(pid: int, seconds: float) -> float:
     return 100 * (cpu_seconds(pid) - before) / seconds
 
 
-def _status(pid: int, field: str) -> int:
-    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+def _status(pid: int, field: str, file: str = "status") -> int:
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/{file}").read_text().splitlines())
     return int(fields[field].split()[0])

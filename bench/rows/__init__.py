@@ -20,6 +20,7 @@ from bench.rows import (
     slow_disk,
     soak,
     streams,
+    subscribers,
     transfers,
 )
 
@@ -32,6 +33,7 @@ ROWS = [
         python_data,
         databases,
         limits,
+        subscribers,
         filters,
         backlog,
         large_jobs,

@@ -94,6 +94,11 @@ ROWS = [
         Goal("rate", 1, TUNED),
     ),
     _rate(
+        "persistent-1-8",
+        "Persistent, 1 supplier → 8 push consumers",
+        stream(PERSISTENT, "push", peers=(TUNED,), consumers=8),
+    ),
+    _rate(
         "persistent-8-1",
         "Persistent, 8 suppliers → 1 push consumer",
         stream(PERSISTENT, "push", suppliers=8),
