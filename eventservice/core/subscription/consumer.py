@@ -40,7 +40,7 @@ class Consumer:
         self.is_worker = is_worker
         self.label = ""  # for history
         self._timers = self.channel.runtime.timers
-        self.backoff = subscription.backoff
+        self.own_backoff: Backoff | None = None  # while it has a filter
         self._held = HeldKeys(self.queue.chains)
         self._test: Test | None = None
         self.wants: Test | None = None
@@ -54,15 +54,19 @@ class Consumer:
 
     # ---- Its filter, on a shared subscription ----
 
+    @property
+    def backoff(self) -> Backoff:
+        """With a filter, its failures concern no other consumer. A lone one's do concern its successor."""
+        shared = self.subscription.backoff
+        return shared if shared.in_order else self.own_backoff or shared
+
     def select(self, test: Test | None, *, settled: bool = True) -> None:
-        """With a filter, its failures concern no other consumer. One that is not `settled` may yet widen."""
+        """A filter that is not `settled` may yet widen."""
         self.unreserve()
-        if self._test:
-            self.backoff.resume_all()
+        if self.own_backoff:
+            self.own_backoff.resume_all()
         self._test, self.wants = test, test if settled else None
-        self.backoff = (
-            Backoff(self.queue, self._timers, in_order=False) if test else self.subscription.backoff
-        )
+        self.own_backoff = Backoff(self.queue, self._timers, in_order=False) if test else None
         self.subscription.note_filter(self, bool(test))
         self.search_again()
         self.subscription.review()
@@ -72,10 +76,9 @@ class Consumer:
             self.queue.on_ready.remove(self.selector.on_ready)
         self.selector = None
         if self._test:
-            accepts = partial(self._accepts, self._test, self.subscription.wanted())
+            accepts = partial(self._accepts, self._test, self.subscription.wanted)
             self.selector = Selector(self.queue, accepts, self._timers.now)
             self.queue.on_ready.append(self.selector.on_ready)
-            self.backoff.in_order = self.subscription.backoff.in_order
             if self.call:
                 self.call.wake()
 

@@ -30,6 +30,10 @@ def test_of(constraint: str) -> Test:
 class Member(Protocol):
     is_worker: bool  # a session, whose filter is in the subscription's record
     wants: Test | None  # None if it takes everything, or has yet to say what it takes
+    own_backoff: Backoff | None
+
+    @property
+    def backoff(self) -> Backoff: ...
 
     def search_again(self) -> None: ...
 
@@ -48,6 +52,8 @@ class Subscription:
         self.present: dict[Member, None] = {}
         self.expected: dict[Member, None] = {}  # those, and the ones that have not been absent for long
         self.selecting: dict[Member, None] = {}  # those that have filters
+        self.wanted: Test | None = None  # whether any consumer wants an event; None lets all wait for one
+        self._wishes: set[Test | str | None] = set()  # what that was made of
         self.away = False  # so its backlog does not count toward -edmax
         self.inheriting = False  # a backlog is being handed to it
         self.route = Route(record.id, {})
@@ -135,13 +141,30 @@ class Subscription:
                 members[member] = None
         if not self.channel.record.ptp:
             self._review_away()
-            self.review()
+        self.review()
 
     def review(self) -> None:
-        """What a named one's consumers do depends on each other."""
+        """What its consumers do depends on each other."""
         if self.record.name:
             is_pool = self.record.workers and all(each.is_worker for each in self.present or self.expected)
             self.backoff.in_order = not is_pool and len(self.present) < 2
+            self._review_wanted()
+        if self.queue.delayed and self.present:
+            # Nobody would end the outage of a back-off that is out of use, or wait for its retries.
+            in_use = {each.backoff for each in self.present}
+            for backoff in (self.backoff, *(each.own_backoff for each in self.selecting)):
+                if backoff and backoff not in in_use:
+                    backoff.resume_all()
+            self.queue.waiters.wake()  # a retry may no longer hold back the rest
+
+    def _review_wanted(self) -> None:
+        record = self.record
+        wishes: set[Test | str | None] = {each.wants for each in self.expected if not each.is_worker}
+        if wishes or record.narrowed or not record.declared:
+            wishes.update(record.workers.values())
+        if wishes != self._wishes:  # otherwise nobody need test the backlog again
+            tests = [test_of(each) if isinstance(each, str) else each for each in wishes if each]
+            self._wishes, self.wanted = wishes, any_of(tests) if wishes and all(wishes) else None
             for member in self.selecting:
                 member.search_again()
 
@@ -163,12 +186,3 @@ class Subscription:
         if away != self.away:
             self.away = away
             self._on_away(self)
-
-    def wanted(self) -> Test | None:
-        """Whether any of a named one's consumers wants an event. None if every event is to wait for one."""
-        record = self.record
-        tests = [each.wants for each in self.expected if not each.is_worker]
-        if not record.name or (record.declared and not (tests or record.narrowed)):
-            return None
-        tests += (test_of(each) if each else None for each in {*record.workers.values()})
-        return any_of(list(filter(None, tests))) if tests and all(tests) else None
