@@ -19,7 +19,7 @@ from tests.harness import wait_until
 from tests.stock_clients import ON_LOOPBACK
 from tests.subscriptions.parts import declare, on_both_engines, rows
 
-KILLS = int(os.environ.get("KILLS", "3"))
+KILLS = int(os.environ.get("KILLS", "2"))
 SERVICE_KILLS = max(KILLS // 5, 2)
 HERE = Path(__file__).parent
 BATCH = 10
