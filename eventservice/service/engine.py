@@ -194,6 +194,7 @@ class Engine:
         while (clients := self.broker.in_the_way(channel, events)) and self._give_way(clients):
             self.flush()
             self.unlocked(self.platform.sleep, YIELD_SECONDS)
+            channel.route_stale([each for each in events if each.targets])  # they need fewer rows now
             gave_way = True
         return gave_way
 

@@ -46,7 +46,9 @@ def test_a_volatile_event_expires_in_a_subscription_that_follows_the_log():
 def test_a_named_subscription_is_away_after_contime_whatever_its_dead_consumer_does():
     world = InProcess(settings={"contime": 100})
     subscription = world.admin("add_subscription", path="g/c", name="team")["id"]
-    world.kill(world.connect(subscription=subscription))
+    consumer = world.connect(subscription=subscription)
+    world.advance(50)
+    world.kill(consumer)
     world.advance(101)
     assert world.clients.subscriptions.by_name["team"].away
 
@@ -108,3 +110,14 @@ def test_a_backlog_that_is_handed_over_keeps_its_age():
     world.admin("reclaim", path="g/c", client_id=gone.record.id, to=heir.record.id)
     world.advance(20)
     assert (world.pull(heir), world.channel.ledger.summary()["expired"]) == ([], 1)
+
+
+def test_a_push_is_not_charged_for_the_subscriber_that_was_reclaimed_for_it():
+    world = InProcess()
+    absent, present = world.connect(), world.connect()
+    push(world, b"x" * 1000)
+    world.pull(present)
+    world.kill(absent)
+    world.set_quota(2450)  # for the event and one row
+    push(world, b"y" * 2200, priority=1)
+    assert world.pull(present) == [b"y" * 2200]

@@ -132,6 +132,26 @@ def test_pull_wait_finds_an_event_behind_an_expired_one_of_its_key(ptp, persiste
     assert story.pull(consumer) == [b"lasting"]
 
 
+def test_a_lone_consumer_gets_events_in_order_while_the_expiry_of_a_keys_first_is_written():
+    story, got = Story(tran=True), []
+    consumer, events = story.connect(), [PendingEvent(each) for each in (b"brief", b"first", b"second")]
+    events[0].expires_at, events[0].order_key, events[1].order_key = (
+        story.engine.platform.wall() + 1,
+        "k",
+        "k",
+    )
+    story.service.proxies.push(story.caller, story.supplier().record.key, events)
+    story.call("local_begin", consumer)
+    story.scheduler.now += 2
+
+    def pull():
+        story.scheduler.wait(lambda: consumer.consumer.queue.in_flight)
+        got.extend(story.pull(consumer, 2))
+
+    story.finish(story.spawn(story.engine.run_timers), story.spawn(pull))
+    assert got == [b"first", b"second"]
+
+
 # ---- Beside a large commit ----
 
 MANY = [b"%d" % number for number in range(40)]

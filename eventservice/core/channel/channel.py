@@ -72,6 +72,7 @@ class Channel:
         self.trails: WeakSet[Trail] = WeakSet()  # of the operators' commands that are under way
         self.router: Router | None = None  # None after any change that it depends on
         self.followed_by: Router | None = None  # the one whose followers are the queues that follow the log
+        self.unblocking: Commit | None = None  # the last to expire events that hold back their order keys
         self.discard_above = 0  # a MaxQueueLength that discards instead
         self.checks_callers = False  # whether each call's address matters
         self.removing = self.removed = False

@@ -37,7 +37,9 @@ def _expire_events(channel: Channel, wall: float) -> float:
             expired += found
             soonest += map(expiry_of, listing[len(found) : len(found) + 1])
         if expired:
-            channel.runtime.defer(Commit(channel.dispose([(queue, expired)], EXPIRED)))
+            commit = channel.runtime.defer(Commit(channel.dispose([(queue, expired)], EXPIRED)))
+            if any(each.order_key for each in expired):
+                channel.unblocking = commit
             left -= len(expired)
             if left <= 0:
                 return wall

@@ -162,6 +162,8 @@ class Consumer:
             return False
         if self.selector and self.selector.must_test(min(max_events, MAX_BATCH_EVENTS), reserved):
             self.behind = True
+        if (commit := self.channel.unblocking) and not commit.done and self.backoff.in_order:
+            self.behind = True  # or later events would overtake those that it sets free
         return not self.behind
 
     def _hand_over_reserved(self, reserved: Delivery, max_events: int, peek: bool) -> bool:
