@@ -131,6 +131,9 @@ class ProxyCalls:
                 self._clients.caller(name), Handle(record.token, record.epoch, name)
             )
 
+    def pause(self):
+        self._clients.scheduler.sleep(0.002)
+
     def kill(self, name):
         self.ping(name)
         self._clients.break_connection(name)

@@ -101,9 +101,9 @@ class Process:
         if self.dead:
             raise Killed
 
-    def preempt(self):
+    def preempt(self, seconds):
         if self.lock_holder is not getcurrent():
-            self.wait(seconds=0)
+            self.wait(seconds=seconds)
 
     # ---- The store ----
 

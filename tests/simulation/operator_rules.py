@@ -87,16 +87,12 @@ def remove(m, path, colours, dead):
     queues = _queues(channel, colours, dead)
     while queues:
         queues.remove(queue := m.one_of(queues) if queues[0][0].due else queues[0])
-        for page in _pages(m, queue):
+        for copy in queue:
             yield
-            page = [each for each in page if _is_free(each, dead)]
-            for copy in page:
-                copy.holder = SERVICE
-            if page:
-                yield from rules.decide(m, Work(None, page))
-            for copy in page:
+            if _is_free(copy, dead):
+                m.write(channel.persistent)
                 channel.end(copy, "removed", m.now, erased=True)
-            count += len(page)
+                count += 1
     return count
 
 
@@ -107,11 +103,10 @@ def _history(channel, colours):
 def erase_history(m, path, colours):
     channel = m.channels[path]
     found = _history(channel, colours)
-    for page in _pages(m, found):
+    for event in found:
         yield
         m.write()
-        for event in page:
-            channel.erase(event)
+        channel.erase(event)
     return len(found)
 
 

@@ -5,7 +5,7 @@ from math import inf
 
 from tests.simulation import room
 from tests.simulation.search import Call
-from tests.simulation.state import COLOURS, GONE, OPEN
+from tests.simulation.state import COLOURS, CONNECTED, GONE, OPEN
 
 # Each seed has its own subset, since some bugs show only while others are off.
 FEATURES = (
@@ -85,6 +85,8 @@ class Planner:
         if random.random() < 0.15 and (script := self._command(channel)):
             return [script]
         scripts, busy = [], set()
+        if most > 1 and random.random() < (0.25 if m.slices else 0.05):
+            return self._crowd(channel)[:most]
         for _ in range(most):
             if random.random() < 0.15:
                 channel = random.choice(list(m.channels.values()))
@@ -95,6 +97,18 @@ class Planner:
             each for each in scripts if each[0].name in ("declare", "open_session") and each[0].arguments[-1]
         ]
         return readers[:1] if readers and (self._fault == "full" or room.is_limited(m)) else scripts
+
+    def _crowd(self, channel):
+        """All who can publish to it at once."""
+        scripts = []
+        for name, client in self._m.clients.items():
+            if client.kind == "supplier" and client.channel is channel and client.state != GONE:
+                verb = ("local_commit", name) if client.transaction else ("push", name, self._events())
+                scripts.append([call(*verb)])
+            elif client.kind == "worker" and client.epoch > 0 and name in self._clients.handles:
+                sent_ahead, events = client.sent_ahead * bool(client.transaction), self._events(keyed=True)
+                scripts.append([self._commit(name, client.epoch, None, sent_ahead, channel, events)])
+        return self._random.sample(scripts, len(scripts))
 
     def _note_arrivals(self):
         for name, client in self._m.clients.items():
@@ -136,12 +150,18 @@ class Planner:
             return [self._change(channel, busy)]
         if not (here := [each for each in here if each.name not in busy]):
             return []
-        weights = [
-            self._supply if c.kind == "supplier" else 2 if c.state == "connected" else 0.3 for c in here
-        ]
+        weights = [self._weight(each) for each in here]
         (client,) = random.choices(here, weights)
         busy.update([client.name, client.shares])
         return self._of_client(client)
+
+    def _weight(self, client):
+        """How likely it is to call next."""
+        if client.kind == "supplier":
+            return self._supply
+        if client.state != CONNECTED:
+            return 0.3
+        return 4 if client.held or client.subscription.copies else 1
 
     def _is_usable(self, client):
         if client.kind == "worker":
@@ -222,11 +242,11 @@ class Planner:
         if (stamp := self._late(client)) is not None:
             late = [call("local_commit", name, None, stamp), call("local_rollback", name, stamp)]
             return [[random.choice(late + [call("push", name, self._events(), stamp)] * supplies)]]
-        if client.sends and self._sometimes(
-            "late calls", 0.15
-        ):  # it gives up on its commit, and starts again
-            first = call("local_commit", name, None, client.ended_transactions)
-            return [[first], [call("local_rollback", name), call("begin", name), work]]
+        if client.sends and self._sometimes("late calls", 0.4):  # it gives up on its commit
+            first = [call("local_commit", name, None, client.ended_transactions)]
+            path = client.channel.path  # a change of settings makes the commit run its filters again
+            first[:0] = [call("set_edmax", path, client.channel.settings["edmax"])] * (not self._fault)
+            return [first, [call("pause"), call("local_rollback", name), call("begin", name), work]]
         if self._sometimes("rollbacks"):
             return [[call("local_rollback", name)]]
         return [[work if random.random() < 0.3 else call("local_commit", name, self._xid())]]
@@ -272,13 +292,13 @@ class Planner:
             return [[call("kill", name)]]
         if self._sometimes("leaving", 0.04):
             return [[call("close_session", name, epoch)]]
-        if random.random() < (0.25 if client.transaction else 0.75):
+        if random.random() < (0.2 if client.transaction else 0.8):
             return [[call("receive", name, epoch, self._count(), self._waits())]]
         return [[self._work(client)]]
 
     def _work(self, client):
         random, name, epoch, stamp = self._random, client.name, client.epoch, self._late(client)
-        target = random.choice(list(self._m.channels.values()))
+        target = random.choice([client.channel, *self._m.channels.values()])
         if client.transaction and self._sometimes("rollbacks", 0.25):
             return call("rollback", name, epoch, random.random() < 0.7, stamp)
         if client.held and self._fault != "fail" and self._sometimes("postponing", 0.2):
@@ -290,7 +310,7 @@ class Planner:
         verdicts = [random.choice("rl") if self._sometimes("rejects") else "a" for _ in client.held]
         if verdicts and self._sometimes("checkpoints"):
             verdicts[-1] = "k"
-        events = self._events(keyed=True) if not client.held or random.random() < 0.3 else []
+        events = self._events(keyed=True) if not client.held or random.random() < 0.5 else []
         sent_ahead = client.sent_ahead * bool(client.transaction)
         return self._commit(name, epoch, "".join(verdicts), sent_ahead, target, events, self._xid(), stamp)
 

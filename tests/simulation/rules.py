@@ -181,6 +181,8 @@ def _pass_over(m, client, is_first):
     unwanted = _unwanted(client)
     first = next(_offers(m, client, peeking=True), None) if unwanted else None
     must = sum(not first or each.place < first.place for each in unwanted)
+    if client.subscription.filling is not None or _is_held_back(m, client.subscription):
+        must = 0
     counts = [must, *range(0 if _may_skip(unwanted) else must, len(unwanted) + 1)]
     unwanted = unwanted[: m.one_of(list(dict.fromkeys([len(unwanted)] * is_first + counts)))]
     unwanted = [each for each in unwanted if not (_may_skip([each]) and m.maybe())]
@@ -295,6 +297,10 @@ def ping(m, name):
         yield from _reattach(m, client, client.epoch)
     else:
         yield from presence.call(m, client)
+
+
+def pause(_):
+    yield
 
 
 def kill(m, name):

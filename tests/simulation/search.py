@@ -13,7 +13,7 @@ from heapq import heappop, heappush
 from tests.simulation import operator_rules, room, rules, views
 from tests.simulation.state import No
 
-MAX_TRIES = 20_000
+MAX_TRIES = 10_000
 MAX_STEPS = 5000
 UNANSWERED = "unanswered"  # the service died first
 

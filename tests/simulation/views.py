@@ -93,8 +93,10 @@ def _follow_trims(m, seen):
                 for note in event.notes[::-1]:
                     if (text := f"{note.fate} {_name(note.subscription)}") in notes:
                         notes.remove(text)
-                    elif not note.final:
-                        channel.trim(event, note)
+                    else:
+                        event.notes.remove(note)
+                if event.has_ended and event.notes:  # of notes from one round, any may be the last
+                    event.notes[-1].final = True
             elif event.has_ended:
                 channel.lose(event)
                 m.count("trimmed for room")

@@ -130,9 +130,11 @@ class World:
             )
             short_turns = min(n for name, n in sizes.items() if name.endswith(BATCH_LIMITS)) < 100
             self._set_up(is_roomy, slices=max_weight < 100, short_turns=short_turns)
+            self.disk.sync_seconds = random.choice([0, 0.001])
             faults = [each for each in FAULTS if random.random() < 0.6]
             for _ in range(ROUNDS):
-                self._round(random.choice(faults) if faults and random.random() < 0.15 else "")
+                rate = 0.3 if self.model.prepared else 0.15
+                self._round(random.choice(faults) if faults and random.random() < rate else "")
             self._clear()
         return self
 
@@ -143,7 +145,7 @@ class World:
 
     def filter_input(self, payload):
         """As the service's PayloadReader."""
-        self.process.preempt()
+        self.process.preempt(self.random.choice([0, 0, 0.002]))
         return FilterInput(views.number_of(payload) % COLOURS, False)
 
     def _set_up(self, is_roomy, **traits):
