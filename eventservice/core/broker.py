@@ -330,13 +330,15 @@ class Broker:
         return key
 
     def in_the_way(self, channel: Channel, events: Sequence[PendingEvent]) -> Clients | None:
-        """If these routed events lack room, the clients of the channel whose backlog takes most of it."""
-        room = channel.room
-        size, _ = room.reserve(events)
+        """If these routed events lack only room, the clients of the channel that takes most of it."""
+        room, record = channel.room, channel.record
+        size, largest = room.reserve(events)
         is_long = room.max_queued < channel.limits.edmax and room.lacks_places(None)
         quota = room.short_quota(size, None, leave_headroom=True)
         room.release(events)
-        if not (is_long or quota) or channel.removed:
+        if not (is_long or quota) or channel.removed or record.stopped or record.blocked:
+            return None
+        if largest > channel.limits.edsize or not room.could_hold(events):
             return None
         covered = (each for each in self.channels.values() if quota in each.room.quotas)
         return self.clients_of(channel if is_long else max(covered, key=lambda each: each.ledger.size))

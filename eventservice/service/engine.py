@@ -188,8 +188,6 @@ class Engine:
 
     def make_room(self, channel: Channel, events: Sequence[PendingEvent]) -> bool:
         """Reclaim the absent subscribers whose backlogs leave these events no room. Returns as `route`."""
-        if channel.removed:
-            return False
         gave_way = False
         while (clients := self.broker.in_the_way(channel, events)) and self._give_way(clients):
             self.flush()

@@ -172,7 +172,7 @@ def make_room(m, channel, events):
         reserve(channel, events)
         covered = short_quota(m, channel, sends := [(channel, each) for each in events])
         release(sends)
-        if not covered:
+        if not covered or channel.stopped or channel.blocked or not _could_hold(m, channel, events):
             return
         floor = max(size_of(each)[0] for each in covered)
         largest = m.one_of([each for each in covered if size_of(each)[1] >= floor])
@@ -185,6 +185,12 @@ def make_room(m, channel, events):
                 presence.reclaim(m, client)
             m.count("reclaimed for room")
         yield lambda largest=largest: not _is_emptying(largest)
+
+
+def _could_hold(m, channel, events):
+    size = sum(each.size + _prices(channel)[0] for each in events)
+    limit = min(settings.get("quota", inf) for settings, _ in quotas_of(m, channel))
+    return len(events) <= channel.settings["edmax"] and size <= limit
 
 
 def _is_emptying(channel):

@@ -105,6 +105,11 @@ class Room:
                 self._runtime.pressure.start_in(PRESSURE_SECONDS)
                 raise Refused(Cause.CHANNEL_FULL if too_many else Cause.OVER_QUOTA)
 
+    def could_hold(self, events: Sequence[PendingEvent]) -> bool:
+        """Whether a push would fit if nothing else were there, not even a subscriber."""
+        size = sum(len(each.payload) + self.charges.event for each in events)
+        return len(events) <= self.max_queued and all(size <= q.limit - q.headroom for q in self.quotas)
+
     def lacks_places(self, credit: Credit | None) -> bool:
         ledger, free = self._ledger, self.max_queued - self.reserved
         if ledger.counts[QUEUED] <= free or ledger.next_id + self.reserved <= self._safe_until:

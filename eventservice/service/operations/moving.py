@@ -192,7 +192,11 @@ class Transfer:
             elif found.notes or not self._has_ended(found):
                 self.counts["unreadable"] += 1
                 self._unreadable.append(found.turn)
-        self._engine.route(self._target, [item.event for item in items])
+        events, engine = [item.event for item in items], self._engine
+        if self._dry_run:  # which must not reclaim a subscriber to make room
+            engine.unlocked(self._target.current_router().route, events, engine.platform.wall())
+        else:
+            engine.route(self._target, events)
         return self._wanted(items)
 
     def _has_ended(self, found: Found) -> bool:
