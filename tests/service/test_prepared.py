@@ -1,5 +1,7 @@
 """Only a commit or a rollback by its id ends a prepared transaction."""
 
+from unittest import mock
+
 import pytest
 from omniORB import CORBA
 
@@ -98,3 +100,17 @@ def test_a_failed_write_leaves_it_prepared_and_a_lack_of_consumers_cannot_refuse
     assert world.broker.channel("g/out").ledger.counts[DEAD] == 1
     assert world.channel.payloads(world.broker.sessions.by_name["w"].participant.held) == [b"half done"]
     assert (world.broker.disk.reserved, world.problems()) == (0, [])
+
+
+def test_a_failed_commit_does_not_condemn_the_events_that_a_later_subscriber_can_take():
+    world = InProcess()
+    early, worker = world.connect(), Worker(world, "w", source="")
+    worker.commit(sent=[("g/c", PendingEvent(b"event"))], xid="x")
+    world.disconnect(early)
+    world.advance(1)
+    failing = mock.patch.object(world.store, "write", side_effect=Refused(Cause.WRITE_FAILED))
+    with failing, pytest.raises(Refused):
+        world.finish("x", commit=True)
+    late = world.connect()
+    assert world.finish("x", commit=True)
+    assert world.pull(late) == [b"event"]

@@ -87,6 +87,7 @@ class ChannelDelta:
     def _publish(self, commit: Commit, events: Sequence[PendingEvent]) -> None:
         channel = self._channel
         if commit.decided and not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
+            events = list(map(copy, events))  # if the write fails, a consumer may come before the next
             for event in events:  # they cannot be refused
                 event.rejection = Cause.NO_CONSUMER.meaning
         channel.route_stale(events)
