@@ -1,9 +1,11 @@
 """A subscription with `since` on a busy channel."""
 
+from unittest import mock
+
 import pytest
 
 from eventservice.core.subscription.fill import ENTRIES_PER_STEP
-from eventservice.errors import CommandError
+from eventservice.errors import Cause, CommandError, Refused
 from tests.in_process import InProcess
 
 
@@ -31,3 +33,14 @@ def test_a_backlog_is_not_handed_to_a_subscription_that_will_get_it_from_history
     heir = world.admin("add_subscription", path="g/c", name="late", since=1)["id"]
     with pytest.raises(CommandError, match="still getting events from history"):
         world.admin("reclaim", path="g/c", client_id=gone.record.id, to=heir)
+
+
+def test_it_tells_of_history_that_gave_way_to_its_own_record():
+    world = InProcess(settings={"chkcon": "no"})
+    world.push(world.supplier(), b"old")
+    outcomes = [Refused(Cause.DISK_FULL), *[mock.DEFAULT] * 9]
+    with mock.patch.object(world.store, "write", wraps=world.store.write, side_effect=outcomes):
+        added = world.admin("add_subscription", path="g/c", name="late", since=1)
+    world.restart()
+    assert world.pull(world.connect(subscription=added["id"])) == []
+    assert added["complete_since"] == world.admin("subscriptions")[0]["complete_since"] == world.wall()

@@ -75,10 +75,13 @@ class Subscriptions:
         if not since:
             return record
         first = max(channel.log.first_id_since(since), history.complete_from, 1)
-        gap = history.lost_until if history.lost_until >= since else 0
-        return record.changed(
-            since=since, complete_since=gap, first_id=first, fill_at=first, fill_end=channel.ledger.next_id
+        return self._with_gap(
+            record.changed(since=since, first_id=first, fill_at=first, fill_end=channel.ledger.next_id)
         )
+
+    def _with_gap(self, record: SubscriptionRecord) -> SubscriptionRecord:
+        lost_until = self._channel.history.lost_until
+        return record.changed(complete_since=lost_until) if 0 < record.since <= lost_until else record
 
     def rows(self, record: SubscriptionRecord) -> Rows:
         return first_rows(record, self._channel.record, self._channel.ledger)
@@ -86,7 +89,7 @@ class Subscriptions:
     def start(self, record: SubscriptionRecord) -> None:
         if not self._channel.persistent:  # it went on taking events during the write
             record = record.changed(first_id=self._channel.ledger.next_id)
-        self.load(record)
+        self.load(self._with_gap(record))  # on a full disk, history may have given way to the write
         self.by_id[record.id].queue.load(_at_the_end(self._channel.ledger))
 
     def load(self, record: SubscriptionRecord) -> None:
