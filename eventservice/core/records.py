@@ -73,9 +73,7 @@ class ChannelRecord(Record):
     settings: Values = field(default_factory=dict)
     qos: Properties = field(default_factory=dict)
     only_type: str = ""  # omniEvents' FilterId
-    last_node: int = (
-        1  # the newest id of an admin, proxy or subscription; queues 0 and 1 are the channel's own
-    )
+    last_node: int = 1  # the newest id of an admin, proxy or subscription; queues 0 and 1 are the channel's
 
 
 def new_key(channel: ChannelRecord) -> str:

@@ -178,9 +178,8 @@ class Writer:
         """
         committer, outer, refused = self.committer, self._writing, None
         if commits is None:
-            if (
-                committer.stored.running and committer.stored.has_slices
-            ):  # a volatile slice has no write during which others could get the lock
+            if committer.stored.running and committer.stored.has_slices:
+                # A volatile slice has no write during which others could get the lock.
                 self._unlocked(self._platform.sleep, YIELD_SECONDS)
             commits = committer.next_batch(deciding=deciding)
         self._writing = outer or commits

@@ -20,9 +20,7 @@ from eventservice.errors import Cause, Refused
 BY_WALL_CLOCK = 1 << 62
 MAX_DELAY_SECONDS = 10 * 366 * 86_400
 PER_TURN = 500
-NOBODY = (
-    0  # its schedule has the events that no subscription wants, so that history learns when they were due
-)
+NOBODY = 0  # its schedule has the events that nobody wants, so that history learns when they were due
 IN_FLIGHT_SECONDS = 0.1  # between looks at a queue whose events a commit holds
 
 

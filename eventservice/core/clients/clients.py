@@ -183,9 +183,7 @@ class Clients:
         if is_consumer and record.connected_at and not self._subscription_of(record):
             own = subscriptions.new_record(record.id, since)
         rows = {channel.keys.proxy(record.key): record.encode(), **(subscriptions.rows(own) if own else {})}
-        drains = (
-            is_consumer and not own
-        )  # a new subscription has nothing to drain, and must outlive a restart
+        drains = is_consumer and not own  # a new subscription has nothing to drain, and must be stored
         channel.save_parts(rows, grows=not drains, new_id=new_id, drains=drains and new_id)
         if own:
             subscriptions.start(own)
@@ -305,9 +303,7 @@ class Clients:
         elif named := [e.id for e in endings if self.subscriptions.by_id[e.id].record.name]:
             channel.save({channel.keys.subscription(each): None for each in named})
         backlogs = {each.id: (self.subscriptions.by_id[each.id].backlog, each.reclaimed) for each in endings}
-        self.subscriptions.end(
-            endings
-        )  # first, so that no rollback makes dead letters of a backlog that is going
+        self.subscriptions.end(endings)  # first, so that no rollback makes dead letters of what is going
         for proxy in proxies:
             self._unload(proxy, tell=tell)
             backlog, is_kept = backlogs.get(proxy.record.id, (0, False))
@@ -362,9 +358,7 @@ class Clients:
         """Free their places, and their memory unless the service calls them or something refers to them."""
         channel, leaving = self.channel, []
         for proxy in proxies:
-            proxy.presence.enter(
-                DORMANT
-            )  # before the write, so that a call that comes meanwhile waits to wake it
+            proxy.presence.enter(DORMANT)  # before the write, so that a call meanwhile waits to wake it
             log.info("dormant", channel=channel.path, client=proxy.label)
             record = proxy.record
             in_use = (

@@ -211,11 +211,8 @@ class Committer:
                 # Its deliveries stay in flight, or a consumer would get them again while writes fail.
                 again = Commit(Change(change.channel, acks=change.acks, moves=change.moves))
                 again.in_one_piece = commit.in_one_piece
-                Timer(self._timers, partial(self._retry, again)).start_in(RETRY_SECONDS)
+                Timer(self._timers, partial(self.defer, again)).start_in(RETRY_SECONDS)
         self.apply([commit], ())
-
-    def _retry(self, commit: Commit) -> None:
-        self.defer(commit)
 
 
 def _fits(commit: Commit, loads: dict[tuple[int, bool], int]) -> bool:

@@ -125,9 +125,7 @@ class StoredWorks:
         self._set_aside = set_aside
         self.by_xid: dict[str, StoredWork] = {}
         self.running: dict[StoredWork, Steps] = {}  # those that are being written in steps
-        self.applying: dict[
-            StoredWork, set[int]
-        ] = {}  # those in step 4, with the channels that they publish to
+        self.applying: dict[StoredWork, set[int]] = {}  # those in step 4, with their target channels
         self._by_step: dict[Commit, StoredWork] = {}
         self._size = self._room = 0
         self._warn_after = 0.0
@@ -172,9 +170,8 @@ class StoredWorks:
         self._keep_room(stored, room_for(whole.work))
         if slices.weight_of(whole.work) > slices.MAX_WEIGHT and not (yield from self._store_slices(stored)):
             # A nearly full disk may still take it in one piece, or else will refuse it.
-            yield (
-                step := Commit.of_records(rows := stored.deletions())
-            )  # first, since it may need their room
+            rows = stored.deletions()
+            yield (step := Commit.of_records(rows))  # first, since it may need their room
             stored.slices = []
             if step.error:
                 self._run(StoredWork((), Preparer()), _delete(rows))

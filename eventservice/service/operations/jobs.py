@@ -22,9 +22,7 @@ from eventservice.service.operations.selection import Selection
 @dataclass(frozen=True)
 class JobRecord(Record):
     begun_at: float
-    times: dict[
-        str, float | None
-    ]  # as the first run read them, since an age such as 90m moves with the clock
+    times: dict[str, float | None]  # as the first run read them: an age such as 90m moves with the clock
     before: int  # the channel's next id when the first run began
     target: int  # the id of the channel that gets the events
     done: int = 0  # events
