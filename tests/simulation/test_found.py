@@ -121,3 +121,15 @@ def test_a_push_is_not_charged_for_the_subscriber_that_was_reclaimed_for_it():
     world.set_quota(2450)  # for the event and one row
     push(world, b"y" * 2200, priority=1)
     assert world.pull(present) == [b"y" * 2200]
+
+
+def test_a_delayed_event_that_a_redo_has_queued_a_second_time_becomes_due():
+    world = InProcess(settings={"awaytime": 10})
+    world.kill(world.connect())
+    push(world, b"event", delay=100)
+    world.advance(20)
+    world.admin("add_subscription", path="g/c", name="team", since=1)
+    world.admin("redo_events", path="g/c", name="team")
+    world.advance(100)
+    assert world.problems() == []
+    assert {row["state"] for row in world.listing(path="g/c")} == {"queued"}

@@ -41,6 +41,7 @@ class ChannelDelta:
         self._queues: dict[Queue, QueueDelta] = {}
         self._followed_by = channel.followed_by
         self._moved: list[tuple[Delivery, Place]] = []  # that were queued, and still are
+        self._filled: set[tuple[Queue, int]] = set()  # the positions of events that have become due
         self._checkpoints: list[tuple[Delivery, int]] = []
         self._expires_at = NEVER  # when the first new event or key does
 
@@ -224,13 +225,21 @@ class ChannelDelta:
                 new.accepted_at = old.accepted_at  # -ltime goes on
                 self._add(target, new, old.key_rank, old.sequence)
             else:
-                sequence = self._log.mark_due(new) or self._ledger.take_id()
+                sequence = self._next_place(new, target)
                 new.rank = new.not_before = 0
                 self._add(target, new, old.rank if source.id & SCHEDULED else PLAIN_RANK, sequence)
             if source.id != DEAD_LETTERS:
                 self._moved.append((old, (target, new.key)))
                 for trail in self._channel.trails or ():
                     trail.watch([old.key])
+
+    def _next_place(self, delivery: Delivery, queue: Queue) -> int:
+        """An event that becomes due lies at its position. After a redo, a queue may have it twice."""
+        position = self._log.mark_due(delivery)
+        if not position or (queue, position) in self._filled:
+            return self._ledger.take_id()
+        self._filled.add((queue, position))
+        return position
 
     def _adopt(self, new: Delivery, old: Delivery, owner: int) -> None:
         """It comes from the dead letters or from another subscription, and starts afresh."""
