@@ -150,7 +150,9 @@ class Model:
         channel, heir = subscription.channel, subscription.heir
         heir = None if heir and heir.ended else heir
         is_last = len(event.copies) == 1 and not event.consumed
-        has_it = heir in event.got_by or any(each.subscription is heir for each in event.copies)
+        has_it = any(each.subscription is heir for each in event.copies) or any(
+            (each.subscription, each.fate) == (heir, "consumed") for each in event.notes
+        )
         if heir and heir.collects(event) and not has_it and (is_last or event.id < heir.first_id):
             channel.hand_to(copy, heir, copy.since)
             self.count("inherited")

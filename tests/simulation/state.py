@@ -46,7 +46,6 @@ class Event:
     state: str = ""  # in the ledger
     loss: str = ""  # how the first subscription to lose it did
     consumed: bool = False
-    got_by: set = field(default_factory=set)  # the subscriptions that have consumed it
     copies: list = field(default_factory=list)
     notes: list = field(default_factory=list)
 
@@ -346,7 +345,6 @@ class Channel:
         counted = "removed" if fate == "moved" else fate
         if fate == "consumed":
             event.consumed = True
-            event.got_by.add(subscription)
         elif not lapsed:
             event.loss = event.loss or counted
         self._recount(event, event.loss or ("consumed" if event.consumed else counted))
