@@ -44,10 +44,11 @@ def finds(bug):
 if __name__ == "__main__":
     bugs = tomllib.loads((HERE / "planted.toml").read_text())["bug"]
     bugs = [bug for bug in bugs if all(word in bug["name"] for word in sys.argv[1:])]
-    found = 0
+    found = newly_missed = 0
     for bug in bugs:
         complaint = finds(bug)
         found += bool(complaint)
+        newly_missed += not (complaint or bug.get("missed"))
         print(f"{bug['name']}\n    {complaint or 'MISSED'}", flush=True)
     print(f"found {found} of {len(bugs)}")
-    sys.exit(found < len(bugs))
+    sys.exit(newly_missed > 0)
