@@ -311,17 +311,17 @@ class Transaction:
         if self._lost:
             raise self._lost
         failure = self._batch.participant.take_back(raised)
-        if raised:
-            if isinstance(failure, errors.RolledBack):
-                failure = errors.RolledBack(f"{failure}, and raised {errors.explain(raised)}")
-                failure.__cause__, raised = raised, failure
-            raise HandlerFailed(self._event.id, self._batch.session.source) from raised
-        if failure and self._outcome is None:
-            if not isinstance(failure, errors.RolledBack):
-                raise failure
+        is_excused = isinstance(raised, Abandoned) or (raised and self._batch.participant.is_outage(raised))
+        if isinstance(failure, errors.RolledBack) and not is_excused and (raised or self._outcome is None):
             # It went on outside its transaction, so running it again may repeat what it did there.
-            log.warning("event %d of %s failed: %s", self._event.id, self._batch.session.source, failure)
-            self._outcome = str(failure)
+            self._outcome = f"{failure}, and raised {errors.explain(raised)}" if raised else str(failure)
+            log.warning(
+                "event %d of %s failed: %s", self._event.id, self._batch.session.source, self._outcome
+            )
+        elif raised:
+            raise HandlerFailed(self._event.id, self._batch.session.source) from raised
+        elif failure and self._outcome is None:
+            raise failure
         # A handler that rejects on any database error must not make dead letters during an outage.
         if isinstance(self._outcome, str) and self._batch.participant.is_outage(cause := self._rejected_over):
             raise errors.DatabaseAway(errors.one_line(cause) if cause else "the connection was lost")

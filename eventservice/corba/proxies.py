@@ -57,7 +57,8 @@ class ProxyServant(EndpointServant):
             wire.remember([event.payload for event in events], argument)
         elif len(events[0].payload) > WORTH_REMEMBERING:
             wire.remember([events[0].payload], [argument])
-        self.service.proxies.push(call[1], call[2], events)
+        _, caller, key = call
+        self.service.proxies.push(caller, key, events)
         decoding.push = None
         if len(events) == 1 and events[0].audience > 1 and self.kind.form != "sequence":
             wire.remember([events[0].payload], [argument])  # or each subscriber would decode it

@@ -55,6 +55,7 @@ class Monitor(threading.Thread):
                 self._engine.broker.clients_of(proxy.channel).reclaim([proxy], CONNECTION_FAILED, dead=True)
 
         with self._engine.lock:
-            for user in users:
-                if user.connection_failed(peer) and isinstance(user, Proxy):
+            # All hear of it first, since reclaiming may fail.
+            for user in [each for each in users if each.connection_failed(peer)]:
+                if isinstance(user, Proxy):
                     self._engine.with_turn(reclaim, user)

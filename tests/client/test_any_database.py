@@ -389,7 +389,7 @@ class StopAfter(threading.Event):
 def test_a_server_that_has_since_learnt_to_prepare_still_gets_its_commit_finished(
     service, client, relay, script
 ):
-    with Postgres(max_prepared_transactions=0, fsync="off") as postgres:
+    with Postgres(max_prepared_transactions=0) as postgres:
         url = postgres.new_database()
         client.push("g/in", 1)
         trap = relay.hold("commit_prepared", reply=False)

@@ -21,7 +21,7 @@ from tests.postgres import PASSWORD, Postgres, prepared, query
 
 @pytest.fixture(scope="module")
 def postgres():
-    with Postgres(fsync="off") as cluster:
+    with Postgres() as cluster:
         yield cluster
 
 
@@ -404,7 +404,7 @@ def test_errors_that_an_event_causes_are_not_taken_for_an_outage(service, client
 def test_a_database_that_is_read_only_or_out_of_slots_is_waited_for(service, client, background, caplog):
     service.set(redeliver=1)
     client.push("g/in", 1)
-    with Postgres(fsync="off", max_prepared_transactions=1) as small:
+    with Postgres(max_prepared_transactions=1) as small:
         url = with_table(small)
         query(url, "begin; prepare transaction 'other'")
         alter = f"alter database {url.rpartition('/')[2]} set default_transaction_read_only = "

@@ -31,6 +31,7 @@ from tests.client.test_any_database import (  # noqa: F401  (fixtures)
 from tests.databases import KINDS, open_url, sql
 from tests.harness import wait_until
 from tests.mariadb import MariaDB
+from tests.postgres import Postgres
 
 # ruff: noqa: F811
 
@@ -170,10 +171,27 @@ def test_after_a_rollback_or_close_nothing_can_be_committed(service, kind, work,
 
     assert work(handler, *range(11)) == (11 - len(misdeeds), len(misdeeds))
     assert ["rolled back or closed" in reason for reason in reasons(service)] == [True] * len(misdeeds)
-    assert runs[3] > 1  # one that raises is an ordinary failure
+    assert runs[3] == 1
     with suppress(DatabaseUnusable):
         work(lambda event, tx: (write_again(tx), tx.database.commit(), fail()), 20)
     assert billed() == [each for each in range(11) if each not in misdeeds]
+
+
+@on_postgres
+def test_rows_that_are_committed_after_a_chained_rollback_are_not_written_again(work, url):
+    def handler(event, tx):
+        run(tx, "rollback and chain")
+        bill(event, tx)
+        run(tx, "commit")
+        fail()
+
+    assert (work(handler, 1), sql(url, "select id from paid")) == ((0, 1), [1])
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_postgresql_that_does_not_sync_is_refused(process):
+    with Postgres(fsync="off") as cluster, pytest.raises(DatabaseUnusable, match="fsync = on"):
+        process(database=cluster.new_database())
 
 
 @pytest.mark.parametrize("kind", KINDS)

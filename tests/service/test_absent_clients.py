@@ -153,3 +153,13 @@ def test_a_probe_that_fails_after_a_sign_of_life_counts_for_nothing():
     proxy.presence.answered()
     world.service.proxies.probed(proxy.record.key, 1000, "TIMEOUT")
     assert proxy.presence.state is not CLOSED and not proxy.presence.link_state
+
+
+def test_a_consumer_that_has_died_and_come_back_is_kept_however_often_it_was_missed():
+    world = InProcess(settings={"awaytime": 100})
+    proxy = world.connect()
+    world.kill(proxy), world.kill(proxy)
+    world.engine.run(proxy.presence.mark_absent)
+    world.pull(proxy)
+    world.advance(1000)
+    assert proxy.record.claimed and proxy.presence.state is not CLOSED

@@ -6,7 +6,7 @@ from eventservice.core.channel.channel import PER_TURN
 from eventservice.core.timers import NEVER
 from eventservice.errors import Cause, Refused
 from eventservice.store.memory import MemoryStore
-from tests.in_process import InProcess
+from tests.in_process import InProcess, Worker
 
 
 class Disk(MemoryStore):
@@ -98,4 +98,20 @@ def test_an_heir_of_two_subscriptions_gets_each_event_once(persistent):
     world.advance(5)
     ledger = world.channel.ledger.summary()
     assert (ledger["consumed"], ledger["queued"], ledger["dead"]) == (3, 0, 0)
+    assert world.problems() == []
+
+
+@pytest.mark.parametrize("where", ["postponed", "dead"])
+def test_an_heir_is_not_handed_an_event_that_it_has_put_aside(where):
+    world = InProcess(settings={"redeliver": 1})
+    first, second = world.connect(), world.connect()
+    world.push(world.supplier(), b"event")
+    heir = Worker(world, "heir")
+    to = heir.session.reader.record.id
+    world.admin("reclaim", path="g/c", client_id=first.record.id, to=to)
+    (held,) = heir.receive(1)
+    heir.fail() if where == "dead" else heir.postpone(held, 60)
+    world.admin("reclaim", path="g/c", client_id=second.record.id, to=to)
+    world.advance(61)
+    assert heir.drain() == ([] if where == "dead" else [b"event"])
     assert world.problems() == []

@@ -158,3 +158,11 @@ def test_a_transaction_spans_proxies_and_its_outcome_is_remembered_for_a_while(e
         world.advance(seconds)
         world.call("local_begin", consumer), world.call("local_commit", consumer)
         assert registry.state_of(joint.id) == known
+
+
+def test_a_transaction_that_timed_out_is_remembered_as_rolled_back():
+    world = InProcess(ptp=True, tran=True, settings={"ltrntime": 1})
+    world.call("local_begin", supplier := world.supplier())
+    number = supplier.participant.transaction.id
+    world.advance(2)
+    assert world.broker.directory.transactions.state_of(number) == "rolled_back"

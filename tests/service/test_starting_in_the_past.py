@@ -44,3 +44,17 @@ def test_it_tells_of_history_that_gave_way_to_its_own_record():
     world.restart()
     assert world.pull(world.connect(subscription=added["id"])) == []
     assert added["complete_since"] == world.admin("subscriptions")[0]["complete_since"] == world.wall()
+
+
+def test_history_is_not_trimmed_under_it():
+    world = InProcess(settings={"edmax": 1000, "chkcon": "no", "keep": 60})
+    supplier, payloads = world.supplier(), [b"%d" % each for each in range(1500)]
+    for start in range(0, 1500, 500):
+        world.push(supplier, *payloads[start : start + 500])
+    subscription = world.admin("add_subscription", path="g/c", name="late", since=1)["id"]
+    world.advance(120)  # it has no room for all of them
+    consumer, got = world.connect(subscription=subscription), []
+    for _ in range(30):
+        got += world.pull(consumer, 100)
+        world.advance(0.2)
+    assert got == payloads

@@ -98,6 +98,8 @@ class PostgreSQL(Dialect):
     def serve(self, owner: Owner) -> None:
         if self.is_read_only():
             raise DatabaseAway("the database is read-only, or a standby")
+        if self.rows("show fsync") != [("on",)]:
+            raise DatabaseUnusable("a power cut could lose this database's commits; set fsync = on")
         if self._is_direct:
             self.run("set default_transaction_read_only = on")
             self._read_only_by_default = True

@@ -20,7 +20,7 @@ MAX_IN_MEMORY = 256
 _stop = itemgetter(1)
 
 
-class Change(NamedTuple):
+class Plan(NamedTuple):
     old: list[Span]
     new: list[Span]
     position: int
@@ -66,7 +66,7 @@ class Cursor:
 
     # ---- A batch's change: first `plan`, then `write`, and once that is stored, `apply` ----
 
-    def plan(self, leaving: list[Span], follow: bool, end: int) -> tuple[Change, set[int]]:
+    def plan(self, leaving: list[Span], follow: bool, end: int) -> tuple[Plan, set[int]]:
         """Take these sorted runs out, and start or stop following at the id `end`.
 
         Also returns the last ids of the runs that it did not hold.
@@ -93,7 +93,7 @@ class Cursor:
         new.append((at, stop))
         return self._following(old, new, follow, end), missed
 
-    def _following(self, old: list[Span], new: list[Span], follow: bool, end: int) -> Change:
+    def _following(self, old: list[Span], new: list[Span], follow: bool, end: int) -> Plan:
         position = next((start for start, stop in new[::-1] if stop == OPEN), self.position)
         if position and not follow:
             old.append((self.position, OPEN))
@@ -103,9 +103,9 @@ class Cursor:
             new.append((end, OPEN))
         new = [(start, stop) for start, stop in new if start < stop]
         closed = self.closed + _count_closed(new) - _count_closed(old)
-        return Change(old, new, position if follow else 0, closed)
+        return Plan(old, new, position if follow else 0, closed)
 
-    def write(self, change: Change, rows: Rows) -> None:
+    def write(self, change: Plan, rows: Rows) -> None:
         for _, stop in change.old:
             if stop != OPEN:
                 rows[self._prefix + u64(stop)] = None
@@ -117,7 +117,7 @@ class Cursor:
         """In place of all three, if only the position changes."""
         self.position, self._recent[-1] = position, (position, OPEN)
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: Plan) -> None:
         self.position, self.closed = change.position, change.closed
         old = set(change.old)
         recent = [each for each in self._recent if each not in old]

@@ -1,6 +1,6 @@
 """What a batch does to one queue."""
 
-from eventservice.core.queue.cursor import Change
+from eventservice.core.queue.cursor import Plan
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.queue.queue import Queue
 from eventservice.core.quota import Charges
@@ -10,7 +10,7 @@ from eventservice.core.schema import PLACE, QUEUE_ROW, Rows, number_in
 class QueueDelta:
     """Fill it in, then `write` it, and once its rows are stored, apply it."""
 
-    _change: Change | None = None
+    _change: Plan | None = None
     _position = 0  # if its cursor only moves on to here
     _offset = _rows = 0
 

@@ -47,6 +47,7 @@ class Fill:
         record = record.changed(fill_at=at) if at < record.fill_end else record.changed(fill_at=0, fill_end=0)
         commit = Commit.of_upkeep(channel.id, gifts=self._gifts(page))
         commit.records = {channel.keys.subscription(record.id): record.encode()}
+        commit.grows = True  # the reserve of a full disk is for draining
         channel.runtime.write(commit)
         subscription.record = record
         subscription.queue.waiters.wake()

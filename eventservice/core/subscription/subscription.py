@@ -5,7 +5,7 @@ and so does the one that a Point-To-Point channel has. Those two are shared: the
 each one's filter runs when it takes events.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from eventservice.core.channel.routing import FIFO_ORDER, MappingRules, Route, T
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.queue.queue import Queue
 from eventservice.core.records import Properties, SubscriptionRecord
-from eventservice.core.schema import u64
+from eventservice.core.schema import is_sound, rows_under, u64
 from eventservice.core.subscription.backoff import Backoff
 from eventservice.core.timers import Timer
 from eventservice.filters import compile_constraint
@@ -112,6 +112,15 @@ class Subscription:
         payloads = (channel.log.payloads([each])[0] for each in deliveries)
         pairs = zip(deliveries, payloads, strict=True)
         return [each for each, payload in pairs if payload and test(channel.reader.filter_input(payload))]
+
+    def with_rows(self) -> Iterator[Delivery]:
+        """Its deliveries that have rows. All that it was given from before its start are among them."""
+        channel = self.channel
+        letters = channel.dead_letters if self.queue.stored.dead else None
+        for queue in filter(None, (self.queue, channel.schedule.queues.get(self.id), letters)):
+            for key, row in rows_under(channel.store, queue.prefix):
+                if is_sound(row) and (each := Delivery.decode(key, row)).origin == self.id:
+                    yield each
 
     def with_worker(self, name: str, constraint: str, is_known: Callable[[str], bool]) -> SubscriptionRecord:
         """Its record once this worker has started. Only a worker's own next start replaces its filter.

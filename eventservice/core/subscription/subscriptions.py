@@ -40,6 +40,7 @@ class Subscriptions:
         self.by_name: dict[str, Subscription] = {}
         self.fills: dict[int, Fill] = {}
         self.ended: dict[int, SubscriptionRecord] = {}  # whose backlogs are being dealt with
+        self._holdings: dict[Subscription, set[int]] = {}  # the events that each heir must not get again
         self._in_use: dict[Subscription, None] = {}  # those that are not away
         self._timer = Timer(channel.runtime.timers, self._drain_soon)
         self._step: Commit | None = None  # the last of draining
@@ -143,6 +144,7 @@ class Subscriptions:
             subscription.close()
             self._note_away(subscription)
             self.load(record)
+        self._holdings.clear()
         self.count_heirs()
 
     def close(self) -> None:
@@ -207,26 +209,31 @@ class Subscriptions:
 
     def _finish_step(self, bequests: list[Bequest], emptied: list[int], commit: Commit) -> None:
         self._timer.start_in(HELD_SECONDS if commit.error else 0)
+        for each in bequests if commit.error else ():
+            each.source.requeue(each.deliveries)
         if commit.error:
-            for each in bequests:
-                each.source.requeue(each.deliveries)
             return
+        for heir, holds in (
+            self._holdings.items() if len(self.ended) > 1 else ()
+        ):  # two may have the same events
+            holds.update(*(each.accepted for each in bequests if each.heir is heir.queue))
         # Only now: a queue whose row is still there must be made to stop following the log.
         for number in emptied:
             self.ended.pop(number, None)
             for queue in self._queues_of(number):
                 del self._channel.abandoned[queue.id]
+        if emptied:
+            self._holdings.clear()
         self._recount()
 
     def _bequest(self, queue: Queue, page: list[Delivery], keeps: bool, heir: Subscription | None) -> Bequest:
         queue.take(page)
         if heir is None:
             return Bequest(queue, page, keeps)
-        # It may have been handed the same event by another subscription already.
-        targets = filter(None, (heir.queue, self._channel.schedule.queues.get(heir.id)))
-        keys = [(each, [each.prefix + d.key[-16:] for d in page]) for each in targets]
-        has = {d.id for each, listed in keys for d in each.find_many(listed).values()}
+        if heir not in self._holdings:
+            self._holdings[heir] = {each.id for each in heir.with_rows()}
+        holds, has = self._holdings[heir], set[int]()
         for event_id, notes in self._channel.history.notes({each.id for each in page}).items():
             has |= {event_id for each in notes if (each.origin, each.fate) == (heir.id, CONSUMED)}
-        accepted = {each.id for each in heir.accepting(page)} - has
+        accepted = {each.id for each in heir.accepting(page) if each.id not in holds} - has
         return Bequest(queue, page, keeps, heir.queue, accepted, heir.record.first_id)
