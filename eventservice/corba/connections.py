@@ -74,7 +74,7 @@ class Connections:
     def start(self) -> None:
         """Call this once the ORB listens."""
         for listener, _ in sockets.tcp_sockets():
-            if sockets.tcp_state(listener.fileno()) == sockets.LISTENING and self._is_ours(listener):
+            if listener.state == sockets.LISTENING and self._is_ours(listener):
                 _keep_alive(listener)  # accepted sockets inherit it
         threading.Thread(target=self._run, name="connections", daemon=True).start()
 
@@ -188,7 +188,7 @@ class Connections:
     def _close_strangers(self) -> None:
         """Clients' idle connections stay open, since closing one would look like the client's crash."""
         for connection, peer in sockets.tcp_sockets():
-            info = sockets.tcp_info(connection.fileno())
+            info = connection.info
             is_silent = peer and info.silent_ms >= SILENT_SECONDS * 1000 and self._is_ours(connection)
             if is_silent and not (info.bytes_received and self._callers.is_allowed(peer, self._allowed())):
                 sockets.cut(connection)

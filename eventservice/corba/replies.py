@@ -8,7 +8,7 @@ The ORB reports nothing about a reply, so this goes by three signs:
 
 omniORB clients agree to UTF-8, and then fail on a whole reply if their own code set lacks one character.
 Nothing shows that but a closed connection. So an event with a character that the connection has yet to read
-goes alone, as a trial.
+goes alone, as a trial. The JDK's ORB fails with no sign at all, so it is not sent what it cannot read.
 """
 
 import threading
@@ -19,10 +19,10 @@ from typing import Any
 
 from eventservice import log
 from eventservice.corba import sockets
-from eventservice.corba.text import Repertoire
+from eventservice.corba.text import JDK_CONTEXT, LATIN_1, Repertoire, check_for_jdk
 from eventservice.errors import Cause, Refused
 from eventservice.orb import operations
-from eventservice.orb.requests import current_request
+from eventservice.orb.requests import Request, current_request
 from eventservice.service.callers import Undelivered
 
 MIN_MESSAGE_LIMIT = 8000  # bytes; no ORB refuses less
@@ -38,10 +38,11 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_LATIN_1 = Repertoire()
 _repertoires: dict[str, Repertoire] = {}  # by connection, once a trial has passed
+_from_jdk: set[str] = set()  # connections, from their first trial on
 # By the proxy's key, then by connection. Each proxy's table is replaced whole, so readers need no lock.
-_receipts: dict[str, dict[str, "_Receipt"]] = {}
+_receipts: dict[str, dict[int, "_Receipt"]] = {}
+_NO_RECEIPTS: dict[int, "_Receipt"] = {}
 _receipts_lock = threading.Lock()
 
 
@@ -56,7 +57,7 @@ class Reply(operations.TrackedResults):
     undo: Undo | None = None  # set by whoever takes the events
     result: Any = None
     has_event = False
-    _receipt: "_Receipt | None" = None
+    _is_sending = False
     _on_trial: frozenset[str] = frozenset()
 
     def __init__(self, key: str) -> None:
@@ -64,42 +65,50 @@ class Reply(operations.TrackedResults):
             raise Refused(Cause.WRONG_MODEL)
         self._request = request
         self._key = key
-        self._peer = peer = request.peer
-        if key in _receipts:
-            for receipt in _receipts_of(key):
-                (receipt.confirm if receipt.peer == peer else receipt.review)()
+        for connection, receipt in _receipts.get(key, _NO_RECEIPTS).items():
+            if connection == request.connection and not receipt.on_trial:
+                receipt.undo = None  # the client has called again, so it has read the last reply
+            else:
+                receipt.review()
 
     def fit(self, payloads: Sequence[bytes]) -> int:
         """How many of these events it can carry. 0 if nobody waits for it any more."""
         request = self._request
         if not request.wants_reply or request.connection_dying:
             return 0
-        repertoire = _repertoires.get(self._peer, _LATIN_1)
+        receipt = _receipts.get(self._key, _NO_RECEIPTS).get(request.connection)
+        self._receipt = receipt = receipt or _Receipt(self._key, request)
+        repertoire = _repertoires.get(receipt.peer, LATIN_1)
         if not repertoire.is_complete:
             for index, payload in enumerate(payloads):
-                if characters := repertoire.lacks(payload):
+                if not payload.isascii() and (characters := repertoire.lacks(payload)):
                     if not index:
-                        self._on_trial = characters
+                        self._begin_trial(characters)
                     return index or 1
         return len(payloads)
 
+    def _begin_trial(self, characters: frozenset[str]) -> None:
+        self._on_trial = characters
+        if JDK_CONTEXT in self._request.context_ids:
+            _from_jdk.add(self._receipt.peer)
+
     def send(self, convert: Callable[[Sequence[bytes]], Any], payloads: Sequence[bytes]) -> "Reply":
         """Call this with no lock held, as the servant's last step."""
-        undo, request = self.undo, self._request
+        undo, receipt = self.undo, self._receipt
         assert undo
         try:
             self.result, self.has_event = convert(payloads), True
+            if receipt.peer in _from_jdk:
+                check_for_jdk(self.result)
         except Exception:
             undo(Undelivered.UNSENDABLE)
             raise
         is_large = sum(map(len, payloads)) > MIN_MESSAGE_LIMIT
-        receipt = _Receipt(self._key, self._peer, request.socket, self._on_trial, is_large)
-        if not receipt.open() or request.connection_dying:
+        if not receipt.begin(self._on_trial, is_large) or self._request.connection_dying:
             _give_back(undo, Undelivered.ABANDONED)
-            receipt.sent(None)
+            receipt.finish(None)
             raise Refused(Cause.CANCELLED)
-        self._receipt = receipt
-        _thread.send_failed = False
+        _thread.send_failed, self._is_sending = False, True
         return self
 
     def send_nothing(self, placeholder: Any) -> "Reply":
@@ -107,119 +116,100 @@ class Reply(operations.TrackedResults):
         return self
 
     def __del__(self) -> None:
-        receipt, undo = self._receipt, self.undo
-        if not (receipt and undo):
+        if not (self._is_sending and (undo := self.undo)):
             return
         if _thread.send_failed:
             why = Undelivered.UNREAD
         elif not self.was_written:
             why = Undelivered.UNSENDABLE if self._request.wants_reply else Undelivered.ABANDONED
         else:
-            receipt.sent(undo)
+            self._receipt.finish(undo)
             return
         _give_back(undo, why)
-        receipt.sent(None)
+        self._receipt.finish(None)
 
 
 class _Receipt:
-    """Of a reply whose events can still be given back, until its connection's next call or its end."""
+    """Of a proxy's last reply on one connection. It is used again for the next, which saves time."""
 
-    __slots__ = (
-        "_key",
-        "_lock",
-        "_on_trial",
-        "_received",
-        "_refusable",
-        "_socket",
-        "_undo",
-        "_written",
-        "peer",
-    )
+    undo: Undo | None = None  # while the events can still be given back
+    on_trial: frozenset[str] = frozenset()
+    _is_listed = False
+    is_refusable = False  # a healthy client may close on it
+    _written = -1  # known only if it is refusable, since asking takes time
 
-    def __init__(self, key: str, peer: str, socket: int, on_trial: frozenset[str], is_large: bool) -> None:
-        self.peer = peer
+    def __init__(self, key: str, request: Request) -> None:
+        self.peer = request.peer
         self._key = key
-        self._socket = socket
-        self._on_trial = on_trial
-        self._refusable = is_large or bool(on_trial)  # a healthy client may close on it
-        self._written = -1  # known only if it is refusable, since asking takes time
-        self._undo: Undo | None = None
-        # Held during the send too: the client's next call can overtake the sending thread.
-        self._lock = threading.Lock()
+        self._connection = request.connection
+        self._socket = sockets.Borrowed(fileno=request.socket)
+        self._before = b""  # the socket's figures just before the send
+        self._lock = threading.Lock()  # held during the send too: the client's next call can overtake it
 
-    def open(self) -> bool:
-        """Call this before the send, and follow it with `sent`. False if the connection has ended."""
-        key, peer = self._key, self.peer
+    def begin(self, on_trial: frozenset[str], is_large: bool) -> bool:
+        """Call this before the send, and follow it with `finish`. False if the connection has ended."""
         self._lock.acquire()
-        with _receipts_lock:
-            _receipts[key] = {**_receipts[key], peer: self} if key in _receipts else {peer: self}
-        state, self._received = sockets.state_and_bytes_received(self._socket)
-        return state == sockets.ESTABLISHED
+        self.on_trial, self.is_refusable = on_trial, is_large or bool(on_trial)
+        if not self._is_listed:
+            with _receipts_lock:
+                _receipts[self._key] = _receipts.get(self._key, _NO_RECEIPTS) | {self._connection: self}
+            self._is_listed = True
+        self._before = self._socket.sample()
+        return self._before[0] == sockets.ESTABLISHED
 
-    def sent(self, undo: Undo | None) -> None:
+    def finish(self, undo: Undo | None) -> None:
         """Without `undo`, the send has failed and been dealt with."""
-        self._undo = undo
-        if self._refusable:
-            self._written = sockets.tcp_info(self._socket).bytes_written
+        self.undo = undo
+        self._written = self._socket.info.bytes_written if self.is_refusable else -1
         self._lock.release()
-        if not undo:
-            self.drop()
 
-    def confirm(self) -> None:
-        """The client has called again on the same connection, so it has read the reply."""
-        if self._on_trial:
-            self.review()
-        self.drop()
-
-    def drop(self) -> None:
-        self._undo = None
-        with _receipts_lock:
-            table = _receipts.get(self._key, {})
-            if table.get(self.peer) is not self:
-                return
-            if len(table) == 1:
-                del _receipts[self._key]
-            else:
-                _receipts[self._key] = {peer: each for peer, each in table.items() if each is not self}
-
-    def review(self, seconds: float = SEND_SECONDS) -> bool:
+    def review(self, seconds: float = SEND_SECONDS, *, is_final: bool = False) -> bool:
         """Decide, if the connection shows what became of the reply. False if that is still being sent."""
         if not self._lock.acquire(timeout=seconds):
             return False
         try:
-            if undo := self._undo:
-                info = sockets.tcp_info(self._socket)
-                if info.bytes_received - self._received >= MIN_REQUEST:
-                    self._passed()
-                elif info.state != sockets.ESTABLISHED:
-                    if why := self._cause_of_end(info):
-                        _give_back(undo, why)
-                    self.drop()
+            if not (undo := self.undo) or self._decide(undo) or is_final:
+                self.forget()
         finally:
             self._lock.release()
         return True
 
-    def _passed(self) -> None:
-        if self._on_trial:
-            _repertoires[self.peer] = _repertoires.get(self.peer, _LATIN_1).with_more(self._on_trial)
-        self.drop()
+    def forget(self) -> None:
+        self.undo, self._is_listed = None, False
+        with _receipts_lock:
+            table = _receipts.get(self._key, _NO_RECEIPTS)
+            if others := {connection: each for connection, each in table.items() if each is not self}:
+                _receipts[self._key] = others
+            else:
+                _receipts.pop(self._key, None)
+
+    def _decide(self, undo: Undo) -> bool:
+        info = self._socket.info
+        heard = info.bytes_received - sockets.parse(self._before).bytes_received
+        if heard >= MIN_REQUEST:
+            if self.on_trial:
+                _repertoires[self.peer] = _repertoires.get(self.peer, LATIN_1).with_more(self.on_trial)
+            return True
+        if info.state == sockets.ESTABLISHED:
+            return False
+        # After a goodbye the ORB closes the socket unannounced. The kernel counts a FIN as a byte.
+        if info.state and heard not in (GOODBYE, GOODBYE + 1) and (why := self._cause_of_end(info)):
+            _give_back(undo, why)
+        return True
 
     def _cause_of_end(self, info: sockets.TcpInfo) -> Undelivered | None:
         """None if the client seems to have read the reply before it left."""
-        # After a goodbye the ORB closes the socket unannounced. The kernel counts a FIN as a byte.
-        if not info.state or info.bytes_received - self._received in (GOODBYE, GOODBYE + 1):
-            return None
-        if self._refusable or info.segments_unacknowledged:
+        if self.is_refusable or info.segments_unacknowledged:
             deadline = time.monotonic() + RESET_SECONDS
-            while sockets.tcp_state(self._socket) == sockets.CLOSE_WAIT and time.monotonic() < deadline:
+            while self._socket.state == sockets.CLOSE_WAIT and time.monotonic() < deadline:
                 time.sleep(RESET_SECONDS / 10)
-        if sockets.tcp_state(self._socket) == sockets.CLOSED:
+        if self._socket.state == sockets.CLOSED:
             was_last = info.bytes_written == self._written  # or the unread bytes may be another call's
-            unread = info.bytes_unsent or sockets.was_closed_then_reset(self._socket)
+            unread = info.bytes_unsent or self._socket.was_closed_then_reset()
             return Undelivered.UNREAD if was_last and unread else Undelivered.RESET
-        if sockets.tcp_info(self._socket).segments_unacknowledged:
+        if self._socket.info.segments_unacknowledged:
             return Undelivered.RESET
-        return Undelivered.IN_DOUBT if self._on_trial else None
+        return Undelivered.IN_DOUBT if self.on_trial else None
 
 
 def _give_back(undo: Undo, why: Undelivered) -> None:
@@ -230,32 +220,29 @@ def _give_back(undo: Undo, why: Undelivered) -> None:
         log.error("internal_error", trace=traceback.format_exc())
 
 
-def _receipts_of(key: str) -> list[_Receipt]:
-    table = _receipts.get(key)
-    return list(table.values()) if table else []
-
-
 def _receipts_on(peer: str) -> list[_Receipt]:
-    return [table[peer] for table in list(_receipts.values()) if peer in table]
+    return [each for table in list(_receipts.values()) for each in table.values() if each.peer == peer]
 
 
-def settle(key: str) -> bool:
-    """Give back what the proxy's client has missed. False if a reply is still being sent. Hold no lock."""
-    return not [receipt for receipt in _receipts_of(key) if not receipt.review()]
+def settle(key: str) -> None:
+    """Give back what the proxy's client has missed. No lock may be held."""
+    for receipt in _receipts.get(key, _NO_RECEIPTS).values():
+        receipt.review()
 
 
 def before_commit(key: str) -> None:
-    if key in _receipts:
-        if not settle(key):
+    """The transaction's end decides on its events. Only a healthy client's refusal must be seen first."""
+    for receipt in _receipts.get(key, _NO_RECEIPTS).values():
+        if not receipt.is_refusable:
+            receipt.undo = None
+        elif not receipt.review(is_final=True):
             raise Refused(Cause.CANCELLED)
-        for receipt in _receipts_of(key):
-            receipt.drop()
 
 
 def forget_old() -> None:
     """Receipts hold payloads, and a client's next call need not be to the same proxy."""
-    for key in list(_receipts):
-        for receipt in _receipts_of(key):
+    for table in list(_receipts.values()):
+        for receipt in table.values():
             receipt.review(0)
 
 
@@ -275,5 +262,6 @@ def connection_failed(peer: str) -> None:
 
 def connection_closed(peer: str) -> None:
     for receipt in _receipts_on(peer):
-        receipt.drop()
+        receipt.forget()
     _repertoires.pop(peer, None)
+    _from_jdk.discard(peer)

@@ -18,17 +18,18 @@ _thread_value = function("_ZN11omni_thread9get_valueEj", c_size_t, c_size_t, c_u
 _current_key = c_uint.from_address(address_of("_ZN11omniCurrent10thread_keyE"))
 _set_selectable = function("_ZN4omni13tcpConnection13setSelectableEib", None, c_size_t, c_int, c_bool)
 _watches_all = c_bool.from_address(address_of("_ZN4omni13orbParameters24connectionWatchImmediateE"))
+_bool_at, _int_at = c_bool.from_address, c_int.from_address
 
 
 class Request:
     """Valid only on its own thread, until the ORB lets go of the call's results."""
 
-    __slots__ = ("_connection", "_strand", "_stream")
+    __slots__ = ("_strand", "_stream", "connection")
 
     def __init__(self, stream: int) -> None:
         self._stream = stream
         self._strand = strand = pointer_at(stream + STRAND_AT).value
-        self._connection = pointer_at(strand + CONNECTION_AT).value
+        self.connection = pointer_at(strand + CONNECTION_AT).value  # unique until its CLOSED event
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -37,7 +38,7 @@ class Request:
     @property
     def wants_reply(self) -> bool:
         """False for a request sent one-way, and after a CancelRequest over GIOP 1.2."""
-        return c_bool.from_address(self._stream + REPLY_WANTED_AT).value
+        return _bool_at(self._stream + REPLY_WANTED_AT).value
 
     @property
     def context_ids(self) -> list[int]:
@@ -49,16 +50,16 @@ class Request:
     @property
     def connection_dying(self) -> bool:
         """After a close, a protocol error or a CancelRequest before GIOP 1.2. The ORB would still reply."""
-        return bool(c_int.from_address(self._strand + STRAND_STATE_AT).value)
+        return _int_at(self._strand + STRAND_STATE_AT).value != 0
 
     @property
     def socket(self) -> int:
-        return c_int.from_address(self._connection + SOCKET_AT).value
+        return _int_at(self.connection + SOCKET_AT).value
 
     @property
     def peer(self) -> str:
         """HOST:PORT."""
-        address = c_char_p.from_address(self._connection + PEER_AT).value or b""
+        address = c_char_p.from_address(self.connection + PEER_AT).value or b""
         return address.decode().removeprefix("giop:tcp:")
 
 
@@ -82,7 +83,7 @@ def watch_this_connection() -> None:
     another call would go unnoticed for that long.
     """
     if request := current_request():
-        _set_selectable(request._connection, _NOW_IF_SELECTABLE, False)
+        _set_selectable(request.connection, _NOW_IF_SELECTABLE, False)
 
 
 def watch_all_connections(watch: bool) -> None:

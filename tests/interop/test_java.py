@@ -9,9 +9,9 @@ from omniORB import CORBA
 
 from eventservice.client import connect
 from eventservice.errors import Cause
-from tests import java
+from tests import java, notify
 from tests.examples.test_examples import Example
-from tests.harness import decodes_unions, orb, wait_until
+from tests.harness import decodes_unions, orb, to_any, wait_until
 
 import CosEventComm
 import CosNotification
@@ -83,6 +83,19 @@ def test_a_notification_consumer_hears_of_a_japanese_event_type_and_then_gets_ja
     assert jvm("consumed", "string") == "intact"
     channel.supplier().push("東京")
     assert jvm("consumed", "string") == "intact"
+
+
+@pytest.mark.parametrize(("form", "outcomes"), [("any", "rXrrrrXX"), ("structured", "rXrrrrrX")])
+def test_text_that_this_orb_cannot_read_becomes_a_dead_letter(service, jvm, form, outcomes):
+    channel = service.make()
+    proxy = notify.connect(channel, "consumer", "pull", form)
+    wide = CORBA.Any(orb().create_sequence_tc(0, CORBA.TC_wstring), ["東京"])
+    alias = CORBA.Any(orb().create_alias_tc("IDL:City:1.0", "City", CORBA.TC_string), "東京")
+    channel.supplier().push("東京", ["東京"], ["café"], wide, alias, CORBA.Any(CORBA.TC_any, to_any("東京")))
+    notify.supplier(channel).push_structured_events([notify.event("東京", name="東京"), notify.event(["€"])])
+    assert jvm("pull_all", proxy) == outcomes
+    ledger = channel.ledger()
+    assert (ledger["consumed"], ledger["dead"]) == (outcomes.count("r"), outcomes.count("X"))
 
 
 def test_the_client_notices_a_difference(service, jvm):

@@ -48,6 +48,19 @@ public final class Client {
       case "pull": // PROXY NAME
         BooleanHolder hasEvent = new BooleanHolder();
         return compare(PullSupplierHelper.narrow(orb.string_to_object(words[1])).try_pull(hasEvent), words[2]);
+      case "pull_all": // PROXY, of anys or of structured events; a letter for each pull
+        StringBuilder outcomes = new StringBuilder();
+        org.omg.CORBA.Object source = orb.string_to_object(words[1]);
+        for (BooleanHolder more = new BooleanHolder(true); more.value; ) {
+          try {
+            if (source._is_a(PullSupplierHelper.id())) PullSupplierHelper.narrow(source).try_pull(more);
+            else org.omg.CosNotifyComm.StructuredPullSupplierHelper.narrow(source).try_pull_structured_event(more);
+            if (more.value) outcomes.append('r');
+          } catch (org.omg.CORBA.DATA_CONVERSION error) {
+            outcomes.append('X');
+          }
+        }
+        return outcomes.toString();
       case "consumer":
         return orb.object_to_string(poa.servant_to_reference(new org.omg.CosNotifyComm.PushConsumerPOA() {
           public void push(Any event) { pushedToUs.add(event); }
