@@ -41,20 +41,25 @@ class Pause:
     def __init__(self) -> None:
         self.steps = 0  # of STREAMING_SECONDS; 0 while there is no stream
         self._next_trial = 0.0
+        self._is_crowd = False
 
     def adjust(self, waiting: int, newest_age: float, subscribers: int) -> None:
         """By how many events the last pause has collected, and whether they were still coming at its end."""
-        if waiting <= max(self.steps, 1):
+        # Each event that wakes a crowd slows its supplier, so a crowd's stream begins at a lower rate.
+        self._is_crowd = subscribers >= 2 * MAX_PAUSE_STEPS
+        gap = 2 if self._is_crowd else 1  # steps
+        if waiting <= max(self.steps // gap, 1):
             self.steps = 0
             return
         longest = min(subscribers // 2, MAX_PAUSE_STEPS) if newest_age < STREAMING_SECONDS else 1
         self.steps = max(min(self.steps + 1, longest), 1)
         self._next_trial = 0.0  # one stall of the disk must not end the pauses for long
 
-    def try_it(self, now: float) -> None:
+    def try_it(self, now: float, since_last: float) -> None:
         """A consumer that keeps up with a stream never finds events waiting, so only a trial can tell."""
-        if not self.steps and now > self._next_trial:
-            self.steps, self._next_trial = 1, now + TRIAL_SECONDS
+        steps, gap = (MAX_PAUSE_STEPS, 1.5) if self._is_crowd else (1, 0.5)
+        if not self.steps and now > self._next_trial and 0 <= since_last < gap * STREAMING_SECONDS:
+            self.steps, self._next_trial = steps, now + steps * TRIAL_SECONDS
 
 
 class Dispatcher:
@@ -295,8 +300,7 @@ class Outbox(_Part):
         now = self._engine.now()
         newest_age = self._engine.platform.wall() - taken[-1].accepted_at if taken else NEVER
         self._pause.adjust(waiting, newest_age, len(proxy.channel.queues))
-        if 0 <= now - dispatcher.called_at < STREAMING_SECONDS / 2:
-            self._pause.try_it(now)
+        self._pause.try_it(now, now - dispatcher.called_at)
         dispatcher.called_at = now
         return taken
 

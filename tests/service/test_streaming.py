@@ -62,7 +62,7 @@ def test_the_pause_grows_with_the_subscribers_and_ends_when_the_stream_slows(sub
     stream = Stream(subscribers)
     stream.deliver(10)
     assert max(stream.pauses) == longest
-    stream.gap = 0.002
+    stream.gap = 0.002 if subscribers < 8 else 0.003
     stream.deliver(2)
     stream.pauses.clear()
     assert (stream.deliver(10), stream.pauses) == ([1] * 10, [])
@@ -72,4 +72,10 @@ def test_a_burst_does_not_lengthen_the_pause():
     stream = Stream(subscribers=8)
     stream.burst = 6
     stream.deliver(20)
-    assert set(stream.pauses) == {0.001}
+    assert set(stream.pauses[1:]) == {0.001}  # the first is a trial
+
+
+def test_a_crowd_gets_runs_from_a_stream_that_its_own_wake_ups_have_slowed():
+    stream = Stream(subscribers=8)
+    stream.gap = 0.001
+    assert stream.deliver(5)[-1] >= 4
