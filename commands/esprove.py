@@ -138,6 +138,10 @@ def main(
         print_json({"mode": mode, **_figures(result), "seed": seed, "seconds": seconds})
     else:
         _print(result, seconds)
+    _judge(result, mode, unordered, seed)
+
+
+def _judge(result: "Result", mode: Mode, unordered: bool, seed: int) -> None:
     if result.out_of_order and unordered:
         raise CommandError("out of order: without order keys, workers and retries overtake each other")
     if not result.passed:

@@ -27,7 +27,7 @@ class QueueDelta:
         """Returns by how many bytes the queue's charge grows. The ledger must be as before the batch."""
         stored = self.queue.stored
         cursor, ledger = stored.cursor, stored.log.ledger
-        if self.follows and not (self.added or self.updated or self.restored) and self._ends_in_turn():
+        if self._ends_in_turn():
             self._offset, self._rows = stored.offset - len(self.gone), stored.rows
             if persistent:
                 row = QUEUE_ROW.pack(self._offset, self._position, cursor.closed, self._rows, self.dead)
@@ -63,6 +63,8 @@ class QueueDelta:
 
     def _ends_in_turn(self) -> bool:
         """The usual case: it loses just the broadcasts that are next after its position."""
+        if self.added or self.updated or self.restored or not self.follows:
+            return False
         position = self.queue.stored.cursor.position
         for each in self.gone:
             if not 0 < each.span_start <= position <= each.id:
