@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eventservice.corba.events import check_headers, structured_event
+from eventservice.corba.events import any_event, check_headers, structured_event
 from eventservice.corba.servant import Servant
 from eventservice.core.event import MAX_ORDER_KEY, PendingEvent
 from eventservice.core.notification.qos import Scope
@@ -17,7 +17,10 @@ from eventservice.wire import packed
 def _event(body: Any, order_key: str) -> PendingEvent:
     if len(order_key) > MAX_ORDER_KEY:
         raise Refused(Cause.BAD_ARGUMENT)
-    event = PendingEvent(packed.payload_of(body)) if body._d is ES.ANY_FORM else structured_event(body._v)
+    if type(body) is packed.StoredEvent:  # simple data, which is never structured
+        event = PendingEvent(body.payload)
+    else:
+        event = any_event(body._v) if body._d is ES.ANY_FORM else structured_event(body._v)
     if order_key:
         event.order_key = order_key if order_key.isascii() else order_key_of(order_key)
     return event

@@ -35,6 +35,7 @@ def start_orb(host: str, port: int, published: list[str], codeset: str) -> Any:
     max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     process.ignore_outside_settings()
+    process.zero_new_memory()
 
     options = {
         "endPoint": f"giop:tcp:{join_address('' if host == '0.0.0.0' else host, port)}",

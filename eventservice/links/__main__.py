@@ -19,7 +19,7 @@ from eventservice.links.corba import CorbaTarget
 from eventservice.links.esweb import EswebTarget
 from eventservice.links.lane import Json, Lane, Run
 from eventservice.links.target import ANSWER_SECONDS, CONNECT_SECONDS, Outage, Target
-from eventservice.orb.process import ignore_outside_settings
+from eventservice.orb.process import ignore_outside_settings, zero_new_memory
 
 POLL_SECONDS = 0.2
 
@@ -59,6 +59,7 @@ def _report(lanes: list[Lane]) -> tuple[str, str]:
 
 def main(system: str, address: str, codeset: str) -> NoReturn:
     ignore_outside_settings()
+    zero_new_memory()
     options = {
         "nativeCharCodeSet": codeset,  # so that payloads keep their stored form
         "clientCallTimeOutPeriod": ANSWER_SECONDS * 1000,

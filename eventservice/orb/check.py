@@ -21,7 +21,7 @@ from omniORB import ConnectionInfo, PortableServer
 
 from eventservice.errors import CommandError
 from eventservice.orb import descriptors, faults, hooks, library, operations, process, requests
-from eventservice.orb.stream import Stream, marshal_clean, probe
+from eventservice.orb.stream import Stream, clean_marshaller, probe
 
 SECONDS = 20  # for all the trials, which take a hundredth of one on an idle machine
 
@@ -222,7 +222,7 @@ def _try_stream() -> None:
     _expect("what reading saw", descriptors.unmarshal(layout, written), (1, 2, 9, 3, 10))
     pairs = descriptors.sequence_of(descriptors.struct(tuple, [("a", _OCTET), ("b", _LONG)]))
     descriptors.marshal(descriptors.STRING, "x" * 200)  # leaves garbage behind
-    written = marshal_clean(pairs, [SimpleNamespace(a=0, b=0)] * 20)
+    written = clean_marshaller(pairs)([SimpleNamespace(a=0, b=0)] * 20)
     _expect("what padding held", written, struct.pack("<B3xI160x", 1, 20))
 
 

@@ -1,5 +1,6 @@
 """Starting the ORB, for the service, the library and the commands alike."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ from omniORB import CORBA
 
 # Without it, the ORB turns invalid UTF-8 into U+FFFD in silence.
 ORB_OPTIONS = ("-ORBvalidateUTF8", "1")
+M_PERTURB = -6
 START_SECONDS = 1  # for omniORBpy's own thread, which a forked process never gets
 
 
@@ -30,6 +32,15 @@ def ignore_outside_settings() -> None:
     for name in [name for name in os.environ if name.startswith("ORB")]:
         del os.environ[name]
     os.environ["OMNIORB_CONFIG"] = os.devnull
+
+
+def zero_new_memory() -> None:
+    """For a process that holds events which some of its peers may not see.
+
+    The ORB never writes a message's padding, so a peer gets whatever its connection's buffer held before.
+    With this, glibc zeroes every block over 1 KB that it hands out, as those buffers are.
+    """
+    ctypes.CDLL(None).mallopt(M_PERTURB, 0xFF)  # it fills them with the complement
 
 
 def is_orb_thread(thread: threading.Thread) -> bool:

@@ -12,9 +12,9 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable
-from ctypes import PYFUNCTYPE, c_bool, c_int, c_size_t, c_uint32, c_void_p, py_object
+from ctypes import PYFUNCTYPE, c_bool, c_char, c_int, c_size_t, c_uint32, c_void_p, py_object
 from functools import cache
-from types import SimpleNamespace
+from typing import Literal
 
 from eventservice.orb.descriptors import NATIVE, Descriptor, kind_of, marshal, struct
 from eventservice.orb.library import address_of, pointer_at
@@ -22,10 +22,11 @@ from eventservice.orb.library import address_of, pointer_at
 BYTE_SWAP_AT, WRITE_POINTER_AT, WIDE_CODE_SET_AT = 8, 40, 56  # in cdrStream
 READ_POSITION_AT, WRITE_POSITION_AT = 48, 56  # in its table of virtual functions
 CLEARS_MEMORY_AT, FIRST_BUFFER_AT = 89, 112  # in cdrMemoryStream
-_FIRST_BUFFER_SIZE = 32
+_ZEROS = bytes(31)  # for that buffer, after the byte that gives the byte order
 CODE_SET_ID_AT = 8  # in omniCodeSet::TCS_W
 _UTF_16 = 0x00010109
 
+_memory = memoryview((c_char * (1 << 60)).from_address(0)).cast("B")  # all of it; ctypes itself is slower
 _position_function = cache(PYFUNCTYPE(c_uint32, c_size_t))
 _READ = address_of("_ZN6omniPy20unmarshalPyObjectFnsE")
 _WRITE = address_of("_ZN6omniPy18marshalPyObjectFnsE")
@@ -66,19 +67,25 @@ class Stream:
         """How far the next byte to be written lies past a multiple of eight."""
         return pointer_at(self._address + WRITE_POINTER_AT).value % 8
 
-    def clear_buffers(self) -> None:
-        """Only for the stream of `marshal`, while it holds just the byte that gives its byte order."""
-        c_bool.from_address(self._address + CLEARS_MEMORY_AT).value = True
-        ctypes.memset(self._address + FIRST_BUFFER_AT + 1, 0, _FIRST_BUFFER_SIZE - 1)
-
     def _call(self, slot: int) -> int:
         function = pointer_at(pointer_at(self._address).value + slot).value
         position: int = _position_function(function)(self._address)
         return position
 
 
-def _on_write(address: int, _descriptor: int, value: Callable[[Stream], None] | None) -> None:
-    if value is not None:
+class _Cleared:
+    """A value, after a probe that has the stream clear its buffers."""
+
+    __slots__ = ("value",)
+    value: object
+    clears = True
+
+
+def _on_write(address: int, _descriptor: int, value: Callable[[Stream], None] | Literal[True] | None) -> None:
+    if value is True:
+        _memory[address + CLEARS_MEMORY_AT] = 1
+        _memory[address + FIRST_BUFFER_AT + 1 : address + FIRST_BUFFER_AT + 32] = _ZEROS
+    elif value is not None:
         value(Stream(address))
 
 
@@ -95,7 +102,7 @@ def probe() -> Descriptor:
     functions = {
         _READ: ctypes.pythonapi.PyLong_FromVoidPtr,
         _WRITE: PYFUNCTYPE(None, c_size_t, c_size_t, py_object)(_on_write),
-        _VALIDATE: PYFUNCTYPE(None)(lambda: None),
+        _VALIDATE: ctypes.pythonapi.Py_IsInitialized,  # any C function that changes nothing
         _COPY: PYFUNCTYPE(py_object, c_size_t, py_object)(lambda _, value: value),
     }
     _installed.append(functions)
@@ -109,7 +116,14 @@ def probe() -> Descriptor:
     return NATIVE
 
 
-def marshal_clean(layout: Descriptor, value: object) -> bytes:
-    """As `marshal`, with zeros for padding. That is faster, but leaves there whatever the heap had."""
-    cleared = struct(tuple, [("stream", probe()), ("value", layout)])
-    return marshal(cleared, SimpleNamespace(stream=Stream.clear_buffers, value=value))
+def clean_marshaller(layout: Descriptor) -> Callable[[object], bytes]:
+    """Its padding is zeros. `marshal` leaves there what the memory held, such as bits of other events."""
+    cleared = struct(tuple, [("clears", NATIVE), ("value", layout)])
+
+    def marshal_clean(value: object) -> bytes:
+        probe()
+        holder = _Cleared()
+        holder.value = value
+        return marshal(cleared, holder)
+
+    return marshal_clean

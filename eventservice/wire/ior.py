@@ -6,6 +6,7 @@ import omniORB
 from omniORB import CORBA
 
 from eventservice.orb.descriptors import marshal, unmarshal
+from eventservice.orb.stream import clean_marshaller
 from eventservice.wire import descriptors as d
 from eventservice.wire.descriptors import Record
 
@@ -33,8 +34,9 @@ def transactional(reference: str) -> str:
     type_id, ((tag, profile), *others) = unmarshal(IOR, bytes.fromhex(reference.removeprefix("IOR:")))
     *address, components = unmarshal(IIOP_PROFILE, profile)
     for policy, value in ((TAG_OTS_POLICY, _ADAPTS), (TAG_INV_POLICY, _SHARED)):
-        components.append(Record(policy, marshal(d.USHORT, value)))
-    return stringified(type_id, [Record(tag, marshal(IIOP_PROFILE, Record(*address, components))), *others])
+        components.append(Record(policy, clean_marshaller(d.USHORT)(value)))
+    profile = clean_marshaller(IIOP_PROFILE)(Record(*address, components))
+    return stringified(type_id, [Record(tag, profile), *others])
 
 
 def prefer_utf8(reference: str) -> str:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from omniORB import CORBA
 
 from eventservice.orb.descriptors import marshal
-from eventservice.orb.stream import marshal_clean
+from eventservice.orb.stream import clean_marshaller
 from eventservice.wire.contents import DICTIONARY_ID, INTEGER_ID, PAIRS_ID, TEXT_ID
 from eventservice.wire.descriptors import Choice, Raw
 from eventservice.wire.editing import Old
@@ -48,7 +48,7 @@ def _is_plain(held: Type, raw: Raw) -> bool:
 
 @lru_cache(256)
 def _note(kind: int, parameters: Parameters) -> str:
-    return b64encode(marshal_clean(TYPECODE, Choice(kind, parameters))).decode()
+    return b64encode(clean_marshaller(TYPECODE)(Choice(kind, parameters))).decode()
 
 
 def _notes_within(declared: Type, raw: Raw, path: str) -> Iterator[tuple[str, str]]:

@@ -14,7 +14,14 @@ from eventservice.stubs import ES
 from eventservice.wire import budget, simple
 from eventservice.wire import descriptors as d
 from eventservice.wire.opaque import OpaqueAny, head_of
-from eventservice.wire.payload import is_structured, pack_any, pack_structured, read, read_arriving
+from eventservice.wire.payload import (
+    ANY_FORM,
+    STRUCTURED_FORM,
+    is_structured,
+    pack_in_client,
+    read,
+    read_arriving,
+)
 from eventservice.wire.python_data import OCTETS
 from eventservice.wire.refusal import Unsupported, refusal
 
@@ -63,10 +70,10 @@ def can_pack(codeset: str = "UTF-8") -> bool:
 
 
 def payload_of(event: Any) -> bytes:
-    """The stored form of an ES::Event."""
+    """The stored form of an ES::Event, for a client."""
     if type(event) is StoredEvent:
         return event.payload
-    return pack_any(event._v) if event._d is ES.ANY_FORM else pack_structured(event._v)
+    return pack_in_client(ANY_FORM if event._d is ES.ANY_FORM else STRUCTURED_FORM, event._v)
 
 
 def wrap(payload: bytes) -> Any:
@@ -88,7 +95,7 @@ def unpack_arriving(payloads: Iterable[bytes]) -> list[Any]:
 
 
 def _checked(payload: bytes) -> Any:
-    if can_pack() and (found := simple.read(payload)):
+    if can_pack() and (found := simple.read(payload)) and not found.garbage:
         budget.spend(found.parts)
         return StoredEvent(payload)
     content = read_arriving(payload)

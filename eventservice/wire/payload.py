@@ -1,7 +1,7 @@
 """The stored form of an event: a byte that names its form, then a CDR encapsulation.
 
-Strings in it are in the ORB's native code set, which the bytes do not record. Its padding holds garbage, so
-never hash or compare payloads.
+Strings in it are in the ORB's native code set, which the bytes do not record. Its padding is zeros, but
+0.2.0 left garbage there, so never hash or compare payloads.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from omniORB import CORBA
 
 import eventservice.stubs  # noqa: F401
 from eventservice.orb.descriptors import marshal, unmarshal
-from eventservice.orb.stream import marshal_clean
+from eventservice.orb.stream import clean_marshaller
 from eventservice.values import Opaque, Value
 from eventservice.wire import budget
 from eventservice.wire.contents import value_of
@@ -31,6 +31,7 @@ RECENT_BYTES = 4 << 20
 
 _STRUCTURED_EVENT = opaque_type(CosNotification, "StructuredEvent")
 _LAYOUTS = {ANY_FORM: ANY, STRUCTURED_FORM: _STRUCTURED_EVENT}
+_marshal_any, _marshal_structured = map(clean_marshaller, _LAYOUTS.values())
 # Each any of a structured event may be nested to the full depth by itself. Read as part of the event, it
 # lies up to five levels down (event, header, sequence, property, any), which must not count against it.
 _LEVELS_ABOVE_A_HEADER_FIELD = 5
@@ -68,25 +69,33 @@ remember, forget_old = _recent.add, _recent.forget_old
 def pack_any(value: OpaqueAny) -> bytes:
     """Raises MARSHAL for what the ORB could read but cannot write, such as a string with a NUL inside."""
     try:
-        encapsulation: bytes = marshal(ANY, value)
+        return ANY_FORM + _marshal_any(value)
     except _UNCARRIABLE as error:
         raise _cannot_write(error) from None
-    return ANY_FORM + encapsulation
 
 
 def pack_structured(event: StructuredEvent) -> bytes:
     """The event's anys must be opaque."""
     try:
-        encapsulation: bytes = marshal(_STRUCTURED_EVENT, event)
+        return STRUCTURED_FORM + _marshal_structured(event)
     except _UNCARRIABLE as error:
         raise _cannot_write(error) from None
-    return STRUCTURED_FORM + encapsulation
+
+
+def pack_in_client(form: bytes, content: Raw) -> bytes:
+    """With garbage for padding, which the service drops.
+
+    Clearing it takes a callback from C, which would swallow an application's KeyboardInterrupt.
+    """
+    try:
+        return form + marshal(_LAYOUTS[form], content)
+    except _UNCARRIABLE as error:
+        raise _cannot_write(error) from None
 
 
 def scrubbed(payload: bytes) -> bytes:
-    """With its padding zeroed, for someone who may not see the bits of other events that it can hold."""
-    layout = _STRUCTURED_EVENT if payload[0] else ANY
-    return payload[:1] + marshal_clean(layout, _read(layout, payload))
+    """With zeros for padding, even if 0.2.0 stored it or `pack_in_client` made it."""
+    return (pack_structured if payload[0] else pack_any)(read(payload))
 
 
 def is_structured(payload: bytes) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from eventservice.wire.budget import MAX_PARTS
 from eventservice.wire.contents import FORMATTED, read_fixed
-from eventservice.wire.payload import ANY_FORM, pack_any
+from eventservice.wire.payload import ANY_FORM, pack_in_client
 from eventservice.wire.python_data import formatted_parsers, from_python
 from eventservice.wire.typecode import MAX_FIXED_DIGITS, Kind
 
@@ -26,6 +26,7 @@ _FORMATTED_TYPES = frozenset(of for of, _ in FORMATTED.values())
 _START = b"\1\0\0\0"  # of a little-endian encapsulation
 _PREFIX = ANY_FORM + _START[:1]
 _PADDING = (b"", b"\0\0\0", b"\0\0", b"\0")  # to a multiple of four, by the remainder
+_PADDING_BITS = (0, 0xFFFFFF00, 0xFFFF0000, 0xFF000000)  # in the word that it ends
 _NULL, _BOOLEAN, _LONG, _LONG_LONG, _DOUBLE, _STRING, _ALIAS = (
     kind.value
     for kind in (Kind.NULL, Kind.BOOLEAN, Kind.LONG, Kind.LONGLONG, Kind.DOUBLE, Kind.STRING, Kind.ALIAS)
@@ -54,7 +55,7 @@ class _TypeCodes(NamedTuple):
 
 def _by_the_orb(data: object) -> bytes:
     """The any alone. If it holds no eight-byte number, it may be placed at any multiple of four."""
-    return pack_any(from_python(data))[len(ANY_FORM + _START) :]
+    return pack_in_client(ANY_FORM, from_python(data))[len(ANY_FORM + _START) :]
 
 
 @cache
@@ -129,18 +130,23 @@ def _text(terminated: bytes) -> str:
     return text
 
 
-_cached_text = lru_cache(maxsize=1024)(_text)
+@lru_cache(maxsize=1024)
+def _name_in(packed: bytes) -> tuple[str, bool]:
+    """The reverse of `_packed_name`, and whether the padding holds garbage."""
+    end = 4 + _long_at(packed)[0]
+    return _text(packed[4:end]), any(packed[end:])
 
 
 class Reader:
     """What `read` found in a payload."""
 
-    __slots__ = ("_bytes", "_typecodes", "_words", "data", "lists", "parts")
+    __slots__ = ("_bytes", "_typecodes", "_words", "data", "garbage", "lists", "parts")
 
     def __init__(self, encapsulation: bytes) -> None:
         self._bytes = encapsulation
         self._words = memoryview(encapsulation + _PADDING[len(encapsulation) & 3]).cast("I")
         self._typecodes = _typecodes()
+        self.garbage = self._words[0] >> 8  # not 0 if any padding is not
         self.parts = 0  # as budget.py counts them
         self.lists: list[tuple[object, ...]] = []  # what each list held, in the order in which they end
         [self.data], end = self._read(len(_START), 1, False, 0)
@@ -156,12 +162,13 @@ class Reader:
         found: Any = {} if named else []
         value: object
         for _ in range(count):
+            self.garbage |= words[at >> 2] & _PADDING_BITS[at & 3]
             at = (at + 3) & ~3
             if named:
                 if (length := words[at >> 2]) > MAX_NAME:
                     raise _NotSimple
-                name = _cached_text(data[at + 4 : at + 4 + length])
-                at = (at + 7 + length) & ~3
+                name, garbage = _name_in(data[at : (at := (at + 7 + length) & ~3)])
+                self.garbage |= garbage
             kind = words[at >> 2]
             if kind == _STRING:
                 if words[(at >> 2) + 1]:  # a bounded string
@@ -171,6 +178,7 @@ class Reader:
             elif kind == _LONG:
                 value, at = _long_at(data, at + 4)[0], at + 8
             elif kind in _EIGHT_BYTES:
+                self.garbage |= 0 if at & 7 else words[(at >> 2) + 1]
                 at = (at + 19) & ~7
                 value = _EIGHT_BYTES[kind](data, at - 8)[0]
             elif kind == _ALIAS and data[at : (end := at + len(dictionary))] == dictionary:

@@ -48,11 +48,7 @@ def test_either_byte_order_is_stored_and_read(name, order):
 def test_big_endian_is_stored_as_the_little_endian_sender_would_have_written_it(name):
     writer, _ = b.SAMPLES[name]
     payload = wire.pack_any(received(writer, order=">", padding=0xAA))[1:]
-    zero_padded, one_padded = (b.encapsulation(writer, padding=padding) for padding in (0, 0xFF))
-    assert len(payload) == len(zero_padded)
-    assert all(
-        ours == zero for ours, zero, one in zip(payload, zero_padded, one_padded, strict=True) if zero == one
-    )
+    assert payload == b.encapsulation(writer)
 
 
 def test_sharing_is_kept_and_not_invented():

@@ -44,8 +44,7 @@ def nested(depth):
 @given(DATA)
 def test_both_ways_give_the_same_bytes_data_and_parts(data):
     ours, theirs = simple.pack(data), wire.pack_any(wire.from_python(data))
-    assert len(ours) == len(theirs)
-    assert all(byte in (0, other) for byte, other in zip(ours, theirs, strict=True))  # its padding is garbage
+    assert ours == theirs and not simple.read(ours).garbage
     assert repr(simple.read(theirs).data) == repr(data)
     by_the_orb(ours)  # a type that is new costs parts of its own
     found = simple.read(ours)
