@@ -277,6 +277,7 @@ class Broker:
             self.groups.pop(name, None)
         for channel in channels:
             channel.close()
+            self.committer.forget(channel)
             del self.channels[channel.key], self.by_id[channel.id]
             self.clients.pop(channel.record.token).close()
             if channel.persistent:
@@ -332,18 +333,18 @@ class Broker:
     def in_the_way(self, channel: Channel, events: Sequence[PendingEvent]) -> Clients | None:
         """If these routed events lack only room, the clients of the channel that takes most of it."""
         room, record = channel.room, channel.record
-        size, largest = room.reserve(events)
+        size = room.reserve(events)
         is_long = room.max_queued < channel.limits.edmax and room.lacks_places(None)
         quota = room.short_quota(size, None, leave_headroom=True)
         room.release(events)
         if not (is_long or quota) or channel.removed or record.stopped or record.blocked:
             return None
-        if largest > channel.limits.edsize or not room.could_hold(events):
+        if channel.is_too_large(events) or not room.could_hold(events):
             return None
         covered = (each for each in self.channels.values() if quota in each.room.quotas)
         return self.clients_of(channel if is_long else max(covered, key=lambda each: each.ledger.size))
 
     def _review_pressure(self) -> None:
         for channel in self.channels.values():
-            channel.room.filling = channel.room.is_nearly_full
+            channel.room.filling = channel.room.is_nearly_full()
         self.on_pressure()

@@ -36,6 +36,14 @@ class Ledger:
         self.latest_push, self.counts = other.latest_push, other.counts.copy()
         return self
 
+    def move(self, count: int, before: int, after: int) -> None:
+        counts = self.counts
+        counts[before] -= count
+        counts[after] += count
+        if counts[before] < 0:  # damage has hidden that they were counted already
+            self.accepted -= counts[before]
+            counts[before] = 0
+
     def take_id(self) -> int:
         self.next_id += 1
         return self.next_id - 1

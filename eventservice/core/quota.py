@@ -39,9 +39,8 @@ class Quota:
         self.limit, self.headroom, self.keepsize = limit, (limit >> 20) * HEADROOM_PER_MIB, keepsize
         return self
 
-    @property
-    def room_for_history(self) -> int:
-        return max(min(self.keepsize, self.limit - self.used), 0)
+    def crowds_history(self) -> bool:
+        return self.history > self.keepsize or (self.history > 0 and self.history + self.used > self.limit)
 
     def spares(self, size: int) -> bool:
         """Whether a channel that would hold this much is within its own share."""

@@ -27,35 +27,42 @@ from eventservice.errors import Cause
 
 
 class ChannelDelta:
-    """What a batch does to one channel. Memory changes in `apply`."""
+    """What a batch does to one channel: `add` its changes, `write` them, and once stored, `apply` them.
 
-    _expires_at = NEVER  # when the first new event or key does
-    _followed_by: Router | None = None  # if queues start or stop following the log
-    _is_growing = False
-    _checkpoints: Sequence[tuple[Delivery, int]] = ()
+    It can then serve the next batch, which saves much of a small commit's time. After a failed write it is
+    of no more use.
+    """
 
-    def __init__(
-        self, channel: Channel, changes: Sequence[tuple[Commit, Change]], rows: Rows, recording: bool = False
-    ) -> None:
-        """Add the rows of these changes to `rows`. History may be `recording`."""
-        self._channel = channel
-        self._rows = rows
-        self._log = LogDelta(channel, rows, recording)
+    def __init__(self, channel: Channel, retention: Retention) -> None:
+        self.channel = channel
+        self._rows: Rows = {}
+        self._log = LogDelta(channel, self._rows, retention)
         self._queues: dict[Queue, QueueDelta] = {}
+        self._followed_by: Router | None = None  # the one whose followers are the queues that follow the log
+        self._announced = channel.ledger.last_broadcast
+        self._is_growing = False
+        self._expires_at = NEVER  # when the first new event or key does
+        self._checkpoints: list[tuple[Delivery, int]] = []
         self._moved: list[tuple[Delivery, Place]] = []  # that were queued, and still are
         self._filled: set[tuple[Queue, int]] = set()  # the positions of events that have become due
-        for commit, change in changes:
-            _, events, acks, moves, updates, checkpoint, upkeep = change
-            for queue, deliveries, fate, actor, lapsed in acks:
-                self._withdraw(queue, deliveries, fate, None if upkeep and upkeep.erased else actor, lapsed)
-            if moves or updates or checkpoint or upkeep:
-                self._rearrange(change)
-            if events:
-                self._publish(commit, events)
+
+    def add(self, commit: Commit, change: Change) -> None:
+        _, events, acks, moves, updates, checkpoint, upkeep = change
+        self._log.wall = self.channel.runtime.wall()
+        for queue, deliveries, fate, actor, lapsed in acks:
+            self._withdraw(queue, deliveries, fate, None if upkeep and upkeep.erased else actor, lapsed)
+        if moves or updates or checkpoint or upkeep:
+            self._rearrange(change)
+        if events:
+            self._publish(commit, events)
+
+    def write(self) -> Rows:
+        channel = self.channel
         for delta in self._queues.values():
-            self._log.ledger.size += delta.write(rows, channel.room.charges, channel.persistent)
+            self._log.ledger.size += delta.write(self._rows, channel.room.charges, channel.persistent)
         if channel.persistent:
             self._log.write()
+        return self._rows
 
     def _delta(self, queue: Queue) -> QueueDelta:
         if not (delta := self._queues.get(queue)):
@@ -78,26 +85,26 @@ class ChannelDelta:
             self._restore(*upkeep.restores)
         for by_age, by_key in upkeep.expired_keys:
             self._rows[by_age] = self._rows[by_key] = None
-            self._log.ledger.size -= self._channel.room.charges.row
+            self._log.ledger.size -= self.channel.room.charges.row
         for bequest in upkeep.bequests:
             self._bequeath(bequest)
         if upkeep.gifts:
             self._give(upkeep.gifts)
         if upkeep.trimmed:
-            self._log.history.trim(upkeep.trimmed)
-        if upkeep.erased and self._channel.persistent:
-            self._log.history.erase(upkeep.erased)
+            self._log.history().trim(upkeep.trimmed)
+        if upkeep.erased and self.channel.persistent:
+            self._log.history().erase(upkeep.erased)
 
     # ---- New events ----
 
     def _publish(self, commit: Commit, events: Sequence[PendingEvent]) -> None:
-        channel = self._channel
+        channel = self.channel
         if commit.decided and not channel.queues and (channel.limits.chkcon or commit.needs_consumer):
             events = list(map(copy, events))  # if the write fails, a consumer may come before the next
             for event in events:  # they cannot be refused
                 event.rejection = Cause.NO_CONSUMER.meaning
         router = channel.route_stale(events)
-        if router is not channel.followed_by and not self._followed_by:
+        if router is not self._followed_by:
             self._switch_followers(router)
         if channel.limits.ltime:
             self._expires_at = min(self._expires_at, self._log.wall + channel.limits.ltime)
@@ -112,13 +119,13 @@ class ChannelDelta:
 
     def _switch_followers(self, router: Router) -> None:
         """A queue starts or stops following in the write of the first event that this concerns."""
-        channel, self._followed_by = self._channel, router
+        channel, self._followed_by = self.channel, router
         for queue in (*channel.queues.values(), *channel.abandoned.values()):
             if (queue.id in router.followers) != bool(queue.stored.cursor.position):
                 self._delta(queue).switch(self._log.ledger)
 
     def _publish_to_rows(self, event: PendingEvent) -> None:
-        channel, targets = self._channel, list(event.targets)
+        channel, targets = self.channel, list(event.targets)
         if not event.audience and (
             event.rejection or (event.due_rank and event.wanted and channel.history.keep)
         ):
@@ -145,24 +152,24 @@ class ChannelDelta:
     def _add_new(self, delivery: Delivery, target: Target, due_rank: int, sequence: int) -> None:
         if due_rank:
             delivery.rank, delivery.not_before = target.rank, due_rank
-            self._add(self._channel.schedule.queue_for(target.queue_id), delivery, due_rank, sequence)
+            self._add(self.channel.schedule.queue_for(target.queue_id), delivery, due_rank, sequence)
         else:
-            self._add(self._channel.queues[target.queue_id], delivery, target.rank, sequence)
+            self._add(self.channel.queues[target.queue_id], delivery, target.rank, sequence)
 
     def _add(self, queue: Queue, delivery: Delivery, rank: int, sequence: int) -> None:
         delivery.key, delivery.span_start = queue.prefix + PLACE.pack(rank, sequence), 0
         self._delta(queue).added.append(delivery)
-        self._expires_at = min(self._expires_at, self._channel.expiry_of(delivery))
+        self._expires_at = min(self._expires_at, self.channel.expiry_of(delivery))
 
     def _add_dead_letter(self, delivery: Delivery) -> None:
         """Dead letters are kept in the order in which they first became due, which is how they are redone."""
         delivery.expires_at = delivery.discard_rank = 0
         rank = delivery.position or delivery.id
-        self._add(self._channel.dead_letters, delivery, rank, self._log.ledger.take_id())
+        self._add(self.channel.dead_letters, delivery, rank, self._log.ledger.take_id())
         self._count_dead(delivery.origin, 1)
 
     def _count_dead(self, origin: int, count: int) -> None:
-        if queue := self._channel.queues.get(origin):
+        if queue := self.channel.queues.get(origin):
             self._delta(queue).dead += count
 
     def _give(self, gifts: Sequence[Gift]) -> None:
@@ -171,11 +178,11 @@ class ChannelDelta:
             delivery = self._delivery(entry, target)
             delivery.accepted_at, delivery.replayed = due_at or entry.pushed_at, entry.replayed or 1
             self._add_new(delivery, target, 0 if due_at else entry.due_rank, entry.position or entry.id)
-        self._channel.room.recount()
+        self.channel.room.recount()
 
     def _remember(self, key: bytes) -> bool:
         """False if the key is known already."""
-        channel = self._channel
+        channel = self.channel
         by_key = channel.keys.remembered + key
         if by_key in self._rows or channel.remembers(key):
             return False
@@ -200,12 +207,12 @@ class ChannelDelta:
         if state > DEAD and (queue.stored.rows or self._checkpoints):
             for delivery in filter(attrgetter("checkpoint_size"), deliveries):
                 self._log.ledger.size -= delivery.checkpoint_size
-                self._rows[self._channel.keys.checkpoint(delivery.origin, delivery.id)] = None
+                self._rows[self.channel.keys.checkpoint(delivery.origin, delivery.id)] = None
         if queue.id != DEAD_LETTERS:
-            self._log.move(deliveries, QUEUED, state, actor, lapsed=lapsed)
+            self._log.move(deliveries, QUEUED, state, actor, lapsed)
             return
         for origin, run in groupby(deliveries, attrgetter("origin")):
-            self._log.move(letters := list(run), DEAD, state, actor, lapsed=lapsed)
+            self._log.move(letters := list(run), DEAD, state, actor, lapsed)
             self._count_dead(origin, -len(letters))
 
     def _move(self, move: Move, reason: str = "", *, in_place: bool = False) -> None:
@@ -237,7 +244,7 @@ class ChannelDelta:
                 self._add(target, new, old.rank if source.id & SCHEDULED else PLAIN_RANK, sequence)
             if source.id != DEAD_LETTERS:
                 self._moved.append((old, (target, new.key)))
-                for trail in self._channel.trails or ():
+                for trail in self.channel.trails or ():
                     trail.watch([old.key])
 
     def _next_place(self, delivery: Delivery, queue: Queue) -> int:
@@ -252,8 +259,8 @@ class ChannelDelta:
         """It comes from the dead letters or from another subscription, and starts afresh."""
         new.origin, new.failures, new.reason, new.retry_alone = owner, 0, "", False
         if new.checkpoint_size and owner != old.origin:
-            keys = self._channel.keys
-            self._rows[keys.checkpoint(owner, new.id)] = self._channel.checkpoints([old])[old.id]
+            keys = self.channel.keys
+            self._rows[keys.checkpoint(owner, new.id)] = self.channel.checkpoints([old])[old.id]
             self._rows[keys.checkpoint(old.origin, old.id)] = None
 
     def _bequeath(self, bequest: Bequest) -> None:
@@ -261,9 +268,10 @@ class ChannelDelta:
         if not keeps:
             self._withdraw(source, deliveries, REMOVED, "its subscriber has left")
             return
-        channel, others, wanted = self._channel, [], set(accepted)
+        channel, others, wanted = self.channel, [], set(accepted)
         heir = heir if heir and channel.is_live(heir) else None
         for each in deliveries:
+            assert self._log.tallies  # a Point-To-Point channel's subscription never ends
             is_last = self._log.tallies.is_last_chance(each)
             if heir and each.id in wanted and (is_last or each.id < first_id):
                 wanted.remove(each.id)  # after a redo, the backlog may have it twice
@@ -283,50 +291,62 @@ class ChannelDelta:
         self._log.restore(deliveries, payloads)
         for delivery in deliveries:
             delivery.checkpoint_size = delivery.span_start = 0
-            self._expires_at = min(self._expires_at, self._channel.expiry_of(delivery))
+            self._expires_at = min(self._expires_at, self.channel.expiry_of(delivery))
         self._delta(queue).restored = [*self._delta(queue).restored, *deliveries]
 
     def _checkpoint(self, queue: Queue, delivery: Delivery, state: bytes) -> None:
-        self._rows[self._channel.keys.checkpoint(delivery.origin, delivery.id)] = state
+        self._rows[self.channel.keys.checkpoint(delivery.origin, delivery.id)] = state
         self._log.ledger.size += len(state) - delivery.checkpoint_size
-        self._checkpoints = [*self._checkpoints, (delivery, len(state))]
+        self._checkpoints.append((delivery, len(state)))
         stored = self._delta(queue).updated[delivery.key] = copy(delivery)
         stored.checkpoint_size = len(state)
 
     # ---- Once the rows are stored ----
 
-    def apply(self, crowded: dict[Channel, None], retention: Retention) -> None:
-        channel = self._channel
-        if self._rows and not channel.persistent:
-            channel.store.write(self._rows, grows=False)
-        self._log.apply(retention)
-        for delivery, size in self._checkpoints:
-            delivery.checkpoint_size = size
-        for delta in self._queues.values():
-            delta.apply()
-            if delta.added and delta.queue.id not in channel.queues:
-                self._added_aside(delta.queue, delta.added)
+    def apply(self, crowded: dict[Channel, None]) -> None:
+        channel = self.channel
+        if self._rows:
+            if not channel.persistent:
+                channel.store.write(self._rows, grows=False)
+            self._rows.clear()
+        self._log.apply()
+        if self._queues:
+            self._apply_to_queues()
         if self._is_growing:
             self._has_grown()
-        if channel.room.filling or (self._is_growing and channel.room.is_nearly_full):
+        elif channel.room.filling:
             channel.runtime.pressure.start_in(PRESSURE_SECONDS)
         if channel.discard_above or (channel.router or channel.current_router()).has_bounds:
             crowded[channel] = None
 
+    def _apply_to_queues(self) -> None:
+        queues, self._queues = self._queues, {}
+        while self._checkpoints:
+            delivery, size = self._checkpoints.pop(0)
+            delivery.checkpoint_size = size
+        for delta in queues.values():
+            delta.apply()
+            if delta.added and delta.queue.id not in self.channel.queues:
+                self._added_aside(delta.queue, delta.added)
+        if self._moved or self._filled:
+            for trail in self.channel.trails:
+                for old, place in self._moved:
+                    trail.note(old, place)
+            self._moved, self._filled = [], set()
+
     def _has_grown(self) -> None:
-        channel = self._channel
-        if self._followed_by:
-            channel.followed_by = self._followed_by
-        if channel.log.listeners and self._log.has_broadcasts:
+        channel, self._is_growing = self.channel, False
+        if channel.log.listeners and channel.ledger.last_broadcast != self._announced:
             channel.log.announce()
-        for old, place in self._moved:
-            for trail in channel.trails:
-                trail.note(old, place)
+        self._announced = channel.ledger.last_broadcast
         if self._expires_at != NEVER:
             channel.expiry_timer.start_at_wall(self._expires_at)
+            self._expires_at = NEVER
+        if channel.room.filling or channel.room.is_nearly_full():
+            channel.runtime.pressure.start_in(PRESSURE_SECONDS)
 
     def _added_aside(self, queue: Queue, deliveries: list[Delivery]) -> None:
-        channel = self._channel
+        channel = self.channel
         if queue is channel.dead_letters:
             for letter in deliveries:
                 # Not its reason, which may quote the event, and could not be erased from the log.

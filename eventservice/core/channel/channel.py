@@ -71,7 +71,6 @@ class Channel:
         self.unsaved = UnsavedRows(runtime)
         self.trails: WeakSet[Trail] = WeakSet()  # of the operators' commands that are under way
         self.router: Router | None = None  # None after any change that it depends on
-        self.followed_by: Router | None = None  # the one whose followers are the queues that follow the log
         self.unblocking: Commit | None = None  # the last to expire events that hold back their order keys
         self.discard_above = 0  # a MaxQueueLength that discards instead
         self.checks_callers = False  # whether each call's address matters
@@ -221,9 +220,9 @@ class Channel:
             raise Refused(Cause.ROLLED_BACK, f"{self.path} was removed")
         if record.stopped or record.blocked or self.removing:
             raise Refused(Cause.CHANNEL_STOPPED if record.stopped or self.removing else Cause.CHANNEL_BLOCKED)
-        size, largest = room.reserve(events)
+        size = room.reserve(events)
         try:
-            if largest > self.limits.edsize:
+            if size > self.limits.edsize and self.is_too_large(events):
                 raise Refused(Cause.EVENT_TOO_LARGE)
             if room.is_tight():
                 room.check(size, credit, leave_headroom=True)
@@ -232,6 +231,9 @@ class Channel:
         except Exception:
             room.release(events)
             raise
+
+    def is_too_large(self, events: Sequence[PendingEvent]) -> bool:
+        return any(len(each.payload) > self.limits.edsize for each in events)
 
     def remembers(self, key: bytes) -> bool:
         return self.store.get_many([self.keys.remembered + key])[0] is not None

@@ -15,55 +15,46 @@ from eventservice.core.timers import NEVER
 
 
 class LogDelta:
-    has_broadcasts = False
-    _history: HistoryDelta | None = None
-    _tallies: TallyDelta | None = None
-
-    def __init__(self, channel: Channel, rows: Rows, recording: bool) -> None:
+    def __init__(self, channel: Channel, rows: Rows, retention: Retention) -> None:
         self._channel = channel
         self._rows = rows
-        self._recording = recording
-        self.wall = channel.runtime.wall()
+        self._retention = retention
+        self.wall = 0.0  # of the change that is being added
         # A volatile channel has no write that could fail.
         self.ledger = channel.ledger.copy() if channel.persistent else channel.ledger
+        self.tallies = TallyDelta(channel.tallies) if channel.tallies else None
+        self._history = HistoryDelta(channel.history, rows)
+        self._changes_history = False
         self._size = channel.ledger.size
         self._added: list[Entry] = []  # those that memory is to hold
         self._ended: list[int] = []
         self._marked: dict[int, int] = {}  # the positions of the delayed events that become due
 
-    @property
     def history(self) -> HistoryDelta:
-        if self._history is None:
-            self._history = HistoryDelta(self._channel.history, self._rows, self.wall)
+        self._changes_history = True
         return self._history
-
-    @property
-    def tallies(self) -> TallyDelta:
-        """Only a MultiCast channel has them."""
-        if self._tallies is None:
-            assert self._channel.tallies
-            self._tallies = TallyDelta(self._channel.tallies)
-        return self._tallies
 
     # ---- Entries ----
 
     def append(self, event: PendingEvent, audience: int) -> Entry:
         ledger, payload = self.ledger, event.payload
-        flags = self._stamp() | (event.replayed if event.wanted else event.replayed | UNWANTED)
-        entry = Entry(ledger.next_id, payload, len(payload), self.wall, audience, flags)
+        entry = Entry(
+            ledger.next_id, payload, len(payload), self.wall, audience, self._stamp() | event.replayed
+        )
         entry.order_key = event.order_key
         ledger.next_id += 1
         ledger.accepted += 1
         if event.followers:
-            entry.broadcast = self.has_broadcasts = True
-            entry.link, ledger.last_broadcast = ledger.last_broadcast, entry.id
+            entry.broadcast, entry.link, ledger.last_broadcast = True, ledger.last_broadcast, entry.id
             ledger.broadcasts += 1
+            self._begin(entry, QUEUED)
         else:
+            entry.flags |= 0 if event.wanted else UNWANTED
             entry.expires_at = 0 if event.expires_at == NEVER else event.expires_at
             entry.due_rank, entry.position = event.due_rank, 0 if event.due_rank else entry.id
-            if event.rejection and self._channel.tallies:
+            if event.rejection and self.tallies:
                 self.tallies.set(entry.id, new_tally(entry.id, audience * UNITS[DEAD]))
-        self._begin(entry, DEAD if event.rejection else QUEUED)
+            self._begin(entry, DEAD if event.rejection else QUEUED)
         self._store(entry)
         return entry
 
@@ -121,63 +112,44 @@ class LogDelta:
 
     def discard(self, entry: Entry) -> None:
         """No subscription wants it, so it goes straight to history."""
-        delivery = Delivery(b"", entry, 0)
-        self._settle([delivery], [(0, QUEUED, DISCARDED)], DISCARDED, "")
+        self.ledger.move(1, QUEUED, DISCARDED)
+        deliveries = [Delivery(b"", entry, 0)]
+        self._end(deliveries, deliveries, DISCARDED, "")
 
     def move(
-        self, deliveries: Sequence[Delivery], source: int, target: int, actor: str | None, *, lapsed: bool
+        self, deliveries: Sequence[Delivery], source: int, target: int, actor: str | None, lapsed: bool
     ) -> None:
         """Deliveries of one subscription change state. With an `actor`, history notes their end."""
         if source == target or not deliveries:
             return
-        if self._channel.tallies and deliveries[0].id:  # the id 0 stands for an event that has vanished
-            changes = self.tallies.move(deliveries, source, target, is_loss=target > CONSUMED and not lapsed)
+        ended = deliveries if target > DEAD else ()
+        if self.tallies and deliveries[0].id:  # the id 0 stands for an event that has vanished
+            ended = self.tallies.move(
+                deliveries, source, target, target > CONSUMED and not lapsed, self.ledger
+            )
         else:
-            changes = [(index, source, target) for index in range(len(deliveries))]
-        self._settle(deliveries, changes, target, actor)
+            self.ledger.move(len(deliveries), source, target)
+        self._end(deliveries, ended, target, actor)
 
-    def _settle(
-        self,
-        deliveries: Sequence[Delivery],
-        changes: list[tuple[int, int, int]],
-        fate: int,
-        actor: str | None,
+    def _end(
+        self, deliveries: Sequence[Delivery], ended: Sequence[Delivery], fate: int, actor: str | None
     ) -> None:
-        counts, history = self.ledger.counts, self._channel.history
-        noted = actor is not None and bool(history.pins or (self._recording and history.keep))
-        marks = [each.id << 1 for each in deliveries] if noted else []
-        ended = []
-        for index, before, after in changes:
-            if counts[before]:
-                counts[before] -= 1
-            else:  # damage has hidden that it was counted already
-                self.ledger.accepted += 1
-            counts[after] += 1
-            if after > DEAD:
-                ended.append(deliveries[index])
-                if noted and not deliveries[index].damaged:
-                    marks[index] += 1
-        if ended:
-            self._end(ended, noted, erased=actor is None)
-        if noted:
-            self.history.note(marks, fate, deliveries[0].origin, actor or "", deliveries[0].pushed_at)
-
-    def _end(self, ended: list[Delivery], noted: bool, erased: bool) -> None:
-        kept = size = 0
-        self.ledger.size -= self._channel.room.charges.event * len(ended)
+        """The `ended` among these deliveries were the last of their events."""
+        channel, history, finals = self._channel, self._channel.history, set()
+        noted = actor is not None and (history.pins or (history.keep and not self._retention.suspended))
         for each in ended:
             self._ended.append(each.id)
-            self.ledger.size -= each.size
+            self.ledger.size -= each.size + channel.room.charges.event
             if each.order_key and each.broadcast:
                 self._index(each, None)
             if noted and not each.damaged:
-                kept, size = kept + 1, size + each.size
-            elif self._channel.persistent:
+                finals.add(each)
+            elif channel.persistent:
                 self._delete(each)
-                if not erased:
-                    self.history.lose(each.id, each.pushed_at)
-        if kept:
-            self.history.count(kept, size)
+                if actor is not None:
+                    self.history().lose(each.id, each.pushed_at)
+        if noted:
+            self.history().note(deliveries, finals, fate, actor or "", self.wall)
 
     def _delete(self, each: Delivery) -> None:
         position = each.position or self._marked.get(each.id, 0)
@@ -188,7 +160,7 @@ class LogDelta:
 
     def add_deliveries(self, entries: Sequence[Entry]) -> None:
         """Each gets one more. One that had ended is counted as accepted again."""
-        ended = self.history.revive({each.id for each in entries})
+        ended = self.history().revive({each.id for each in entries})
         for entry in entries:
             if entry.id in ended:
                 self.ledger.accepted += 1
@@ -197,7 +169,7 @@ class LogDelta:
     def _add_delivery(self, event: Entry | Delivery, *, has_ended: bool, change: int = 0) -> None:
         if has_ended:
             self._begin(event, QUEUED)
-        if self._channel.tallies:
+        if self.tallies:
             tally = new_tally(event.id, 0) if has_ended else self.tallies.of(event) + change
             if not (has_ended or tally & COUNT):
                 self.ledger.counts[DEAD] -= 1
@@ -208,10 +180,10 @@ class LogDelta:
         """Undo the consuming of these."""
         counts, ids = self.ledger.counts, {each.id for each in deliveries}
         if self._channel.persistent:
-            self.history.revive(ids, deliveries[0].origin)
+            self.history().revive(ids, deliveries[0].origin)
         there = self._channel.log.get((each.id, each.broadcast) for each in deliveries)
         for each, payload in zip(deliveries, payloads, strict=True):
-            tally = self.tallies.stored(each.id) if self._channel.tallies else 0
+            tally = self.tallies.stored(each.id) if self.tallies else 0
             if not tally:  # if another subscription lost it, nothing says any more in which state it ended
                 likeliest = max(range(CONSUMED, len(counts)), key=counts.__getitem__)
                 counts[CONSUMED if counts[CONSUMED] else likeliest] -= 1
@@ -225,25 +197,24 @@ class LogDelta:
 
     def write(self) -> None:
         """Of a persistent channel."""
-        self.ledger.size = max(self.ledger.size, 0)  # the size of a damaged event is a guess
+        if self.ledger.size < 0:  # the size of a damaged event is a guess
+            self.ledger.size = 0
         self._rows[self._channel.keys.ledger] = self.ledger.encode()
-        if self._tallies:
-            self._tallies.write(self._rows)
-        if self._history:
+        if self.tallies and self.tallies.changed:
+            self.tallies.write(self._rows)
+        if self._changes_history:
             self._history.write_totals()
 
-    def apply(self, retention: Retention) -> None:
+    def apply(self) -> None:
         channel = self._channel
-        growth, history = self.ledger.size - self._size, self._history.apply() if self._history else 0
+        growth, self._size = self.ledger.size - self._size, self.ledger.size
         for quota in channel.room.quotas:
             quota.used += growth
-            quota.history += history
-            if quota.history and quota.history > quota.room_for_history:
-                retention.timer.start_in(0)
-        if history > 0 and channel.history_timer.due == NEVER:
-            channel.history_timer.start_at_wall(self.wall + channel.history.keep)
         if channel.persistent:
             channel.ledger.assign(self.ledger)
+            self._retention.count(channel, self._history.apply() if self._changes_history else 0)
+            self._changes_history = False
         channel.log.apply(self._added, self._ended)
-        if self._tallies:
-            self._tallies.apply()
+        self._added, self._ended, self._marked = [], [], {}
+        if self.tallies and self.tallies.changed:
+            self.tallies.apply()

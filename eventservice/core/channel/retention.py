@@ -81,13 +81,22 @@ class Retention:
         self.suspended = False  # the disk is full, so the batch being written records none
         self.timer = Timer(runtime.timers, self._trim)
 
+    def count(self, channel: Channel, growth: int) -> None:
+        """A batch has been applied, and has added this many bytes to the channel's history."""
+        for quota in channel.room.quotas:
+            quota.history += growth
+            if quota.crowds_history():
+                self.timer.start_in(0)
+        if growth > 0 and channel.history_timer.due == NEVER:
+            channel.history_timer.start_at_wall(self._runtime.wall() + channel.history.keep)
+
     def _trim(self) -> None:
         quotas = dict.fromkeys(
             quota for each in self._channels if each.history.size for quota in each.room.quotas
         )
         for quota in reversed(quotas):
-            excess = quota.history - quota.room_for_history * TRIM_TO
-            if quota.history > quota.room_for_history and (commit := self.giving_way(excess, quota)):
+            excess = quota.history - max(min(quota.keepsize, quota.limit - quota.used), 0) * TRIM_TO
+            if quota.crowds_history() and (commit := self.giving_way(excess, quota)):
                 self._runtime.defer(commit)
                 self.timer.start_in(RETRY_SECONDS)  # if the write succeeds, it brings this forward
                 return

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 from eventservice.core.commit import Runtime
@@ -14,8 +13,6 @@ from eventservice.core.quota import NEARLY_FULL, Charges, Quota
 from eventservice.errors import Cause, Refused
 
 PRESSURE_SECONDS = 0.5  # the least time between reviews of what is filling
-
-_charge = attrgetter("charge")
 
 
 class Credit(NamedTuple):
@@ -60,21 +57,22 @@ class Room:
 
     # ---- Reserving ----
 
-    def reserve(self, events: Sequence[PendingEvent]) -> tuple[int, int]:
-        """Whether there is room or not. Returns the bytes reserved, and the size of the largest payload."""
-        (event_bytes, row_bytes, _), size, largest = self.charges, 0, 0
+    def reserve(self, events: Sequence[PendingEvent]) -> int:
+        """Whether there is room or not. Returns the bytes reserved."""
+        (event_bytes, row_bytes, _), size = self.charges, 0
         for event in events:
-            event.charge = (
-                len(event.payload) + event_bytes + row_bytes * (len(event.targets) + bool(event.key))
-            )
+            event.charge = len(event.payload) + event_bytes
+            if event.targets or event.key:
+                event.charge += row_bytes * (len(event.targets) + bool(event.key))
             size += event.charge
-            if len(event.payload) > largest:
-                largest = len(event.payload)
         self._promise(len(events), size)
-        return size, largest
+        return size
 
     def release(self, events: Sequence[PendingEvent]) -> None:
-        self._promise(-len(events), -sum(map(_charge, events)))
+        size = 0
+        for event in events:
+            size -= event.charge
+        self._promise(-len(events), size)
 
     def _promise(self, events: int, size: int) -> None:
         self.reserved += events
@@ -91,7 +89,6 @@ class Room:
                 return True
         return self._ledger.counts[QUEUED] + self.reserved > self.max_queued
 
-    @property
     def is_nearly_full(self) -> bool:
         for quota in self.quotas:
             if quota.used >= quota.limit * NEARLY_FULL:

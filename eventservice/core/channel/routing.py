@@ -206,6 +206,7 @@ class Router:
         self._reader = reader
         self._strict = order_by == STRICT
         self._find_key = compile_path(order_by) if order_by not in ("", STRICT) else None
+        self._prepares = bool(only_type or order_by)
         self.followers = frozenset(route.queue_id for route in self.routes if route.follows)
         self._all = _Routes(self.routes)
         self._others = _Routes([route for route in self.routes if not route.follows])
@@ -216,15 +217,16 @@ class Router:
     def route(self, events: Iterable[PendingEvent], wall: float, supplier: str = "") -> None:
         """Work out the events' targets. `supplier` is a proxy's key. Needs no lock."""
         rules = self._suppliers.get(supplier)
-        prepares = rules or self._only_type or self._strict or self._find_key
         for event in events:
-            contents = self._prepare(event, rules, wall) if prepares else None
+            contents = self._prepare(event, rules, wall) if rules or self._prepares else None
+            event.router, event.followers, event.targets, listed = self, 0, (), self._all
+            if not event.wanted:
+                continue
             # A broadcast is the same for all who follow the log. Any other event is a row in each queue.
-            plain = not (event.priority or 0 < event.expires_at < NEVER or event.due_rank or event.only)
-            listed = self._others if plain and not event.rejection else self._all
-            event.followers = len(self.followers) if event.wanted and listed is self._others else 0
-            event.router, event.targets = self, ()
-            if event.wanted and (routes := listed.routes):
+            expires = event.expires_at and event.expires_at != NEVER
+            if not (event.priority or expires or event.due_rank or event.only or event.rejection):
+                event.followers, listed = len(self.followers), self._others
+            if routes := listed.routes:
                 if listed.read_payloads:
                     routes = listed.passing(contents or self._reader.filter_input(event.payload))
                 if event.only:

@@ -5,14 +5,14 @@ batch pays for one. Of all the notes about an ended event exactly one is *final*
 entry. Rows are grouped in buckets of consecutive ids, so that an entry's notes can be found.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from eventservice.core.ledger import REMOVED
 from eventservice.core.log.entry import SMALL_PAYLOAD, Entry
 from eventservice.core.log.log import Log
 from eventservice.core.log.tally import PLACE_MASK
+from eventservice.core.queue.delivery import Delivery
 from eventservice.core.schema import BUCKET_BITS, HISTORY_ROW, HISTORY_TOTALS, PLACE, Rows, rows_under, u64
 from eventservice.errors import Damaged
 
@@ -105,27 +105,37 @@ class History:
 class HistoryDelta:
     """What a batch does to one channel's history. Memory changes in `apply`."""
 
-    def __init__(self, history: History, rows: Rows, wall: float) -> None:
+    def __init__(self, history: History, rows: Rows) -> None:
         self._history = history
         self._log = history.log
         self._rows = rows
-        self._wall = wall
         self._size, self._count, self._sequence = history.size, history.count, history.sequence
         self._complete_from, self._lost_until = history.complete_from, history.lost_until
 
-    def note(self, marks: Sequence[int], fate: int, origin: int, actor: str, pushed_at: float) -> None:
-        """Each mark is an event's id, doubled, and with 1 added if this ends the event."""
-        name = actor.encode(errors="replace")[:1000]
-        head = HISTORY_ROW.pack(self._wall, pushed_at, origin, fate, len(name)) + name
-        for bucket, run in groupby(sorted(marks), lambda mark: mark >> BUCKET_BITS + 1):
-            row = head + bytes([mark >> 1 & PLACE_MASK | (mark & 1) * FINAL for mark in run])
-            self._rows[self._log.keys.history + PLACE.pack(bucket, self._sequence)] = row
+    def note(
+        self, deliveries: Sequence[Delivery], finals: Container[Delivery], fate: int, actor: str, wall: float
+    ) -> None:
+        """Of deliveries of one subscription. The `finals` among them end their events, which join history."""
+        name, first = actor.encode("utf-8", "replace")[:1000], deliveries[0]
+        head = HISTORY_ROW.pack(wall, first.pushed_at, first.origin, fate, len(name)) + name
+        rows: dict[int, bytearray] = {}
+        for each in deliveries:
+            place = each.id & PLACE_MASK
+            if each in finals:
+                place, self._count = place | FINAL, self._count + 1
+                self._size += each.size + ROW_OVERHEAD
+            if (bucket := each.id >> BUCKET_BITS) not in rows:
+                rows[bucket] = bytearray(head)
+            rows[bucket].append(place)
+        for bucket, row in rows.items():
+            self._rows[self._log.keys.history + PLACE.pack(bucket, self._sequence)] = bytes(row)
             self._sequence += 1
             self._size += len(row) + ROW_OVERHEAD
 
-    def count(self, events: int, size: int) -> None:
-        """This many entries have joined it, or with negative numbers have left it."""
-        self._count, self._size = self._count + events, self._size + size + events * ROW_OVERHEAD
+    def _subtract(self, count: int, entries: Iterable[Entry]) -> None:
+        """So many events have left it, of which these were found."""
+        self._count = max(self._count - count, 0)
+        self._size -= count * ROW_OVERHEAD + sum(each.size for each in entries)
 
     def lose(self, event_id: int, pushed_at: float) -> None:
         self._complete_from = max(self._complete_from, event_id + 1)
@@ -149,8 +159,7 @@ class HistoryDelta:
     def revive(self, ids: Collection[int], origin: int = -1) -> set[int]:
         """These events are being queued again, so drop the notes of `origin`. Returns the ended ones."""
         ended = self._edit(ids, origin)
-        entries = self._log.find(ended)
-        self.count(-len(ended), -sum(each.size for each in entries.values()))
+        self._subtract(len(ended), self._log.find(ended).values())
         return set(ended)
 
     def _edit(self, ids: Collection[int], origin: int | None) -> list[int]:
@@ -175,13 +184,15 @@ class HistoryDelta:
         entries = self._log.find(ids).values()
         for entry in entries:
             delete_entry(self._log, self._rows, entry.id, entry.broadcast, entry.size, entry.position)
-        self.count(-len(ids), -sum(each.size for each in entries))
+        self._subtract(len(ids), entries)
         return entries
 
     def write_totals(self) -> None:
-        self._size, self._count = max(self._size, 0), max(self._count, 0)  # a damaged row's size is a guess
-        totals = self._size, self._count, self._sequence, self._complete_from, self._lost_until
-        self._rows[self._log.keys.history_totals] = HISTORY_TOTALS.pack(*totals)
+        if self._size < 0:  # a damaged row's size is a guess
+            self._size = 0
+        self._rows[self._log.keys.history_totals] = HISTORY_TOTALS.pack(
+            self._size, self._count, self._sequence, self._complete_from, self._lost_until
+        )
 
     def apply(self) -> int:
         """Returns by how many bytes it has grown."""

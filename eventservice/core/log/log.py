@@ -57,7 +57,12 @@ class Log:
                 ids.append(entry.id)
         for event_id in ended:
             cached.pop(event_id, None)
-        if self.persistent and len(ids) > MAX_CACHED:
+        if len(ids) > MAX_CACHED:
+            self._tidy()
+
+    def _tidy(self) -> None:
+        cached, ids = self._cached, self._cached_ids
+        if self.persistent:
             for event_id in ids[: -MAX_CACHED // 2]:
                 cached.pop(event_id, None)
             del ids[: -MAX_CACHED // 2]
@@ -88,6 +93,15 @@ class Log:
                 break
             ids += range(start, stop := after)
         return list(self.get((each, True) for each in ids).values()), stop
+
+    def latest(self, seen: int) -> list[Entry] | None:
+        """The broadcasts after this id, if memory has them all."""
+        found, at = [], self.ledger.last_broadcast
+        while at > seen and (entry := self._cached.get(at)):
+            found.append(entry)
+            at = entry.link
+        found.reverse()
+        return found if at == seen else None
 
     def with_key(self, order_key: str, start: int, page: int) -> Iterator[int]:
         """The ids of the unfinished broadcasts that have this order key."""

@@ -7,9 +7,9 @@ last is, so a push writes none. The tallies of a bucket of ids share a row, with
 
 import struct
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from eventservice.core.ledger import CONSUMED, DEAD, QUEUED
+from eventservice.core.ledger import CONSUMED, DEAD, QUEUED, Ledger
 from eventservice.core.schema import BUCKET_BITS, ChannelKeys, Rows, Store, is_sound, u64
 
 # From its lowest bit, a tally has three counts, the state of the first loss, and its place in its bucket.
@@ -29,6 +29,9 @@ Bucket = dict[int, int]  # by event id
 class Counted(Protocol):
     id: int
     audience: int
+
+
+E = TypeVar("E", bound=Counted)
 
 
 def count(tally: int, state: int) -> int:
@@ -109,25 +112,21 @@ class TallyDelta:
         """Whether one delivery of it is left, and no consumer has got it."""
         return self.of(event) & (1 << LOSS_SHIFT) - 1 == UNITS[QUEUED]
 
-    def move(
-        self, events: Iterable[Counted], source: int, target: int, *, is_loss: bool
-    ) -> list[tuple[int, int, int]]:
-        """Move a delivery of each between states. Returns the events whose own state changes by that.
-
-        Each is its index, its state before, and its state after.
-        """
-        step, changes = UNITS.get(target, 0) - UNITS[source], []
-        number, bucket, is_copy = -1, {}, False
-        for index, event in enumerate(events):
-            event_id = event.id
-            if event_id >> BUCKET_BITS != number:
-                bucket, is_copy = self._bucket(number := event_id >> BUCKET_BITS), False
-            if event.audience == 1 and target > DEAD and event_id not in bucket:  # it never needs one
-                changes.append((index, source, target))
+    def move(self, events: Iterable[E], source: int, target: int, is_loss: bool, ledger: Ledger) -> list[E]:
+        """Move a delivery of each between states, and count the events that this moves. Returns the ended."""
+        ended, lone = [], 0
+        number, bucket, step = -1, {}, 0
+        for event in events:
+            if (event_id := event.id) >> BUCKET_BITS != number:
+                bucket, step = self._bucket(number := event_id >> BUCKET_BITS), 0
+            old = bucket.get(event_id)
+            if not old and event.audience == 1 and target > DEAD:  # it never needs a tally
+                ended.append(event)
+                lone += 1
                 continue
-            if not is_copy:
-                bucket, is_copy = self._changing(number), True
-            old = bucket.get(event_id) or new_tally(event_id, event.audience or UNKNOWN)
+            if not step:
+                bucket, step = self._changing(number), UNITS.get(target, 0) - UNITS[source]
+            old = old or new_tally(event_id, event.audience or UNKNOWN)
             new = bucket[event_id] = old + step
             if is_loss and not new >> LOSS_SHIFT & 7:
                 new = bucket[event_id] = new | target << LOSS_SHIFT
@@ -137,8 +136,10 @@ class TallyDelta:
             if not new & UNFINISHED:
                 after = new >> LOSS_SHIFT & 7 or (CONSUMED if count(new, CONSUMED) else target)
                 del bucket[event_id]
-            changes.append((index, QUEUED if old & COUNT else DEAD, after))
-        return changes
+                ended.append(event)
+            ledger.move(1, QUEUED if old & COUNT else DEAD, after)
+        ledger.move(lone, source, target)
+        return ended
 
     def write(self, rows: Rows) -> None:
         for number, bucket in self.changed.items():
@@ -148,3 +149,4 @@ class TallyDelta:
     def apply(self) -> None:
         for number, bucket in self.changed.items():
             self._tallies.keep(number, bucket)
+        self.changed = {}

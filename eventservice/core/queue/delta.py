@@ -13,18 +13,20 @@ from eventservice.core.schema import PLACE, QUEUE_ROW, Rows, number_in
 class QueueDelta:
     """Fill it in, then `write` it, and once its rows are stored, apply it."""
 
-    restored: Sequence[Delivery] = ()  # added too, but they stay in flight
-    dead = 0  # the change in the count of its dead letters
-    _switch_at = 0  # the id at which it starts or stops following the log
-    _offset = _rows = 0  # the changes in these two of StoredQueue's
-    _plan: Plan | None = None
-    _position = 0  # in place of a plan, if its cursor only moves on to here
+    __slots__ = ("_offset", "_plan", "_position", "_rows", "_switch_at", "added", "dead", "gone", "queue",
+                 "restored", "updated")  # fmt: skip
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
         self.added: list[Delivery] = []
+        self.restored: Sequence[Delivery] = ()  # added too, but they stay in flight
         self.updated: dict[bytes, Delivery] = {}
         self.gone: list[Delivery] = []
+        self.dead = 0  # the change in the count of its dead letters
+        self._offset = self._rows = 0  # the changes in these two of StoredQueue's
+        self._switch_at = 0  # the id at which it starts or stops following the log
+        self._plan: Plan | None = None
+        self._position = 0  # in place of a plan, if its cursor only moves on to here
 
     def switch(self, ledger: Ledger) -> None:
         """Start following the log at its end, or else stop."""
@@ -35,12 +37,16 @@ class QueueDelta:
         """Returns by how many bytes the queue's charge grows."""
         stored, growth = self.queue.stored, 0
         self._offset -= len(self.gone)
+        if self.dead < -stored.dead:  # damage has hidden some
+            self.dead = -stored.dead
         if self.added or self.updated or self.restored or self._switch_at or not self._ends_in_turn():
             growth = self._write_rows(rows, charges)
         if persistent:
             cursor, offset = self._plan or stored.cursor, stored.offset + self._offset
-            counts = max(stored.rows + self._rows, 0), max(stored.dead + self.dead, 0)
-            row = QUEUE_ROW.pack(offset, self._position or cursor.position, cursor.closed, *counts)
+            position = self._position or cursor.position
+            row = QUEUE_ROW.pack(
+                offset, position, cursor.closed, stored.rows + self._rows, stored.dead + self.dead
+            )
             rows[stored.keys.record] = row if offset or stored.ordered else None  # see `check_counts`
         return growth
 
@@ -73,7 +79,7 @@ class QueueDelta:
                 rows[key], indexed = None, indexed - 1
         self._offset += len(self.added) + len(self.restored)
         key_size = len(stored.prefix) + PLACE.size  # a stand-in for a missing one had no row
-        self._rows = len(new) - sum([len(each.key) == key_size for each in old])
+        self._rows = max(len(new) - sum([len(each.key) == key_size for each in old]), -stored.rows)
         stored.arriving = {each.key for each in self.added}
         return charges.row * (len(new) - len(old)) + charges.index_entry * indexed
 
@@ -92,12 +98,11 @@ class QueueDelta:
         """Call this after the ledger's change."""
         queue, stored = self.queue, self.queue.stored
         stored.offset += self._offset
-        if self.dead:
-            stored.dead = max(stored.dead + self.dead, 0)
+        stored.dead += self.dead
         if self._position:
             stored.cursor.move_on(self._position)
         else:
-            stored.rows, stored.arriving = max(stored.rows + self._rows, 0), ()
+            stored.rows, stored.arriving = stored.rows + self._rows, ()
             if self._plan:
                 stored.cursor.apply(self._plan)
             if self._switch_at:

@@ -118,8 +118,10 @@ class Queue:
 
     def look_at_log(self) -> None:
         """Take in the broadcasts that have come since it last looked, up to its horizon."""
-        seen, self._seen = self._seen, self._ledger.last_broadcast
-        if seen == self._seen or self.stored.cursor.is_empty:
+        if self._seen == self._ledger.last_broadcast:
+            return
+        seen, self._seen, cursor = self._seen, self._ledger.last_broadcast, self.stored.cursor
+        if not (cursor.position or cursor.closed):
             return
         if self._horizon == self._end or self.stored.plain + u64(seen) < self._horizon:
             page, stop = self.stored.newer_than(seen, WINDOW)
@@ -127,15 +129,19 @@ class Queue:
                 self._horizon = stop
                 while self._order and self._order[-1] > stop:
                     del self._ready[self._order.pop()]
-            self.put(page, wake=False)
+            self._place(page, self.stored.ordered)
 
     # ---- Moving deliveries ----
 
     def put(self, deliveries: Iterable[Delivery], *, wake: bool = True, heads: bool = False) -> None:
         """Make stored deliveries ready, each in its own place. `heads` are first in their chains."""
         self.look_at_log()
+        self._place(deliveries, self.stored.ordered and not heads)
+        if wake:
+            self.waiters.wake()
+
+    def _place(self, deliveries: Iterable[Delivery], joining: bool) -> None:
         ready, order, chains = self._ready, self._order, self.chains
-        joining = self.stored.ordered and not heads
         for delivery in deliveries:
             key = delivery.key
             for tell in self.on_ready:
@@ -157,8 +163,6 @@ class Queue:
                 if (evicted := ready.pop(order.pop())).order_key:
                     chains.cut(evicted)
                 self._horizon = order[-1]
-        if wake:
-            self.waiters.wake()
 
     def take_first(self, held: HeldKeys) -> Delivery | None:
         """With None, `unread` says whether to look again. What follows `held` events may be taken too.
@@ -206,13 +210,16 @@ class Queue:
     def remove(self, deliveries: Iterable[Delivery]) -> None:
         """Forget in-flight deliveries that the store no longer has. Their keys' next events become ready."""
         by_key: dict[str, list[Delivery]] = {}
-        heads = []
         for delivery in deliveries:
             del self.in_flight[delivery.key]
             if delivery.order_key and self.stored.ordered:
                 by_key.setdefault(delivery.order_key, []).append(delivery)
         if by_key:
-            self.look_at_log()
+            self._unblock(by_key)
+
+    def _unblock(self, by_key: dict[str, list[Delivery]]) -> None:
+        self.look_at_log()
+        heads = []
         for order_key, gone in by_key.items():
             if head := self.chains.leave(order_key, gone):
                 heads.append(head)

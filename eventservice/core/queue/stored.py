@@ -90,11 +90,10 @@ class StoredQueue:
 
     def newer_than(self, seen: int, limit: int) -> tuple[list[Delivery], bytes]:
         """As `read_log`, for the broadcasts after this id. It reads none if they may exceed `limit`."""
-        end = self.log.ledger.last_broadcast + 1
-        if end - seen > limit:
+        if self.log.ledger.last_broadcast - seen >= limit:
             return [], self.plain + u64(seen)
-        if 0 < self.cursor.position <= seen + 1:  # the open span has them all
-            return self._from_log(self.log.read([(seen + 1, end)], limit)[0]), self.end
+        if 0 < self.cursor.position <= seen + 1 and (entries := self.log.latest(seen)):  # in the open span
+            return self._from_log(entries), self.end
         return self.read_log(self.plain + u64(seen), limit)
 
     def _first_after(self, key: bytes) -> int:
@@ -146,8 +145,7 @@ class StoredQueue:
         return keys if self.ordered else []
 
     def _from_log(self, entries: Iterable[Entry]) -> list[Delivery]:
-        plain, origin = self.plain, self.id
-        return [Delivery(plain + u64(each.id), each, origin, each.link + 1) for each in entries]
+        return [Delivery(self.plain + u64(each.id), each, self.id, each.link + 1) for each in entries]
 
     def _decode(self, key: bytes, row: bytes) -> Delivery:
         if type(row) is not Damaged:

@@ -122,9 +122,17 @@ class Consumer:
         With `peek` one is found but not handed over; a shared queue keeps it for this consumer for a while.
         `continuing` says that its transaction already holds some.
         """
-        queue, reserved = self.queue, self._reserved
         self._begin_look(continuing)
-        probing = self.backoff.outage and not continuing
+        if self._reserved or self.selector or self.subscription.backoff.outage or self.channel.unblocking:
+            taken = self._take_with_care(max_events, peek, self.backoff.outage and not continuing)
+        else:
+            taken = self._gather(max_events, peek) if self.queue.waiting > 0 else []
+        if peek and taken:
+            self._reserve(taken[0])
+        return taken
+
+    def _take_with_care(self, max_events: int, peek: bool, probing: bool) -> list[Delivery]:
+        queue, reserved = self.queue, self._reserved
         max_events = 1 if probing else max_events
         if not self._may_find(max_events, peek, probing):
             return []
@@ -133,13 +141,10 @@ class Consumer:
         taken = self._gather(max_events, peek)
         if reserved and reserved.key not in queue.in_flight:
             queue.waiters.wake()
-        if not taken:
-            self.behind = self.behind or (probing and self.backoff.offer_probe())
-            return taken
-        if probing and not reserved:
+        if probing and not taken:
+            self.behind = self.behind or self.backoff.offer_probe()
+        elif probing and not reserved:
             self.backoff.probe_sent(self.channel.limits)
-        if peek:
-            self._reserve(taken[0])
         return taken
 
     def _begin_look(self, continuing: bool) -> None:
@@ -188,7 +193,8 @@ class Consumer:
         held, source = self._held, self.selector or self.queue
         taken: list[Delivery] = []
         expired: list[Delivery] = []
-        size, passed, barrier, has_lifetime = 0, 0, self._barrier(), self.channel.limits.ltime
+        size, passed, has_lifetime = 0, 0, self.channel.limits.ltime
+        barrier = self._barrier() if self.queue.delayed else self.subscription.barrier
         while len(taken) < max_events and passed < PER_TURN and (delivery := source.take_first(held)):
             cost = delivery.size + delivery.checkpoint_size + ENVELOPE_BYTES
             if (has_lifetime or delivery.expires_at) and self._has_expired(delivery):
@@ -212,7 +218,7 @@ class Consumer:
 
     def _barrier(self) -> bytes | None:
         """No event beyond this key may be handed out."""
-        retry = self.backoff.barrier() if self.queue.delayed and self.backoff.in_order else None
+        retry = self.backoff.barrier() if self.backoff.in_order else None
         fill = self.subscription.barrier
         return min(retry, fill) if retry and fill else retry or fill
 
@@ -287,7 +293,7 @@ class Consumer:
 
     def ack(self, deliveries: Sequence[Delivery], *, succeeded: bool = True) -> Change:
         """Consumes them. If that is only being prepared, they have not yet `succeeded`."""
-        if succeeded and not self.backoff.healthy:
+        if succeeded and (self.selector or not self.subscription.backoff.healthy):
             self.backoff.succeeded()
         return Change(self.channel.id, (), [Ack(self.queue, deliveries, CONSUMED, self.label)])
 

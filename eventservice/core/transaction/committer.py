@@ -1,6 +1,6 @@
 """The commits that wait for a write: which go into the next batch, and what becomes of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Protocol
@@ -49,6 +49,7 @@ class Committer:
         self.pending: list[Commit] = []
         self.last_deferred: Commit | None = None
         self.crowded: dict[Channel, None] = {}  # channels that may have to discard
+        self._spare: dict[Channel, ChannelDelta] = {}  # applied, and so ready for the next batch
         self._flush = Timer(timers, lambda: None)  # whoever runs the timers then writes what is pending
 
     def submit(self, commit: Commit) -> Commit:
@@ -125,6 +126,9 @@ class Committer:
             self._flush.start_in(FLUSH_SECONDS)
         return batch
 
+    def forget(self, channel: Channel) -> None:
+        self._spare.pop(channel, None)
+
     def discard_excess(self) -> None:
         while self.crowded:
             channel = self.crowded.popitem()[0]
@@ -133,10 +137,10 @@ class Committer:
 
     # ---- Writing a batch ----
 
-    def stage(self, commits: Sequence[Commit], rows: Rows) -> tuple[list[Commit], list[ChannelDelta]]:
+    def stage(self, commits: Sequence[Commit], rows: Rows) -> tuple[list[Commit], Iterable[ChannelDelta]]:
         """Add the commits' rows to `rows`. Returns those that were not refused, and what to apply."""
         staged = []
-        parts: dict[Channel, list[tuple[Commit, Change]]] = {}
+        deltas: dict[Channel, ChannelDelta] = {}
         for commit in commits:
             if error := self._refusal(commit):
                 self.fail(commit, error)
@@ -146,8 +150,13 @@ class Committer:
             commit.skipped = commit.session.unstored if commit.session else 0
             for change in commit.work:
                 if (channel := self._channels.get(change.channel)) and channel.persistent:
-                    parts.setdefault(channel, []).append((commit, change))
-        deltas = [ChannelDelta(each, parts[each], rows, not self.retention.suspended) for each in parts]
+                    if channel not in deltas:
+                        deltas[channel] = self._spare.pop(channel, None) or ChannelDelta(
+                            channel, self.retention
+                        )
+                    deltas[channel].add(commit, change)
+        for delta in deltas.values():
+            rows.update(delta.write())
         for commit in staged:
             if commit.records:
                 rows.update(commit.records)
@@ -155,7 +164,7 @@ class Committer:
                 self.sessions.stage(commit.session, commit.skipped, rows)
             elif commit.skipped:
                 self.sessions.count_skipped(*commit.counts_for, commit.skipped, rows)
-        return staged, deltas
+        return staged, deltas.values()
 
     def _refusal(self, commit: Commit) -> Exception | None:
         """Check what may have changed since the commit was submitted."""
@@ -183,10 +192,11 @@ class Committer:
                 return Refused(Cause.ROLLED_BACK, "the dead letter's subscriber has left")
         return None
 
-    def apply(self, commits: Sequence[Commit], deltas: Sequence[ChannelDelta]) -> None:
+    def apply(self, commits: Sequence[Commit], deltas: Iterable[ChannelDelta]) -> None:
         """Bring memory up to date, and finish the commits."""
         for delta in deltas:
-            delta.apply(self.crowded, self.retention)
+            delta.apply(self.crowded)
+            self._spare[delta.channel] = delta
         for commit in commits:
             self._apply(commit)
 
@@ -197,7 +207,11 @@ class Committer:
                 continue
             # The volatile part cannot fail, so it has waited until the stored part was safe.
             if not (channel.persistent or commit.error):
-                ChannelDelta(channel, [(commit, change)], {}).apply(self.crowded, self.retention)
+                delta = self._spare.pop(channel, None) or ChannelDelta(channel, self.retention)
+                delta.add(commit, change)
+                delta.write()
+                delta.apply(self.crowded)
+                self._spare[channel] = delta
             if change.events and not (commit.error and commit.decided):
                 channel.room.release(change.events)
             for move in change.moves:

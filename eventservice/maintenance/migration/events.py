@@ -252,9 +252,7 @@ class Events:
         if queue_id == DEAD_LETTERS:
             self._place_dead_letter(delivery, delivery.sequence)
         elif self._was_missed(delivery, shared):
-            for _, before, after in self._tallies.move([delivery], QUEUED, DEAD, is_loss=False):
-                self._ledger.counts[before] = max(self._ledger.counts[before] - 1, 0)
-                self._ledger.counts[after] += 1
+            self._tallies.move([delivery], QUEUED, DEAD, False, self._ledger)
             delivery.reason, delivery.not_before = "its subscriber went away without it", delivery.due_rank
             delivery.expires_at = delivery.discard_rank = 0
             self._place_dead_letter(delivery, self._ledger.take_id())
