@@ -66,7 +66,7 @@ class Kind:
     def client_disconnect(self) -> str:
         return _words("disconnect", self._prefix, self.mode, self.role)
 
-    @property
+    @cached_property
     def transfer(self) -> str:
         """The operation that carries events; a pull has a `try_` twin."""
         suffix = {"structured": "structured_event", "sequence": "structured_events"}.get(self.form, "")

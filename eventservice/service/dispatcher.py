@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from queue import Empty
 
 from eventservice import log
@@ -77,9 +78,13 @@ class Dispatcher:
         self.resume: Call | None = None
         self.called_at = NEVER  # when it began the call to its client that is under way
         self._setbacks = self._reconnects = 0
-        self.outbox = Outbox(engine, proxy, self)
         self.inbox = Inbox(engine, proxy, self)
         self.link = Link(engine, proxy, self)
+
+    @cached_property
+    def outbox(self) -> "Outbox":
+        """Only a consumer has one."""
+        return Outbox(self._engine, self._proxy, self)
 
     def attach(self, resume: Callable[[], None] | None = None) -> None:
         """With `resume` it has no thread of its own. It then never waits, but returns and is resumed."""
@@ -223,12 +228,9 @@ class Outbox(_Part):
 
     def __init__(self, engine: Engine, proxy: Proxy, dispatcher: Dispatcher) -> None:
         super().__init__(engine, proxy, dispatcher)
+        assert proxy.consumer
+        self._consumer = proxy.consumer
         self._pause = Pause()
-
-    @property
-    def _consumer(self) -> Consumer:
-        assert self._proxy.consumer
-        return self._proxy.consumer
 
     @property
     def run_length(self) -> int:

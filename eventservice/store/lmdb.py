@@ -71,7 +71,7 @@ class LmdbStore:
             self._journal = journal.Journal(folder / journal.FILE_NAME, mark)
             self._pending = replay.rows  # the journal's rows; None is a deleted one
             self._pending_keys: list[bytes] = []  # see `_sorted_keys`
-            self._pending_bytes = _size(self._pending)
+            self._pending_bytes = sum(len(key) + len(value or b"") for key, value in self._pending.items())
             if self._data.read_format()[0] != FORMAT_VALUE:  # older releases refuse it from this commit on
                 self._catch_up({UNMIGRATED_KEY: b""})
             elif replay.unconfirmed:  # nobody may act on a commit that a power cut could still undo
@@ -179,9 +179,10 @@ class LmdbStore:
             self._data.set_aside = 2 * size  # pages are not full
 
     def write(self, rows: Mapping[bytes, bytes | None], *, grows: bool) -> None:
-        if b"" in rows or max(map(len, rows), default=0) > MAX_KEY_SIZE:
+        size = len(b"".join(rows))
+        if b"" in rows or (size > MAX_KEY_SIZE and max(map(len, rows)) > MAX_KEY_SIZE):
             raise ValueError("LMDB cannot store such a key")  # found now, or it could never catch up
-        size = _size(rows)
+        size += sum(map(len, filter(None, rows.values())))
         with self._writing:
             self._check_usable()
             if not rows:
@@ -404,10 +405,6 @@ class LmdbStore:
                 self._usable = False
                 self._data.close()
                 self._journal.close()
-
-
-def _size(rows: Mapping[bytes, bytes | None]) -> int:
-    return sum(map(len, rows)) + sum(map(len, filter(None, rows.values())))
 
 
 def _reason(error: Exception) -> object:

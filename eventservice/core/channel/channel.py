@@ -213,8 +213,8 @@ class Channel:
 
     def admit(
         self, events: Sequence[PendingEvent], *, needs_consumer: bool = False, credit: Credit | None = None
-    ) -> None:
-        """Reserve room for all the routed events, or refuse them all."""
+    ) -> int:
+        """Reserve room for all the routed events, or refuse them all. Returns the bytes reserved."""
         record, room = self.record, self.room
         if self.removed:
             raise Refused(Cause.ROLLED_BACK, f"{self.path} was removed")
@@ -231,6 +231,7 @@ class Channel:
         except Exception:
             room.release(events)
             raise
+        return size
 
     def is_too_large(self, events: Sequence[PendingEvent]) -> bool:
         return any(len(each.payload) > self.limits.edsize for each in events)

@@ -214,7 +214,13 @@ class LogDelta:
             channel.ledger.assign(self.ledger)
             self._retention.count(channel, self._history.apply() if self._changes_history else 0)
             self._changes_history = False
-        channel.log.apply(self._added, self._ended)
-        self._added, self._ended, self._marked = [], [], {}
+        if self._marked:
+            self._marked = {}
+        if self._added:
+            channel.log.add(self._added)
+            self._added = []
+        if self._ended:
+            channel.log.forget(self._ended)
+            self._ended = []
         if self.tallies and self.tallies.changed:
             self.tallies.apply()

@@ -36,6 +36,7 @@ TIMED_OUT = Failure("the transaction timed out", splits=True)
 _id = attrgetter("id")
 
 Sends = list[tuple[Channel, list[PendingEvent]]]
+Named = tuple[list[Delivery], list[Delivery], list[Delivery]]  # what a commit acks, rejects and keeps
 
 
 @dataclass
@@ -301,7 +302,7 @@ class Session:
         consumer = participant.consumer
         if consumer and consumer.call:
             self.cancel_receive()
-        held = dict(zip(map(_id, participant.held), participant.held, strict=True))
+        held = {each.id: each for each in participant.held}
         try:
             acked, rejected, kept = self._validate(request, held, sends)
         except Refused as refusal:
@@ -335,18 +336,16 @@ class Session:
         if spared:
             self.hold_again(spared)
 
-    def _validate(self, request: Request, held: dict[int, Delivery], sends: Sends) -> list[list[Delivery]]:
-        """Add the events that it sends. Takes out of `held`, and returns, what it acks, rejects and keeps."""
+    def _validate(self, request: Request, held: dict[int, Delivery], sends: Sends) -> Named:
+        """Add the events that it sends. Takes those that it names out of `held`."""
         participant = self.participant
         transaction = participant.working() if participant.transaction else None
-        named = request.confirmed, request.rejected, request.checkpoint[:1] if request.checkpoint else ()
-        ids = {*named[0], *named[1], *named[2]}
-        if len(ids) != sum(map(len, named)) or (request.databases and not self._may_name(request.databases)):
+        if request.databases and not self._may_name(request.databases):
             raise Refused(Cause.BAD_ARGUMENT)
-        if not held.keys() >= ids or request.sent_ahead != (self._sent if transaction else 0):
-            raise Refused(Cause.ROLLED_BACK)  # a restart or a lost connection has taken part of it
         source = participant.consumer.channel if participant.consumer and held else None
-        acked, rejected, kept = parts = [[*map(held.pop, each)] for each in named]
+        acked, rejected, kept = parts = _take_named(request, held)
+        if request.sent_ahead != (self._sent if transaction else 0):
+            raise Refused(Cause.ROLLED_BACK)  # a restart or a lost connection has taken part of it
         if (held or kept) and overtakes(acked, [*held.values(), *kept]):
             raise Refused(Cause.BAD_ARGUMENT)
         credit = Credit(source.room, acked, rejected) if source else None
@@ -370,6 +369,15 @@ class Session:
         participant.consumer.holds_only(participant.held)
         if participant.consumer.closed:
             participant.abort()
+
+
+def _take_named(request: Request, held: dict[int, Delivery]) -> Named:
+    kept = request.checkpoint[:1] if request.checkpoint else ()
+    try:
+        return [*map(held.pop, request.confirmed)], [*map(held.pop, request.rejected)], [*map(held.pop, kept)]
+    except KeyError:  # it names one twice, or else one that a restart or a lost connection has taken
+        ids = [*request.confirmed, *request.rejected, *kept]
+        raise Refused(Cause.BAD_ARGUMENT if len(set(ids)) < len(ids) else Cause.ROLLED_BACK) from None
 
 
 def _check_target(source: Channel | None, target: Channel) -> None:

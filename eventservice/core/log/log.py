@@ -40,34 +40,32 @@ class Log:
         self._cached_ids: list[int] = []  # in order, with some that have ended
         self._cached_from = 0  # every unfinished broadcast from this id on is cached
         self.listeners: dict[Callable[[], None], None] = {}  # each is called once, at the next broadcast
-        self.tap: Callable[[Sequence[Entry]], None] | None = None  # is shown the entries that `apply` adds
+        self.tap: Callable[[Sequence[Entry]], None] | None = None  # is shown the entries that it adds
 
     def load(self, ledger_row: bytes) -> None:
         self.ledger.load(ledger_row)
         self._cached_from = self.ledger.next_id
 
-    def apply(self, added: Sequence[Entry], ended: Iterable[int]) -> None:
-        """Once they are written. `added` are broadcasts, or volatile."""
-        cached, ids = self._cached, self._cached_ids
+    def add(self, entries: Sequence[Entry]) -> None:
+        """Once they are written. They are broadcasts, or volatile."""
+        ids = self._cached_ids
         if self.tap:
-            self.tap(added)
-        for entry in added:
-            cached[entry.id] = entry
+            self.tap(entries)
+        for entry in entries:
+            self._cached[entry.id] = entry
             if entry.broadcast and not (ids and entry.id <= ids[-1]):  # a restored one is found by its row
                 ids.append(entry.id)
-        for event_id in ended:
-            cached.pop(event_id, None)
-        if len(ids) > MAX_CACHED:
-            self._tidy()
-
-    def _tidy(self) -> None:
-        cached, ids = self._cached, self._cached_ids
-        if self.persistent:
+        if self.persistent and len(ids) > MAX_CACHED:
             for event_id in ids[: -MAX_CACHED // 2]:
-                cached.pop(event_id, None)
+                self._cached.pop(event_id, None)
             del ids[: -MAX_CACHED // 2]
             self._cached_from = ids[0]
-        elif len(ids) > 2 * len(cached) + MAX_CACHED:
+
+    def forget(self, ended: Iterable[int]) -> None:
+        cached, ids = self._cached, self._cached_ids
+        for event_id in ended:
+            cached.pop(event_id, None)
+        if len(ids) > 2 * len(cached) + MAX_CACHED:
             ids[:] = [each for each in ids if each in cached]
 
     def announce(self) -> None:

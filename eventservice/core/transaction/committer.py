@@ -151,9 +151,7 @@ class Committer:
             for change in commit.work:
                 if (channel := self._channels.get(change.channel)) and channel.persistent:
                     if channel not in deltas:
-                        deltas[channel] = self._spare.pop(channel, None) or ChannelDelta(
-                            channel, self.retention
-                        )
+                        deltas[channel] = self._delta(channel)
                     deltas[channel].add(commit, change)
         for delta in deltas.values():
             rows.update(delta.write())
@@ -165,6 +163,9 @@ class Committer:
             elif commit.skipped:
                 self.sessions.count_skipped(*commit.counts_for, commit.skipped, rows)
         return staged, deltas.values()
+
+    def _delta(self, channel: Channel) -> ChannelDelta:
+        return self._spare.pop(channel) if channel in self._spare else ChannelDelta(channel, self.retention)
 
     def _refusal(self, commit: Commit) -> Exception | None:
         """Check what may have changed since the commit was submitted."""
@@ -207,7 +208,7 @@ class Committer:
                 continue
             # The volatile part cannot fail, so it has waited until the stored part was safe.
             if not (channel.persistent or commit.error):
-                delta = self._spare.pop(channel, None) or ChannelDelta(channel, self.retention)
+                delta = self._delta(channel)
                 delta.add(commit, change)
                 delta.write()
                 delta.apply(self.crowded)

@@ -98,21 +98,19 @@ class Transaction:
         committing: bool = False,
     ) -> None:
         """Reserve room for routed events, or refuse them all. The caller has checked that it is open."""
-        size = sum([len(event.payload) for event in events]) + ROW_BYTES * len(events)
-        registry = self._registry
-        limit = MAX_UNCOMMITTED_BYTES * (1.25 if self.size + size <= SMALL_TRANSACTION_BYTES else 1)
-        if registry.size + size > limit and not committing:
-            registry.abort_disconnected()
-            if registry.size + size > limit:
-                raise Refused(Cause.TOO_MUCH_UNCOMMITTED)
+        registry, size = self._registry, 0
+        for event in events:
+            size += len(event.payload) + ROW_BYTES
+        if not committing:
+            registry.check_room(size, is_small=self.size + size <= SMALL_TRANSACTION_BYTES)
         if credit and self.events:
             credit = credit._replace(spent=self.charged)
-        channel.admit(events, needs_consumer=needs_consumer, credit=credit)
+        charge = channel.admit(events, needs_consumer=needs_consumer, credit=credit)
         if self.size + size > MAX_TRANSACTION_BYTES or self.state is not OPEN:
             channel.room.release(events)  # if it is not open, making room has aborted it
             raise Refused(Cause.TRANSACTION_TOO_LARGE if self.state is OPEN else Cause.ROLLED_BACK)
         self.events.setdefault(channel, []).extend(events)
-        self._charges[channel] = self._charges.get(channel, 0) + sum([event.charge for event in events])
+        self._charges[channel] = self._charges.get(channel, 0) + charge
         self.size += size
         registry.size += size
 
@@ -222,6 +220,13 @@ class Transactions:
             transaction.check_deadline()
             if transaction.state is not TIMED_OUT:
                 self.timer.start(transaction.deadline)
+
+    def check_room(self, size: int, *, is_small: bool) -> None:
+        limit = MAX_UNCOMMITTED_BYTES * (1.25 if is_small else 1)
+        if self.size + size > limit:
+            self.abort_disconnected()
+            if self.size + size > limit:
+                raise Refused(Cause.TOO_MUCH_UNCOMMITTED)
 
     def abort_disconnected(self) -> bool:
         """Take back the room that suppliers reserved before their connection ended. True if there was any.
