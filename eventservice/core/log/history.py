@@ -6,19 +6,27 @@ entry. Rows are grouped in buckets of consecutive ids, so that an entry's notes 
 """
 
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from eventservice.core.ledger import REMOVED
 from eventservice.core.log.entry import SMALL_PAYLOAD, Entry
 from eventservice.core.log.log import Log
 from eventservice.core.log.tally import PLACE_MASK
-from eventservice.core.queue.delivery import Delivery
 from eventservice.core.schema import BUCKET_BITS, HISTORY_ROW, HISTORY_TOTALS, PLACE, Rows, rows_under, u64
 from eventservice.errors import Damaged
 
 FINAL = 0x80  # added to an event's place in its bucket
 MOVED_TO = "moved to "  # starts the actor of an event that an operator moved to another channel
 ROW_OVERHEAD = 50  # bytes, as charged against -keepsize for an entry or a row of notes
+
+
+class Ended(Protocol):
+    """A delivery."""
+
+    id: int
+    size: int
+    origin: int
+    pushed_at: float
 
 
 class Note(NamedTuple):
@@ -113,7 +121,7 @@ class HistoryDelta:
         self._complete_from, self._lost_until = history.complete_from, history.lost_until
 
     def note(
-        self, deliveries: Sequence[Delivery], finals: Container[Delivery], fate: int, actor: str, wall: float
+        self, deliveries: Sequence[Ended], finals: Container[Ended], fate: int, actor: str, wall: float
     ) -> None:
         """Of deliveries of one subscription. The `finals` among them end their events, which join history."""
         name, first = actor.encode("utf-8", "replace")[:1000], deliveries[0]
