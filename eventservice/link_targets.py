@@ -63,8 +63,11 @@ def _check_url(target: str) -> None:
 
 
 def masked(target: str) -> str:
-    """Without the credentials and the query that its URL may have."""
-    return re.sub(r"(?<=\?).+|(?<=://)[^/?]*(?=@)", MASK, target) if "://" in target else target
+    """Of a webhook's URL it shows only the server, since many receivers put their secret in the path."""
+    if not (parts := re.fullmatch(r"(?is)(\s*webhook:.*?://)([^/?#]*@)?([^/?#]*)(.*)", target)):
+        return target
+    scheme, user, server, rest = parts.groups()
+    return scheme + (f"{MASK}@" if user else "") + server + (rest if rest in ("", "/") else f"/{MASK}")
 
 
 def check_credentials(target: str, secret: str, ca: str) -> None:

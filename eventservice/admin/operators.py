@@ -27,7 +27,7 @@ READ_ONLY = frozenset({
     "relay_session", "session_outcome",  # a client's own work is no operator's change
     "survey", "some_channels", "find_events", "event_fates",
     "links", "link_runs", "link_details", "link_upstream",
-    "link_reached", "stop_link", "end_batch",  # a link's own work, and no operator's
+    "link_reached", "link_rejected", "stop_link", "end_batch",  # a link's own work, and no operator's
     "end_job",  # the job's own call has been logged
 })  # fmt: skip
 # A document can be megabytes long, or hold a secret. A search may quote what is being erased.

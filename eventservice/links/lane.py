@@ -30,6 +30,7 @@ from eventservice.home import Home
 from eventservice.link_targets import PREFIX
 from eventservice.links.target import (
     Batch,
+    Doubted,
     Failure,
     Outage,
     Position,
@@ -254,11 +255,11 @@ class Lane(threading.Thread):
     def _failed_at_one(self, events: list[Received], xid: str, failure: Failure) -> None:
         run, failed = self._run, events[failure.done].id
         run.verdicts.update(dict.fromkeys(event.id for event in events[: failure.done]))
+        if isinstance(failure, Doubted) and not self._call("link_rejected"):
+            failure = Outage(f"{failure}, and may do so to every event; check the receiver and its key")
         if isinstance(failure, Rejected):
             run.verdicts[failed] = str(failure)
-        elif isinstance(
-            failure, Outage
-        ):  # it waits with the event held, so other lanes go on with other keys
+        elif isinstance(failure, Outage):  # it waits with the event held, so other lanes take other keys
             self._wait_after(failure, run.pauses.get(failed, 0))
             run.pauses[failed] = self._pause
         self._end_batch(xid, False)

@@ -1,4 +1,4 @@
-"""What every kind of target offers a lane, and the three ways in which it can fail."""
+"""What every kind of target offers a lane, and the ways in which it can fail."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -27,6 +27,10 @@ class Outage(Failure):
 
 class Rejected(Failure):
     """The target will never take one of the events."""
+
+
+class Doubted(Rejected):
+    """So it says. But a webhook that is broken, or has the wrong key, says that of every event."""
 
 
 class Stop(Failure):

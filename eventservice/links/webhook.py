@@ -5,9 +5,7 @@ import hmac
 import json
 import time
 from base64 import b64encode
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass
 
 from omniORB import CORBA
 
@@ -15,22 +13,30 @@ from eventservice.client.session import Received
 from eventservice.formats.cloudevents import of_payload
 from eventservice.link_targets import signing_keys
 from eventservice.links.posting import Poster
-from eventservice.links.target import Batch, Outage, Reached, Rejected, Secret, Stop, Target, payloads_of
+from eventservice.links.target import (
+    Batch,
+    Doubted,
+    Outage,
+    Reached,
+    Rejected,
+    Secret,
+    Stop,
+    Target,
+    payloads_of,
+)
 
 LANES = 8  # requests at a time
 TOO_LARGE, GONE = 413, 410
-# These blame the event, but a receiver that is broken or has the wrong key gives them to every one.
-REJECTIONS, MAX_REJECTIONS = (400, 422), 5
+REJECTIONS = (400, 422)
 MAX_RETRY_AFTER = 3600  # seconds
 
 
 @dataclass
 class Standing:
-    """How the receiver has answered lately. All the lanes of a link share one."""
+    """The pause that the receiver has asked for. All the lanes of a link share one."""
 
     until: float = 0  # when its Retry-After ends
     cause: str = ""
-    rejections: Iterator[int] = field(default_factory=lambda: count(1))  # since it last took an event
 
 
 class Webhook(Target):
@@ -58,9 +64,9 @@ class Webhook(Target):
         except (ValueError, RecursionError, CORBA.SystemException) as error:
             raise Rejected(f"it has no form in JSON ({type(error).__name__})") from None
         reply = self._poster.post(body, self._headers(event, body))
-        if reply.status in REJECTIONS and next(self._standing.rejections) > MAX_REJECTIONS:
-            raise Outage(f"{reply}, as to each of the last events; check the receiver and its key")
-        if reply.status in (*REJECTIONS, TOO_LARGE):
+        if reply.status in REJECTIONS:
+            raise Doubted(str(reply))
+        if reply.status == TOO_LARGE:
             raise Rejected(str(reply))
         if reply.status == GONE:
             raise Stop(f"{reply}, which asks for no more events; eslink resume tries it again")
@@ -70,7 +76,6 @@ class Webhook(Target):
                 self._standing.until = max(self._standing.until, time.monotonic() + seconds)
                 self.open()
             raise Outage(str(reply))
-        self._standing.rejections = count(1)
 
     def _headers(self, event: Received, body: bytes) -> dict[str, str]:
         # The same at each try. A volatile channel or a restored store uses an event's id again.

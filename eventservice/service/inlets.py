@@ -48,6 +48,7 @@ class _Inlet:
     heard_at: float
     upstream: Sequence[str] = ()
     ticket: str = ""
+    new_since: float | None = None  # its origin is new, and may be where one of the channel's own links leads
 
     def new_ticket(self) -> str:
         self.ticket = secrets.token_hex(8)
@@ -155,7 +156,10 @@ class Inlets:
             if not (inlet and batch.ticket and batch.ticket == inlet.ticket):
                 raise Fenced
             self._check_origin(channel, inlet, batch.upstream[0])
-            ticket, inlet.upstream, inlet.heard_at = inlet.new_ticket(), batch.upstream, engine.now()
+            inlet.upstream, inlet.heard_at = batch.upstream, engine.now()
+            if (unsure := self._may_lead_back(channel, inlet)) and events:
+                raise NotYet(f"its own link {unsure} has yet to reach its target, and might lead back here")
+            ticket = inlet.new_ticket()
             if events:
                 engine.commit(self._commit(channel, batch, events))
             return ticket
@@ -167,6 +171,20 @@ class Inlets:
                 raise NotYet(
                     f"its own link {link.name} has not reached this store yet, and may lead back here"
                 )
+        if origin not in inlet.upstream[:1]:
+            inlet.new_since = self._engine.now()
+
+    def _may_lead_back(self, channel: Channel, inlet: _Inlet) -> str:
+        """The name of a link whose target is not known. A new origin may be that target, rebuilt."""
+        for link in self._links.leaving(channel):
+            if link.target_id is None:
+                return link.name
+            if inlet.new_since is not None and link.target_id not in ("", inlet.upstream[0]):
+                run = self._links.runs.get(link.name)
+                if not run or run.reached_at <= inlet.new_since:
+                    return link.name
+        inlet.new_since = None
+        return ""
 
     def _routed(
         self, channel: Channel, origin: str, events: Sequence[PendingEvent]
@@ -185,10 +203,7 @@ class Inlets:
         return routed
 
     def _leading_back(self, channel: Channel, origin: str) -> set[int]:
-        links = self._links.leaving(channel)
-        if unknown := [link.name for link in links if link.target_id is None]:
-            raise NotYet(f"its own link {unknown[0]} has never reached its target, and might lead back here")
-        return {link.subscription for link in links if link.target_id == origin}
+        return {link.subscription for link in self._links.leaving(channel) if link.target_id == origin}
 
     def _commit(self, channel: Channel, batch: Batch, events: Sequence[PendingEvent]) -> Commit:
         if self._engine.runtime.stopping:

@@ -1,5 +1,6 @@
 """The links that leave this service: their records, and what their helper process last said of them."""
 
+import math
 import secrets
 from dataclasses import dataclass, field
 
@@ -32,6 +33,7 @@ class LinkRecord(Record):
     stopped: str = ""  # why it waits for an operator
     accepts: bool = False  # an operator has told it to go on from wherever the target is
     target_id: str | None = None  # ES::ChannelInfo's; empty if it is no eventservice, and None until known
+    may_reject: int = 0  # how many more events a webhook's 400 or 422 can make dead letters
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Run:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     state: str = "starting"
     error: str = ""
+    calling_at: float = -math.inf  # just before its latest call to the target
+    reached_at: float = -math.inf  # likewise, for the latest that has shown its `target_id` to be right
 
 
 class Links:

@@ -202,6 +202,40 @@ def test_a_mirror_has_no_echo_once_one_side_has_moved_to_another_store(near, nam
     assert new.take(path) == near.take(path) == ["once"]
 
 
+def test_a_mirror_has_no_echo_once_one_side_is_rebuilt_empty(near, far, name, path):
+    near.add_link(name, path, far.url(path))
+    near.client.push(path, "before")
+    near.await_link(name, queued=0)
+    near.admin("pause_link", name=name)  # or it has yet to find that its target is another
+    far.admin("remove_channels", group=name, names=["c"], force=True)
+    far.channel(path)
+    far.add_link(name, path, near.url(path))
+    far.client.push(path, "once")
+    wait_until(lambda: (row := far.link(name))["error"] or not row["queued"])
+
+    near.admin("resume_link", name=name)
+    near.await_link(name, "stopped", "replaced")
+    near.admin("resume_link", name=name, accept=True)
+    for site in (far, near):
+        site.await_link(name, queued=0)
+    assert (near.take(path), far.take(path)) == (["before", "once"], ["once"])
+
+
+def test_a_link_onwards_holds_up_a_new_link_only_until_it_has_reached_its_target(near, far, name, path):
+    far.channel(last := f"{name}/last")
+    far.add_link(name, path, far.url(last))
+    far.await_link(name)
+    far.admin("pause_link", name=name)
+    near.add_link(name, path, far.url(path))
+    near.client.push(path, 1)
+    near.await_link(name, "waiting", f"its own link {name} has yet to reach its target", queued=1)
+    far.admin("resume_link", name=name)
+    assert far.take(last, 1) == [1]
+    far.admin("pause_link", name=name)
+    near.client.push(path, 2)
+    assert far.take(path, 2) == [1, 2]
+
+
 def test_a_volatile_source_that_dies_with_a_batch_on_its_way_goes_on(far, name, new_site, relay):
     near = new_site("near")
     near.channel(path := f"{name}/c", persistent=False)

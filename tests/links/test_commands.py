@@ -9,7 +9,7 @@ from omniORB import CORBA
 from eventservice.client.retry import RetryPolicy
 from eventservice.client.session import Session, SourceOptions
 from eventservice.errors import CommandError
-from eventservice.link_targets import checked_target, read_secret, secret_in
+from eventservice.link_targets import checked_target, masked, read_secret, secret_in
 from tests.harness import wait_until
 
 ESWEB = "https://127.0.0.1:1/v1/channels/g/c"
@@ -53,6 +53,22 @@ def test_targets_and_token_files_as_people_write_them(tmp_path):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert secret_in("\r\n token \r\n\r\n".encode(encoding)) == "token"
     assert read_secret(str(tmp_path)) == read_secret(str(tmp_path / "none")) == ""
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://a/services/T0/hush", "https://a/***"),
+        ("https://me:hush@a:8/?hush@hush", "https://***@a:8/***"),
+        ("https://[::1]?hush", "https://[::1]/***"),
+        ("https://a#hush", "https://a/***"),
+        ("https://a/", "https://a/"),
+    ],
+)
+def test_of_a_webhooks_url_only_the_server_is_shown(url, shown):
+    for scheme in ("webhook:", " Webhook:"):  # the log has it as it was typed
+        assert masked(scheme + url) == scheme + shown
+    assert masked(ESWEB) == ESWEB
 
 
 def test_the_service_reads_no_file_for_a_caller_who_could_not(near, hook, name, tmp_path):

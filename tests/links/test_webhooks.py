@@ -25,7 +25,7 @@ def path(name, near):
 
 def test_it_gets_signed_cloud_events_and_no_view_shows_a_secret(near, hook, name, path, tmp_path):
     (key_file := tmp_path / "key").write_bytes(f"\N{BOM}{KEY}\r\n\r\n".encode())
-    url = f"webhook:{hook.url.replace('://', '://me:hush%2F1@')}/hook?code=hush2"
+    url = f"webhook:{hook.url.replace('://', '://me:hush%2F1@')}/hush4/hook?code=hush2"
     hook.answer = lambda request: 401
     shown = near.run("eslink", "add", name, "--from", path, "--to", url, "--token-file", key_file).stdout
     near.client.push(path, {"city": "東京"}, order_key="k")
@@ -37,14 +37,14 @@ def test_it_gets_signed_cloud_events_and_no_view_shows_a_secret(near, hook, name
     assert event.items() >= (expected | {"data": {"city": "東京"}}).items()
     assert "time" in event
     assert first.headers["Content-Type"] == "application/cloudevents+json"
-    assert (first.path, first.headers["Authorization"]) == ("/hook?code=hush2", "Basic bWU6aHVzaC8x")
+    assert (first.path, first.headers["Authorization"]) == ("/hush4/hook?code=hush2", "Basic bWU6aHVzaC8x")
 
     for command in (["eslink", "list"], ["eslink", "list", "--json"], ["essetcnf", "--export"]):
         shown += near.run(*command).stdout
     shown += near.log + "".join(
         urlopen(f"http://{near.http}/{p}").read().decode() for p in ("metrics", "healthz")
     )
-    assert f"{hook.server_port}/hook?***" in shown and "hush" not in shown and KEY[6:] not in shown
+    assert f"{hook.server_port}/***" in shown and "hush" not in shown and KEY[6:] not in shown
 
     key_file.write_text(f"{KEY}\n{NEXT_KEY}\n")  # both sign, while the receiver changes over
     hook.answer = lambda request: 204 if " " in request.headers["webhook-signature"] else 401
@@ -132,13 +132,22 @@ def test_what_each_status_means(near, hook, name, path):
     near.await_link(name, queued=0, dead=3)
 
 
-def test_a_receiver_that_rejects_everything_is_an_outage(near, hook, name, path):
-    hook.answer = lambda request: 400
-    near.add_link(name, path, f"webhook:{hook.url}")
-    near.client.push_many(path, range(30))
-    near.await_link(name, "waiting", "check the receiver", queued=25, dead=5)
-    hook.answer = lambda request: 204
-    near.await_link(name, queued=0, dead=5)
+def test_a_receiver_that_rejects_everything_is_an_outage_across_restarts(new_site, hook):
+    near = new_site("near")
+    near.make(path := "g/c")
+    near.add_link("a", path, f"webhook:{hook.url}")
+    near.start()
+    for dead in (0, 5):  # before it has taken any event, and after
+        hook.answer = lambda request: 400
+        near.client.push_many(path, range(30))
+        near.await_link("a", "waiting", "check the receiver", queued=30 - dead, dead=dead)
+        near.kill()
+        hook.requests.clear()
+        near.start()
+        wait_until(lambda: len(hook.requests) > 16)
+        near.await_link("a", "waiting", "check the receiver", queued=30 - dead, dead=dead)
+        hook.answer = lambda request: 204
+        near.await_link("a", queued=0, dead=dead)
 
 
 def test_neither_a_slow_answer_nor_a_kill_counts_against_an_event(near, hook, name, path):

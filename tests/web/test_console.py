@@ -337,7 +337,7 @@ def test_a_link_is_added_and_its_outage_is_reported(operator, web, client, group
     operator.press("Change", operator.row(path))
     operator.fill(Filter="$ > 5")  # with the target left as it is shown, masked
     operator.press("Save the link")
-    for text in ("/v1/other?***", "$ > 5"):
+    for text in (f"{web.url}/***", "$ > 5"):
         expect(operator.row(path)).to_contain_text(text)
     operator.open(f"channels/{path}")
     operator.press("See the link")

@@ -12,6 +12,8 @@ from eventservice.service.operations.linking import Linking
 from eventservice.service.operations.watching import Watching
 from eventservice.service.prepared import Undecided
 
+MAX_REJECTIONS = 5  # of events by a webhook, after each that it has taken
+
 
 class LinkRuns(Linking, Watching):
     def link_runs(self, *, reports: dict[str, list[str]]) -> dict[str, Json]:
@@ -41,12 +43,23 @@ class LinkRuns(Linking, Watching):
     def link_details(self, *, name: str, run: str, session: str) -> Json:
         """Its record with its secret, its position, and the batches that this session has left prepared."""
         link = self._running_link(name, run)
+        self._links.run_of(name).calling_at = self._engine.now()
         batches = [each.xid for each in self._batches_of(name) if each.by.name == session]
         return vars(link) | {"position": vars(self._links.position(name)), "batches": batches}
 
     def link_upstream(self, *, name: str, run: str) -> list[str]:
-        link = self._running_link(name, run)
+        """Asked before each batch, and only if the last call to the target has succeeded."""
+        link, found = self._running_link(name, run), self._links.run_of(name)
+        found.reached_at, found.calling_at = found.calling_at, self._engine.now()
         return self._inlets.upstream_of(link, self._channel(link.source))
+
+    @exclusive
+    def link_rejected(self, *, name: str, run: str) -> bool:
+        """Whether the event is to blame, and not a webhook that rejects every one."""
+        link = self._running_link(name, run)
+        if link.may_reject:
+            self._links.save(link.changed(may_reject=link.may_reject - 1))
+        return link.may_reject > 0
 
     @exclusive
     def link_reached(self, *, name: str, run: str, target_id: str, position: Json | None = None) -> None:
@@ -70,6 +83,16 @@ class LinkRuns(Linking, Watching):
             if xid in self._broker.stored.by_xid:
                 self._links.save_position(link_of(xid), Position(xid, count))
 
+        def needing_trust() -> LinkRecord | None:
+            link = self._links.by_name.get(link_of(xid))
+            return link if link and is_webhook(link.target) and link.may_reject < MAX_REJECTIONS else None
+
+        def trust() -> None:
+            if link := needing_trust():
+                self._links.save(link.changed(may_reject=MAX_REJECTIONS))
+
+        if arrived and needing_trust():
+            self._engine.run_exclusive(trust)
         if count is not None:
             self._engine.run_exclusive(advance, count)
         Undecided(self._engine).finish(None, xid, commit=arrived)

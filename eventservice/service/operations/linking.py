@@ -56,7 +56,8 @@ def new_link(
         raise CommandError(f"the link {name} has another source or kind of target; first remove it")
     link = old or LinkRecord(name, secrets.token_hex(12), source, target)
     if not old or target != old.target:
-        link = link.changed(target=target, target_id="" if is_webhook(target) else None, stopped="")
+        target_id = "" if is_webhook(target) else None
+        link = link.changed(target=target, target_id=target_id, stopped="", may_reject=0)
     # Only a caller who could read the file gets it read again: others must not send it to a URL of theirs.
     rereads = bool(secret) and read_secret(secret_file) == secret
     return link.changed(
