@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from eventservice.link_targets import PREFIX
 from eventservice.web.holders import ANY_NAME, Holder, Right
 
 Json = dict[str, Any]
@@ -14,9 +15,12 @@ class Rule(NamedTuple):
     right: Right
     narrow: Callable[[Holder, Any], Any] | None = None  # lets it be about more, by cutting its result down
     subscription: str = ""  # the argument that names one, if a token for some subscriptions may make it
+    own: Callable[[Holder, Any], Any] | None = None  # cuts its result down for such a token
 
     def shown(self, holder: Holder, result: Any) -> Any:
-        return self.narrow(holder, result) if self.narrow and holder.channels else result
+        if self.narrow and holder.channels:
+            result = self.narrow(holder, result)
+        return self.own(holder, result) if self.own and holder.subscriptions else result
 
 
 def _whole(_: Holder, result: Any) -> Any:
@@ -49,18 +53,48 @@ def _lists_of_rows(holder: Holder, lists: dict[str, list[Json]]) -> dict[str, li
     return {name: _rows(holder, rows) for name, rows in lists.items()}
 
 
+# A token for some subscriptions sees a channel's totals, and nothing of its other subscriptions.
+
+
+def _own_channels(_: Holder, rows: list[Json]) -> list[Json]:
+    unnamed: Json = {"holder": "a backlog holds the room", "cures": [], "subscription": None}
+    return [
+        row
+        | {"absent": None, "absent_backlog": None, "pressure": row["pressure"] and row["pressure"] | unnamed}
+        for row in rows
+    ]
+
+
+def _own_subscriptions(holder: Holder, rows: list[Json]) -> list[Json]:
+    return [row for row in rows if row["name"] in holder.subscriptions]
+
+
+def _own_clients(holder: Holder, rows: list[Json]) -> list[Json]:
+    ids = {row["id"] for row in rows if row["subscription"] in holder.subscriptions}
+    return [row for row in rows if row["role"] == "supplier" or (row["member_of"] or row["id"]) in ids]
+
+
+def _own_links(holder: Holder, rows: list[Json]) -> list[Json]:
+    return [row for row in rows if PREFIX + row["name"] in holder.subscriptions]
+
+
+def _no_rows(_: Holder, lists: dict[str, list[Json]]) -> dict[str, list[Json]]:
+    """A transaction does not say whose subscription it reads."""
+    return {name: [] for name in lists}
+
+
 CALLS = {
     "status": Rule(Right.ANY, _whole),
-    "channels": Rule(Right.VIEW, _channels),
-    "clients": Rule(Right.VIEW),
-    "object_key": Rule(Right.VIEW),
+    "channels": Rule(Right.VIEW, _channels, own=_own_channels),
+    "clients": Rule(Right.VIEW, own=_own_clients),
+    "object_key": Rule(Right.VIEW, subscription="name"),
     "paths": Rule(Right.VIEW, _paths),
-    "reference": Rule(Right.VIEW),
+    "reference": Rule(Right.VIEW, subscription="subscription"),
     "settings": Rule(Right.VIEW, _whole),
-    "subscriptions": Rule(Right.VIEW, _rows),
-    "transactions": Rule(Right.VIEW, _lists_of_rows),
+    "subscriptions": Rule(Right.VIEW, _rows, own=_own_subscriptions),
+    "transactions": Rule(Right.VIEW, _lists_of_rows, own=_no_rows),
     "survey": Rule(Right.VIEW, _by_path),
-    "some_channels": Rule(Right.VIEW, _channels),
+    "some_channels": Rule(Right.VIEW, _channels, own=_own_channels),
     "find_events": Rule(Right.OPERATE),
     "event_fates": Rule(Right.OPERATE),
     "stream_events": Rule(Right.OPERATE),
@@ -92,7 +126,7 @@ CALLS = {
     "tokens": Rule(Right.ADMIN),
     "add_token": Rule(Right.ADMIN),
     "remove_token": Rule(Right.ADMIN),
-    "links": Rule(Right.VIEW, _links),
+    "links": Rule(Right.VIEW, _links, own=_own_links),
     "pause_link": Rule(Right.OPERATE),
     "resume_link": Rule(Right.OPERATE),
     "add_link": Rule(Right.ADMIN),
@@ -161,6 +195,8 @@ def check_call(holder: Holder, name: str, arguments: Json) -> Rule:
         group = path.rpartition("/")[0]  # even an empty list would show that it exists
         if not (is_listing and rule.narrow and (not group or holder.covers_part_of(group))):
             holder.require(rule.right, path)
-    if rule.right & (Right.OPERATE | Right.ADMIN):
-        holder.require_subscription(arguments.get(rule.subscription))
+    if (named := arguments.get(rule.subscription)) is not None or rule.right & (Right.OPERATE | Right.ADMIN):
+        holder.require_subscription(named)
+    if arguments.get("addresses"):  # it would take over other consumers, or be told whose they are
+        holder.require_subscription(None)
     return rule

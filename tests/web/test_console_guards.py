@@ -216,7 +216,7 @@ def test_a_limited_token_is_offered_only_what_it_may_do(web, group):
     for name in ("mine", "theirs"):
         web.service.admin("add_subscription", path=path, name=name)
     page = text(Visitor(web, "operate", subscriptions=["mine"]).get(f"channels/{path}"))
-    assert "name=mine" in page and not re.search("name=theirs|/events|/watch|jobs/end", page)
+    assert "name=mine" in page and not re.search("theirs|/events|/watch|jobs/end", page)
     admin = Visitor(web, "admin", channels=[f"{group}/*"])
     assert "add-link" not in admin.get("links").text and "of a quota" not in admin.get("").text
 

@@ -7,6 +7,9 @@ import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
 
+from eventservice.client import connect
+from eventservice.client.retry import RetryPolicy
+from eventservice.client.session import Session, SourceOptions
 from eventservice.formats.idl import IdlTypes
 from eventservice.tokens import ROLES
 from eventservice.web.app import make_app
@@ -138,6 +141,37 @@ def test_a_token_for_some_subscriptions_reaches_no_other_events(web, group):
         limited.post("/v1/admin/stream_events", json={"path": news.path, "limit": 1}),
     ):
         assert "subscriptions mail" in problem(refused, 403)
+
+
+def test_a_token_for_some_subscriptions_sees_no_others(web, group):
+    limited = web.holder("operate", subscriptions=["mail"])
+    web.service.make(path := f"{group}/c", edmax=5)
+    web.service.admin("add_subscription", path=path, name="mail", where="$ < 0")
+    web.service.admin("add_subscription", path=path, name="hush", addresses="192.0.2.1")
+    push(web.service, path, *range(5))
+    calls = {"channels": {}, "some_channels": {"paths": [path]}, "transactions": {}, "links": {}}
+    calls |= {"subscriptions": {}, "clients": {"path": path}}
+
+    def shown(client):
+        return {name: client.post(f"/v1/admin/{name}", json=body) for name, body in calls.items()}
+
+    with connect(web.service.address) as client:
+        session = Session(client.link, "hush-worker", path, RetryPolicy(0), SourceOptions("hush"))
+        session.receive(1, 5)
+        web.service.admin("add_link", name="hush-link", source=path, target=f"webhook:{web.url}")
+        web.service.admin("pause_link", name="hush-link")
+        whole, own = shown(web.holder("view")), shown(limited)
+        web.service.admin("remove_link", name="hush-link")
+    assert [name for name in calls if "hush" not in whole[name].text or "hush" in own[name].text] == []
+    assert [row["name"] for row in ok(own["subscriptions"])["result"] if row["channel"] == path] == ["mail"]
+    assert [row["subscription"] for row in ok(own["clients"])["result"] if row["subscriber"]] == ["mail"]
+    for name, body in (
+        ("object_key", {"name": "hush"}),
+        ("reference", {"subscription": "hush"}),
+        ("set_subscription", {"name": "mail", "addresses": "192.0.2.0/24"}),
+    ):
+        problem(limited.post(f"/v1/admin/{name}", json={"path": path} | body), 403)
+    ok(limited.post("/v1/admin/reference", json={"path": path, "subscription": "mail"}))
 
 
 def test_a_consumer_needs_the_role_supply_to_push_in_its_commit(web, group):
