@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -15,6 +15,7 @@ from eventservice.admin.transport import ServiceGone, result_of
 from eventservice.core.settings import is_loopback
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
+from eventservice.http_client import HttpClient
 
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 120
 JSON = "application/json"
@@ -39,12 +40,7 @@ class Server:
         parts = _checked_url(self.url)
         self._prefix = parts.path.rstrip("/")
         self._token = _token()
-        host = parts.hostname or ""
-        self._connection = (
-            HTTPSConnection(host, parts.port or 443, timeout=CONNECT_SECONDS, context=_trust())
-            if parts.scheme == "https"
-            else HTTPConnection(host, parts.port or 80, timeout=CONNECT_SECONDS)
-        )
+        self._connection = HttpClient(parts, _trust, CONNECT_SECONDS)
         if home.system and self.call("status", {})["system"] != home.system:
             raise UsageError(f"{self.url} does not serve the system {home.system}; check ES_SERVER and -M")
 
@@ -77,9 +73,9 @@ class Server:
         try:
             self._connect()
             with self._hearing():
-                with suppress(ConnectionError, ssl.SSLEOFError):  # a refusal may come before all is sent
-                    self._connection.request(verb, self._prefix + path, content, headers)
-                response = self._connection.getresponse()
+                response = self._connection.request(
+                    verb, self._prefix + path, content, headers, SILENCE_SECONDS
+                )
             if response.status >= HTTPStatus.MULTIPLE_CHOICES:
                 raise self._refusal(response)
             yield response
@@ -88,8 +84,6 @@ class Server:
             raise
 
     def _connect(self) -> None:
-        if self._connection.sock:
-            return
         try:
             self._connection.connect()
         except ssl.SSLCertVerificationError as error:
@@ -99,7 +93,6 @@ class Server:
             raise Unreachable(
                 f"cannot reach {self.url}: {error.strerror or error}; check ES_SERVER"
             ) from None
-        self._connection.sock.settimeout(SILENCE_SECONDS)
 
     @contextmanager
     def _hearing(self) -> Iterator[None]:

@@ -14,7 +14,6 @@ from eventservice.corba import callbacks
 from eventservice.corba.events import CODECS, stored_event
 from eventservice.corba.kinds import kind_of
 from eventservice.corba.objects import Objects, Reference
-from eventservice.corba.replies import MIN_MESSAGE_LIMIT
 from eventservice.corba.supplier_calls import SupplierCall
 from eventservice.core.event import PendingEvent
 from eventservice.core.settings import Limits
@@ -22,6 +21,7 @@ from eventservice.errors import Cause, Refused, cause_of
 from eventservice.orb.operations import invoker_of
 from eventservice.service.dispatcher import Dispatcher
 from eventservice.service.values import CONNECTION_FAILED, SUSPENDED, UNREACHABLE, Failure
+from eventservice.wire.limits import may_be_too_large
 
 import CosEventComm
 
@@ -160,17 +160,12 @@ class Pusher(Runner):
             outbox.settle(0, len(failed), failure)
         elif callbacks.connection_failed(error) and self.dispatcher.may_reconnect():
             outbox.settle(0)
-        elif self._was_too_large(error, failed):
+        elif callbacks.connection_failed(error) and may_be_too_large(failed) and not self.why_absent():
             reason = "the consumer cut the connection; its message size limit may be too low"
             outbox.settle(0, len(failed), Failure(reason, splits=True))
         else:
             outbox.settle(0)
             self.client_failed(error)
-
-    def _was_too_large(self, error: Exception, failed: Sequence[bytes]) -> bool:
-        """An ORB refuses a message beyond its limit by closing the connection, and then answers again."""
-        is_large = sum(map(len, failed)) > MIN_MESSAGE_LIMIT
-        return callbacks.connection_failed(error) and is_large and not self.why_absent()
 
 
 class Poller(Runner):

@@ -24,8 +24,8 @@ from eventservice.errors import Cause, Refused
 from eventservice.orb import operations
 from eventservice.orb.requests import Request, current_request
 from eventservice.service.values import Undelivered
+from eventservice.wire.limits import may_be_too_large
 
-MIN_MESSAGE_LIMIT = 8000  # bytes; no ORB refuses less
 GOODBYE, MIN_REQUEST = 12, 20  # the bytes of a CloseConnection, and of the shortest call
 RESET_SECONDS = 0.05  # how long a reset may lag behind the close
 SEND_SECONDS = 2  # how long a call waits for the proxy's last reply to leave
@@ -111,7 +111,7 @@ class Reply:
         except Exception:
             undo(Undelivered.UNSENDABLE)
             raise
-        is_large = sum(map(len, payloads)) > MIN_MESSAGE_LIMIT
+        is_large = may_be_too_large(payloads)
         if not receipt.begin(self._on_trial, is_large) or self._request.connection_dying:
             _give_back(undo, Undelivered.ABANDONED)
             receipt.finish(None)

@@ -26,12 +26,12 @@ from eventservice.links.target import (
 )
 from eventservice.orb.operations import invoker_of
 from eventservice.stubs import ES
+from eventservice.wire.limits import may_be_too_large
 
 import CosEventChannelAdmin as Cos
 import CosNotifyChannelAdmin as Notify
 
 FAIL_OVER_SECONDS = 0.3  # enough to try each address of a service
-MIN_MESSAGE_LIMIT = 8000  # bytes; no ORB refuses less
 MAX_CUTS = 3
 ABOUT_THE_EVENT = (CORBA.MARSHAL, CORBA.DATA_CONVERSION, CORBA.BAD_PARAM, CORBA.BAD_TYPECODE, CORBA.BAD_QOS)
 
@@ -182,12 +182,11 @@ class _OtherChannel(Target):
         except ABOUT_THE_EVENT as error:
             raise Rejected(f"the target refused it with {type(error).__name__}") from None
         except CORBA.Exception as error:
-            if isinstance(error, CORBA.COMM_FAILURE) and len(payload) > MIN_MESSAGE_LIMIT:
+            if isinstance(error, CORBA.COMM_FAILURE) and may_be_too_large([payload]):
                 self._note_cut(event_id, proxy)
             raise Outage(_explained(error)) from None
 
     def _note_cut(self, event_id: int, proxy: Any) -> None:
-        """An ORB refuses a message beyond its limit by closing the connection, and then answers again."""
         with _as_outage():
             if not proxy._non_existent():
                 self._cuts = event_id, self._cuts[1] + 1 if self._cuts[0] == event_id else 1

@@ -1,7 +1,4 @@
-"""POST requests to one URL, over a connection that is kept. No redirect is followed, and no proxy is used.
-
-The standard library makes them, so that links need no extra.
-"""
+"""POST requests to a link's target, and what their failures mean to an operator."""
 
 import ssl
 import time
@@ -9,10 +6,11 @@ from base64 import b64encode
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPException
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from eventservice.http_client import HttpClient
 from eventservice.links.target import CONNECT_SECONDS, Outage, seconds_for
 
 MAX_REPLY_BYTES = 64 << 10
@@ -50,13 +48,7 @@ def _seconds_in(retry_after: str | None) -> float | None:
 class Poster:
     def __init__(self, url: str, ca: str) -> None:
         parts = urlsplit(url)
-        host, is_tls = parts.hostname or "", parts.scheme == "https"
-        port = parts.port or (443 if is_tls else 80)
-        self._connection = (
-            HTTPSConnection(host, port, timeout=CONNECT_SECONDS, context=_tls(ca))
-            if is_tls
-            else HTTPConnection(host, port, timeout=CONNECT_SECONDS)
-        )
+        self._connection = HttpClient(parts, lambda: _tls(ca), CONNECT_SECONDS)
         self._path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         self._headers = {"User-Agent": "eventservice"}
         if parts.username is not None:
@@ -69,15 +61,8 @@ class Poster:
         if time.monotonic() - self._used_at > IDLE_SECONDS:
             connection.close()
         try:
-            if connection.sock is None:
-                connection.connect()
-            connection.sock.settimeout(seconds_for(len(body)))
-            try:
-                connection.request("POST", self._path + more_path, body, self._headers | headers)
-                is_whole = True
-            except (ConnectionError, ssl.SSLEOFError):  # it may have answered, as with 413, before it closed
-                is_whole = False
-            response = connection.getresponse()
+            path, seconds = self._path + more_path, seconds_for(len(body))
+            response = connection.request("POST", path, body, self._headers | headers, seconds)
             reply = Reply(
                 response.status,
                 _seconds_in(response.getheader("Retry-After")),
@@ -86,7 +71,7 @@ class Poster:
         except (OSError, HTTPException) as error:
             connection.close()
             raise Outage(_explained(error), smaller=isinstance(error, TimeoutError)) from None
-        if not (is_whole and response.isclosed()):
+        if not response.isclosed():
             connection.close()
         self._used_at = time.monotonic()
         return reply
