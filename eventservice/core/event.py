@@ -1,6 +1,6 @@
 """An event before its commit. Afterwards it is an entry in the log."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple, Protocol
 
 PLAIN_RANK = 1 << 63  # lower ranks go first
@@ -32,6 +32,7 @@ class PendingEvent:
     due_rank = 0  # if it is delayed; see schedule.py
     replayed = 0
     only = 0  # if set, the one subscription that may get it
+    left_out: Collection[int] = ()  # the subscriptions that must not
     router: object = ()  # the one that worked out the next two
     followers = 0  # queues that get it by following the log
     targets: SizedTargets = ()  # the others that get it
@@ -45,6 +46,9 @@ class PendingEvent:
         self.priority = priority
         self.expires_at = expires_at  # wall time; 0 is never
         self.key = key  # a digest
+
+    def may_go_to(self, queue_id: int) -> bool:
+        return self.only in (0, queue_id) and queue_id not in self.left_out
 
     @property
     def audience(self) -> int:

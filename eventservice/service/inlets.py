@@ -14,9 +14,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from eventservice.core.channel.channel import Channel
-from eventservice.core.channel.routing import Router, Targets
 from eventservice.core.commit import Change, Commit
-from eventservice.core.event import PendingEvent, SizedTargets
+from eventservice.core.event import PendingEvent
 from eventservice.core.schema import Rows
 from eventservice.errors import Cause, Fenced, Refused
 from eventservice.service.callers import check
@@ -53,41 +52,6 @@ class _Inlet:
     def new_ticket(self) -> str:
         self.ticket = secrets.token_hex(8)
         return self.ticket
-
-
-class _Mirrored(PendingEvent):
-    """An event that is kept out of the subscriptions that lead back to where it came from.
-
-    The core may route it again at any time, so this is applied whenever it asks who gets the event.
-    """
-
-    def __init__(self, event: PendingEvent, left_out: set[int], wall: float) -> None:
-        vars(self).update(vars(event))
-        self._left_out, self._wall = left_out, wall
-        self._is_broadcast = False
-        self._routed: SizedTargets = ()
-        self._kept: SizedTargets | None = None
-
-    @property
-    def followers(self) -> int:
-        return 0  # it would reach every subscription that follows the log
-
-    @followers.setter
-    def followers(self, count: int) -> None:
-        self._is_broadcast = bool(count)
-
-    @property
-    def targets(self) -> SizedTargets:
-        if self._kept is None:
-            assert isinstance(self.router, Router)
-            following = [route for route in self.router.routes if route.follows and self._is_broadcast]
-            found = (*Targets(following, self, self._wall), *self._routed)
-            self._kept = [target for target in found if target.queue_id not in self._left_out]
-        return self._kept
-
-    @targets.setter
-    def targets(self, routed: SizedTargets) -> None:
-        self._routed, self._kept = routed, None
 
 
 class Inlets:
@@ -151,7 +115,8 @@ class Inlets:
         with engine.lock:
             engine.check_lease()
             channel = self._channel(caller, name)
-            events = self._routed(channel, batch.upstream[0], events) if events else ()
+            if events:
+                self._route(channel, batch.upstream[0], events)
             inlet = self._by_channel.get(channel.record.token, {}).get(batch.link)
             if not (inlet and batch.ticket and batch.ticket == inlet.ticket):
                 raise Fenced
@@ -186,21 +151,20 @@ class Inlets:
         inlet.new_since = None
         return ""
 
-    def _routed(
-        self, channel: Channel, origin: str, events: Sequence[PendingEvent]
-    ) -> Sequence[PendingEvent]:
+    def _route(self, channel: Channel, origin: str, events: Sequence[PendingEvent]) -> None:
+        """They are kept out of the subscriptions that lead back to where they came from."""
         engine = self._engine
         while True:  # until no link has been added meanwhile, and none is being added
-            left_out, wall = self._leading_back(channel, origin), engine.runtime.wall()
-            routed = [_Mirrored(event, left_out, wall) for event in events] if left_out else events
-            engine.route(channel, routed)
+            left_out = self._leading_back(channel, origin)
+            for event in events:
+                event.left_out = left_out
+            engine.route(channel, events)
             while engine.writer.changing_records:
                 engine.with_turn(lambda: None)
             if left_out == self._leading_back(channel, origin):
                 break
         if left_out and left_out >= channel.queues.keys():
             raise Refused(Cause.NO_CONSUMER)
-        return routed
 
     def _leading_back(self, channel: Channel, origin: str) -> set[int]:
         return {link.subscription for link in self._links.leaving(channel) if link.target_id == origin}

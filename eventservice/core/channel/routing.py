@@ -223,14 +223,17 @@ class Router:
             if not event.wanted:
                 continue
             # A broadcast is the same for all who follow the log. Any other event is a row in each queue.
-            expires = event.expires_at and event.expires_at != NEVER
-            if not (event.priority or expires or event.due_rank or event.only or event.rejection):
+            expires, is_for_some = (
+                event.expires_at and event.expires_at != NEVER,
+                event.only or event.left_out,
+            )
+            if not (event.priority or expires or event.due_rank or is_for_some or event.rejection):
                 event.followers, listed = len(self.followers), self._others
             if routes := listed.routes:
                 if listed.read_payloads:
                     routes = listed.passing(contents or self._reader.filter_input(event.payload))
-                if event.only:
-                    routes = [route for route in routes if route.queue_id == event.only]
+                if is_for_some:
+                    routes = [route for route in routes if event.may_go_to(route.queue_id)]
                 event.targets = Targets(routes, event, wall)
 
     def _prepare(self, event: PendingEvent, rules: SupplierRules | None, wall: float) -> FilterInput | None:
