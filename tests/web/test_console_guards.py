@@ -9,6 +9,8 @@ import pytest
 from omniORB import CORBA
 
 from eventservice.client import connect
+from eventservice.client.retry import RetryPolicy
+from eventservice.client.session import Session, SourceOptions
 from eventservice.web.console import app
 from eventservice.web.console.actions import ACTIONS
 from eventservice.web.console.jobs import ALL
@@ -219,6 +221,25 @@ def test_a_limited_token_is_offered_only_what_it_may_do(web, group):
     assert "name=mine" in page and not re.search("theirs|/events|/watch|jobs/end", page)
     admin = Visitor(web, "admin", channels=[f"{group}/*"])
     assert "add-link" not in admin.get("links").text and "of a quota" not in admin.get("").text
+
+
+def test_a_name_with_blanks_at_its_ends_is_not_taken_for_another(web, group):
+    channel, admin = web.service.make(path := f"{group}/c", tran=True), Visitor(web, "admin")
+    with connect(web.service.address) as client:
+        for name in ("mail", "mail "):
+            Session(client.link, f"{group}{len(name)}", path, RetryPolicy(0), SourceOptions(name))
+    assert admin.post(f"do/change-subscription?path={path}&name=mail+", where="$ > 1").status_code == 303
+    rows = web.service.admin("subscriptions", path=path)
+    assert {row["name"]: row["where"] for row in rows} == {"mail": None, "mail ": "$ > 1"}
+
+    for xid in (group, f"{group} "):
+        (supplier := channel.supplier()).begin()
+        supplier.push(2)
+        channel.util.local_prepare(supplier.proxy, xid)
+    admin.post(f"do/commit?xid={group}+")
+    left = [row["xid"] for row in web.service.admin("transactions")["prepared"] if path in row["channels"]]
+    web.service.admin("rollback_prepared", xid=group)
+    assert left == [group]
 
 
 def test_each_quota_is_doubled_where_it_is_set_and_a_full_disk_is_reported(service):

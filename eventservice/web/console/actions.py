@@ -35,6 +35,11 @@ def _texts(*names: str) -> Callable[[Visit], Json]:
     return lambda visit: {name: visit.text(name) for name in names}
 
 
+def _named(*names: str) -> Callable[[Visit], Json]:
+    """What the address names, exactly: a client may have put blanks around it."""
+    return lambda visit: {name: visit.params.get(name, "") for name in names}
+
+
 def _the_channel(visit: Visit) -> Json:
     group, _, name = visit.text("path").partition("/")
     return {"group": group, "names": [name]}
@@ -77,7 +82,7 @@ def _new_subscription(visit: Visit) -> Json:
 
 async def _subscription(visit: Visit) -> dict[str, str]:
     for row in await visit.call("subscriptions", path=visit.text("path")):
-        if row["name"] == visit.text("name"):
+        if row["name"] == visit.params.get("name", ""):
             return {"where": row["where"] or "", "addresses": row["from"] or ""}
     raise Problem(404, f"{visit.text('path')} has no subscription {visit.text('name')}")
 
@@ -87,7 +92,7 @@ def _edited(*names: str, of: tuple[str, ...]) -> Callable[[Visit], Json]:
 
     def arguments(visit: Visit) -> Json:
         edited = [name for name in names if visit.text(name) != visit.form.get(f"was-{name}", "")]
-        return _texts(*of, *edited)(visit)
+        return _named(*of)(visit) | _texts(*edited)(visit)
 
     return arguments
 
@@ -187,17 +192,17 @@ ACTIONS = {
         "commit fails.", "Roll it back", "Rolled back transaction {id}.", section="transactions", danger=True,
     ),
     "commit": Action(
-        "commit_prepared", _texts("xid"), "Commit the prepared transaction {xid}?",
+        "commit_prepared", _named("xid"), "Commit the prepared transaction {xid}?",
         LAST_RESORT + "decided to commit.", "Commit it", "Committed {xid}.", section="transactions",
         danger=True,
     ),
     "roll-back-prepared": Action(
-        "rollback_prepared", _texts("xid"), "Roll back the prepared transaction {xid}?",
+        "rollback_prepared", _named("xid"), "Roll back the prepared transaction {xid}?",
         LAST_RESORT + "did not decide to commit.", "Roll it back", "Rolled back {xid}.",
         section="transactions", danger=True,
     ),
     "forget": Action(
-        "forget_heuristic", _texts("xid"), "Forget the decision on {xid}?",
+        "forget_heuristic", _named("xid"), "Forget the decision on {xid}?",
         "Do it only if its coordinator will never come back, since it would then not hear of it.",
         "Forget it", "Forgot the decision on {xid}.", section="transactions", danger=True,
     ),
