@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 from eventservice.core.clients.presence import CONNECTED
-from eventservice.core.clients.session import Sends, Session
+from eventservice.core.clients.session import MustCommit, Sends, Session
 from eventservice.core.commit import Commit
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.subscription.consumer import Consumer
@@ -145,6 +145,8 @@ class Sessions:
                 taken = self._engine.receive(consumer, look, count, seconds, (session, caller))
             except Disconnected:
                 raise NoSuchChannel(channel.path) from None
+            except MustCommit:
+                taken = []
             ids, failures = [each.id for each in taken], [each.failures for each in taken]
             times = [each.pushed_at for each in taken]
             return Received(
@@ -186,9 +188,7 @@ class Sessions:
                 else:
                     self._engine.writer.wait_for(commit := self._prepare(session, request, sends, xid))
                 return commit.skipped
-            if not request.checkpoint:  # the events received with it went into a reply that was lost
-                session.rollback()
-            return session.record.skipped
+            return session.repeat()
 
     def _prepare(self, session: Session, request: Request, sends: Sends, xid: str) -> Commit:
         try:

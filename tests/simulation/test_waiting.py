@@ -1,15 +1,18 @@
 """Who waits for whom, and for how long. The model does not judge that, so these are single stories."""
 
+from contextlib import suppress
 from dataclasses import replace
 from random import Random
 
 import pytest
 
+from eventservice.core.clients.presence import DORMANT
 from eventservice.core.event import PendingEvent
 from eventservice.core.subscription.consumer import RESERVATION_SECONDS
 from eventservice.core.transaction import slices
-from eventservice.errors import Cause, Refused
+from eventservice.errors import Cause, CommandError, Refused
 from eventservice.service.api import Service
+from eventservice.service.values import SourceOptions
 from tests.in_process import InProcess, Worker
 from tests.simulation.machine import Disk, Process, Scheduler
 
@@ -33,6 +36,8 @@ class Story(InProcess):
         while not all(thread.dead for thread in threads):
             self.scheduler.step()
             assert self.scheduler.steps < 100_000
+
+    finish_prepared = InProcess.finish
 
     def crowd(self, suppliers, pushes):
         def pusher(supplier):
@@ -132,24 +137,80 @@ def test_pull_wait_finds_an_event_behind_an_expired_one_of_its_key(ptp, persiste
     assert story.pull(consumer) == [b"lasting"]
 
 
-def test_a_lone_consumer_gets_events_in_order_while_the_expiry_of_a_keys_first_is_written():
-    story, got = Story(tran=True), []
-    consumer, events = story.connect(), [PendingEvent(each) for each in (b"brief", b"first", b"second")]
-    events[0].expires_at, events[0].order_key, events[1].order_key = (
-        story.engine.platform.wall() + 1,
-        "k",
-        "k",
-    )
-    story.service.proxies.push(story.caller, story.supplier().record.key, events)
-    story.call("local_begin", consumer)
+def behind_a_brief_event(story):
+    """Its key's next event, and one without a key. The brief one has expired, and no timer has run since."""
+    events = [PendingEvent(each) for each in (b"brief", b"first", b"second")]
+    events[0].expires_at = story.engine.platform.wall() + 1
+    events[0].order_key = events[1].order_key = "k"
+    story.publish(story.supplier(), events)
     story.scheduler.now += 2
 
-    def pull():
-        story.scheduler.wait(lambda: consumer.consumer.queue.in_flight)
-        got.extend(story.pull(consumer, 2))
 
-    story.finish(story.spawn(story.engine.run_timers), story.spawn(pull))
+@pytest.mark.parametrize("writes_fail", [0, 2])
+@pytest.mark.parametrize("ended_by", ["timer", "itself", "operator"])
+@pytest.mark.parametrize("kind", ["push", "pull", "pull_wait"])
+def test_a_lone_consumer_does_not_pass_a_key_whose_first_event_is_ending(kind, ended_by, writes_fail):
+    story, got = Story(tran=True), []
+    consumer = story.connect(**{"mode": "push", "callback": "IOR:"} if kind == "push" else {})
+    dispatcher = story.service.dispatcher(consumer.record.key)
+    behind_a_brief_event(story)
+    if kind != "push":
+        story.call("local_begin", consumer)
+    story.disk.faults = [Cause.WRITE_FAILED] * writes_fail
+
+    def end():
+        if ended_by == "operator":
+            with suppress(CommandError, Refused):
+                story.admin("remove_events", path="g/c", ids=[story.channel.ledger.next_id - 3])
+        elif ended_by == "itself":
+            story.scheduler.sleep(0.5)
+        while len(got) < 2:
+            story.engine.run_timers()
+            story.scheduler.sleep(0.1)
+
+    def consume():
+        story.scheduler.wait(lambda: ended_by == "itself" or consumer.consumer.queue.in_flight)
+        while len(got) < 2:
+            if kind == "pull_wait":
+                story.call("pull_wait", consumer)
+            got.extend(dispatcher.outbox.next(1, 10) if kind == "push" else story.pull(consumer))
+
+    story.finish(story.spawn(end), story.spawn(consume))
     assert got == [b"first", b"second"]
+
+
+@pytest.mark.parametrize("write_fails", [False, True])
+@pytest.mark.parametrize("moment", ["before", "during", "after"])
+@pytest.mark.parametrize("ptp", [True, False])
+def test_what_a_session_sends_as_its_reader_goes_dormant_is_committed(ptp, moment, write_fails):
+    story = Story(ptp=ptp, settings={"contime": 100})
+    target = story.make("target", ptp=True)
+    worker = Worker(story, "w", options=SourceOptions("team"))
+    story.push(story.supplier(), b"in")
+    presence, states = worker.session.reader.presence, []
+    story.scheduler.now += 101
+    story.engine.run_timers()  # the silence is noted, and is to be acted on in a moment
+    story.scheduler.now += 1
+    story.disk.faults = [Cause.WRITE_FAILED] * write_fails
+
+    def review():
+        story.scheduler.wait(lambda: moment != "before" or states)
+        with suppress(Refused):
+            story.engine.run_timers()
+
+    def send():
+        story.scheduler.wait(lambda: moment == "before" or presence.state is DORMANT)
+        story.scheduler.sleep(moment == "after")
+        worker.call("send", [("g/target", PendingEvent(b"out"))])
+        states.append(presence.state)
+
+    story.finish(story.spawn(review), story.spawn(send))
+    assert states == [
+        {"before": "connected", "after": "dormant" if write_fails else "closed"}.get(moment, DORMANT)
+    ]
+    story.disk.faults = []
+    worker.commit(worker.receive(1), sent_ahead=1)
+    assert (story.channel.ledger.summary()["consumed"], target.ledger.accepted) == (1, 1)
 
 
 # ---- Beside a large commit ----

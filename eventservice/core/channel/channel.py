@@ -71,7 +71,6 @@ class Channel:
         self.unsaved = UnsavedRows(runtime)
         self.trails: WeakSet[Trail] = WeakSet()  # of the operators' commands that are under way
         self.router: Router | None = None  # None after any change that it depends on
-        self.unblocking: Commit | None = None  # the last to expire events that hold back their order keys
         self.discard_above = 0  # a MaxQueueLength that discards instead
         self.checks_callers = False  # whether each call's address matters
         self.removing = self.removed = False
@@ -319,6 +318,7 @@ class Channel:
         ]
         for ack in acks:
             ack.queue.take(ack.deliveries)
+            ack.queue.note_ending(ack.deliveries)
         return Change(self.id, acks=[ack for ack in acks if ack.deliveries])
 
     def redo(self, letters: Sequence[tuple[Delivery, Queue]]) -> Change:

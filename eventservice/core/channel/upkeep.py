@@ -37,9 +37,7 @@ def _expire_events(channel: Channel, wall: float) -> float:
             expired += found
             soonest += map(expiry_of, listing[len(found) : len(found) + 1])
         if expired:
-            commit = channel.runtime.defer(Commit(channel.dispose([(queue, expired)], EXPIRED)))
-            if any(each.order_key for each in expired):
-                channel.unblocking = commit
+            channel.runtime.defer(Commit(channel.dispose([(queue, expired)], EXPIRED)))
             left -= len(expired)
             if left <= 0:
                 return wall

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from eventservice.core.subscription.consumer import Consumer
 from eventservice.core.subscription.subscription import Subscription
 from eventservice.core.timers import Timer
 from eventservice.core.transaction.participant import WORK, Participant
-from eventservice.core.transaction.transaction import Transaction, Transactions
+from eventservice.core.transaction.transaction import OPEN, Transaction, Transactions
 from eventservice.errors import Cause, Disconnected, Fenced, Refused
 
 MAX_CHECKPOINT_BYTES = 64 << 10
@@ -52,6 +53,10 @@ class Request:
     finished: Sequence[Branch] = ()
     keep: bool = False  # the events that it does not mention stay held, and after a refusal all do
     in_one_piece: bool = False  # slices would lose its events' `counts_as`
+
+
+class MustCommit(Exception):
+    """The next event cannot join those that the session holds, so waiting would be in vain."""
 
 
 class SourceOptions(NamedTuple):
@@ -103,6 +108,8 @@ class Session:
         self.openings: list[tuple[int, int]] = []  # the latest requests that opened it, with their epochs
         self._sent = 0  # events given to the open transaction
         self._unstored = 0  # of those, the ones that were left out, as `Commit.skipped` counts them
+        self._kept: set[int] = set()  # the ids that the open transaction took over from the one before
+        self.undecided: dict[int, list[Delivery]] = {}  # by number: what it prepared while it kept others
         self._grace = Timer(runtime.timers, self._give_up, writes_records=True)
 
     @property
@@ -185,7 +192,7 @@ class Session:
         """The open one. It begins with the first event that is received or sent."""
         if self.participant.transaction:
             return self.participant.working()
-        self._sent = self._unstored = 0
+        self._sent, self._unstored, self._kept = 0, 0, set()
         transaction = self.participant.begin(channel)
         if self.relayed_for:
             self._grace.start(transaction.deadline)
@@ -208,6 +215,8 @@ class Session:
         if taken:
             if not participant.transaction:
                 self._transaction(consumer.channel)
+            if self.undecided and not participant.held:
+                self.undecided = {}
             participant.held += taken
             participant.made_dead_letter = False
         return taken
@@ -218,16 +227,21 @@ class Session:
         taken = self.receive(max_events, peek)
         if held and taken and (taken[0].retry_alone or overtakes(held, taken)):
             self.participant.release(taken)
-            return []
+            raise MustCommit
         return taken
 
     def give_back(self, ids: Collection[int]) -> None:
         keys, leaving = set(), []
-        for each in self.participant.held:
+        for each in sorted(self.participant.held, key=attrgetter("key")):
             if each.id in ids or (each.order_key and each.order_key in keys):
                 keys.add(each.order_key)
                 leaving.append(each)
         self.participant.release(leaving)
+
+    def keep_behind(self, returned: Sequence[Delivery]) -> None:
+        """What it has kept must not overtake these, which have gone back to the queue."""
+        if overtakes(self.participant.held, returned):
+            self.participant.abort()
 
     def send(self, sends: Sends, credit: Credit | None = None, *, committing: bool = False) -> None:
         """Add routed events to the transaction. A refusal leaves it rollback-only.
@@ -265,6 +279,7 @@ class Session:
             participant.release(
                 [d for d in participant.held if d.order_key == delivery.order_key and d.key > delivery.key]
             )
+            participant.consumer.holds_only(participant.held)
         return Commit(change)
 
     def keep_alive(self) -> None:
@@ -283,6 +298,15 @@ class Session:
     def has_committed(self, number: int) -> bool:
         """Whether that was its last commit, and has not been rolled back after its prepare."""
         return 0 < number == self.record.committed != self.undone
+
+    def repeat(self) -> int:
+        """Its last commit has come again, so what it has received since went into a reply that was lost."""
+        if self._kept and self.participant.transaction:
+            self.cancel_receive()
+            self.give_back({*map(_id, self.participant.held)} - self._kept)
+        else:
+            self.rollback()
+        return self.record.skipped
 
     def settle(self, number: int) -> bool:
         if number < self.record.committed:
@@ -309,6 +333,8 @@ class Session:
             self._refuse(refusal, request.keep)
             raise
 
+        if preparing and request.keep and held:
+            self.undecided[request.number] = [*acked, *rejected, *kept]
         commit, unstored = Commit(), 0
         if transaction := participant.transaction:
             unstored = self._unstored
@@ -346,8 +372,8 @@ class Session:
         acked, rejected, kept = parts = _take_named(request, held)
         if request.sent_ahead != (self._sent if transaction else 0):
             raise Refused(Cause.ROLLED_BACK)  # a restart or a lost connection has taken part of it
-        if (held or kept) and overtakes(acked, [*held.values(), *kept]):
-            raise Refused(Cause.BAD_ARGUMENT)
+        if held or kept or self.undecided:
+            self._check_order(acked, kept, [*held.values()], request.keep)
         credit = Credit(source.room, acked, rejected) if source else None
         if source and request.checkpoint:
             _check_checkpoint(source, len(request.checkpoint[1]), kept[0])
@@ -355,6 +381,14 @@ class Session:
             _check_sent_ahead(transaction, source, credit)
         self.send(sends, credit, committing=True)
         return parts
+
+    def _check_order(
+        self, acked: list[Delivery], kept: list[Delivery], left: list[Delivery], keep: bool
+    ) -> None:
+        """No event may end before an earlier one of its key, or stay held while that goes back."""
+        earlier = chain(left, kept, *self.undecided.values())
+        if overtakes(acked, earlier) or (not keep and overtakes(kept, left)):
+            raise Refused(Cause.BAD_ARGUMENT)
 
     def _may_name(self, databases: Sequence[str]) -> bool:
         is_small = len(databases) <= MAX_DATABASES and max(map(len, databases)) <= MAX_DATABASE_NAME
@@ -364,8 +398,13 @@ class Session:
         """A checkpoint's event, and those that a commit keeps, stay held in a new transaction."""
         participant = self.participant
         assert participant.consumer
-        self._transaction(participant.consumer.channel)
+        if not participant.transaction:
+            self._transaction(participant.consumer.channel)
+        elif participant.state is not OPEN:  # it has failed while the checkpoint was being written
+            participant.consumer.requeue(deliveries)
+            return
         participant.held += deliveries
+        self._kept = {*map(_id, participant.held)}
         participant.consumer.holds_only(participant.held)
         if participant.consumer.closed:
             participant.abort()

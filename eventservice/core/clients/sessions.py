@@ -258,7 +258,7 @@ class Sessions:
         assert step
         staged = self._staged.pop(step.token, None)
         session = self.by_token.get(step.token)
-        if commit.error and session and session.committing is commit:
+        if commit.error and session and session.record.epoch == step.epoch:
             session.participant.abort()  # what it has kept must not overtake what has gone back
         if commit.error or not (session and staged):
             return
@@ -283,7 +283,9 @@ class Sessions:
 
     def finished(self, stored: StoredWork, *, committed: bool, made_dead_letter: bool = False) -> None:
         session = self.by_token.get(stored.by.token)
+        undecided = session.undecided.pop(stored.by.number, []) if session else []
         if session and not committed:
+            session.keep_behind(undecided)
             session.undone = max(session.undone, stored.by.number)
             session.participant.made_dead_letter |= made_dead_letter
         for queue, delivery, _ in filter(None, (each.checkpoint for each in stored.work if committed)):
@@ -297,6 +299,8 @@ class Sessions:
                 session.hold_again([delivery])
             else:
                 queue.requeue([delivery])
+                if session and undecided:
+                    session.keep_behind([delivery])
 
     # ---- For those who recover databases ----
 

@@ -26,6 +26,11 @@ def overtakes(going: Iterable[Delivery], staying: Iterable[Delivery]) -> bool:
     return any(each.order_key and firsts.get(each.order_key, each.key) < each.key for each in going)
 
 
+def last_of_each_key(deliveries: Iterable[Delivery]) -> dict[str, Delivery]:
+    keyed = sorted((each for each in deliveries if each.order_key), key=_position)
+    return {each.order_key: each for each in keyed}
+
+
 class Chains:
     def __init__(
         self,

@@ -76,6 +76,7 @@ class Queue:
         self._ready: dict[bytes, Delivery] = {}
         self.in_flight: dict[bytes, Delivery] = {}  # with a transaction, a call, or a commit being written
         self.delayed: dict[bytes, Delivery] = {}  # awaiting a retry
+        self.unblocking: list[Delivery] = []  # in flight only to be ended, which frees their order keys
         self.chains = Chains(self._is_waiting, self._read_chain)
         self._blocked = self.chains.blocked
         self.waiters = Waiters(stored)
@@ -206,6 +207,11 @@ class Queue:
             elif self.delayed.pop(key, None):
                 self.waiters.wake()  # it may have held the others back
             self.in_flight[key] = delivery
+
+    def note_ending(self, deliveries: Iterable[Delivery] = ()) -> None:
+        """Add those that have order keys to `unblocking`, and drop from it what is no longer in flight."""
+        listed = (*self.unblocking, *deliveries)
+        self.unblocking = [each for each in listed if each.order_key and each.key in self.in_flight]
 
     def remove(self, deliveries: Iterable[Delivery]) -> None:
         """Forget in-flight deliveries that the store no longer has. Their keys' next events become ready."""

@@ -9,7 +9,7 @@ from eventservice.core.channel.schedule import rank_after, seconds_until
 from eventservice.core.commit import Ack, Change, Commit, Move
 from eventservice.core.ledger import CONSUMED, DISCARDED, EXPIRED
 from eventservice.core.queue.delivery import Delivery
-from eventservice.core.queue.ordering import HeldKeys
+from eventservice.core.queue.ordering import HeldKeys, last_of_each_key
 from eventservice.core.subscription.backoff import Backoff, Failure
 from eventservice.core.subscription.selector import Selector
 from eventservice.core.subscription.subscription import Subscription
@@ -123,7 +123,7 @@ class Consumer:
         `continuing` says that its transaction already holds some.
         """
         self._begin_look(continuing)
-        if self._reserved or self.selector or self.subscription.backoff.outage or self.channel.unblocking:
+        if self._reserved or self.selector or self.subscription.backoff.outage or self.queue.unblocking:
             taken = self._take_with_care(max_events, peek, self.backoff.outage and not continuing)
         else:
             taken = self._gather(max_events, peek) if self.queue.waiting > 0 else []
@@ -167,8 +167,10 @@ class Consumer:
             return False
         if self.selector and self.selector.must_test(min(max_events, MAX_BATCH_EVENTS), reserved):
             self.behind = True
-        if (commit := self.channel.unblocking) and not commit.done and self.backoff.in_order:
-            self.behind = True  # or later events would overtake those that it sets free
+        if self.queue.unblocking:
+            self.queue.note_ending()
+        if self.queue.unblocking and self.backoff.in_order:
+            self.behind = True  # or later events would overtake those that they set free
         return not self.behind
 
     def _hand_over_reserved(self, reserved: Delivery, max_events: int, peek: bool) -> bool:
@@ -234,6 +236,7 @@ class Consumer:
         """End the expired deliveries, and those whose stored parts are not sound. Returns the rest."""
         channel, queue = self.channel, self.queue
         if expired:
+            queue.note_ending(expired)
             channel.runtime.defer(Commit(Change(channel.id, acks=[Ack(queue, expired, EXPIRED)])))
         for each in () if peek else taken:
             if each.payload is None or each.checkpoint_size or each.damaged:
@@ -299,7 +302,16 @@ class Consumer:
 
     def holds_only(self, deliveries: Sequence[Delivery]) -> None:
         """Its next transaction begins with these."""
-        self._held.last = {each.order_key: each for each in deliveries if each.order_key}
+        self._held.last = last_of_each_key(deliveries)
+
+    def release(
+        self, leaving: Sequence[Delivery], staying: Sequence[Delivery], failure: Failure | None
+    ) -> None:
+        """As `requeue`, for a part of what it holds. It can take them again behind the rest."""
+        last = self._held.last
+        keys = {each.order_key for each in leaving if last.get(each.order_key) is each}
+        self.requeue(leaving, failure)
+        last.update(last_of_each_key(each for each in staying if each.order_key in keys))
 
     def requeue(self, deliveries: Sequence[Delivery], failure: Failure | None = None) -> bool:
         """With no failure, nothing is counted against them. Returns whether any became a dead letter."""

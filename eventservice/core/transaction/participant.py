@@ -148,7 +148,7 @@ class Participant:
         leaving = set(deliveries).intersection(self.held)
         if leaving and self.consumer:
             self.held = [delivery for delivery in self.held if delivery not in leaving]
-            self.consumer.requeue([delivery for delivery in deliveries if delivery in leaving], failure)
+            self.consumer.release([each for each in deliveries if each in leaving], self.held, failure)
         return bool(leaving)
 
     # ---- For its transaction ----
