@@ -20,7 +20,7 @@ from eventservice.service.values import (
     key_digest,
 )
 from tests.simulation.machine import EPOCH
-from tests.simulation.state import WTIME, constraint
+from tests.simulation.state import KEEP, SHARED, WTIME, constraint, share_of
 from tests.simulation.views import names_of, number_of
 
 
@@ -213,10 +213,10 @@ class SessionCalls:
     def __init__(self, clients):
         self._clients = clients
 
-    def _call(self, verb, name, epoch, *arguments, stamp=None):
+    def _call(self, verb, name, epoch, *arguments, stamp=None, **keywords):
         clients = self._clients
-        handle = clients.handles[name]._replace(epoch=epoch)
-        return getattr(clients.service.sessions, verb)(clients.caller(name, stamp), handle, *arguments)
+        caller, handle = clients.caller(name, stamp), clients.handles[name]._replace(epoch=epoch)
+        return getattr(clients.service.sessions, verb)(caller, handle, *arguments, **keywords)
 
     def _held(self, name):
         return [each.id for each in self._clients.broker.sessions.by_name[name].participant.held]
@@ -231,18 +231,24 @@ class SessionCalls:
     def close_session(self, name, epoch):
         self._call("close", name, epoch)
 
-    def receive(self, name, epoch, count, wait):
-        found = self._clients.waiting(self._call, "receive", name, epoch, count, WTIME * wait)
+    def receive(self, name, epoch, count, wait, topping_up=False):
+        found = self._clients.waiting(
+            self._call, "receive", name, epoch, count, WTIME * wait, topping_up=topping_up
+        )
         details = found.details or [("", False)] * len(found.ids)
         return [
             (number_of(payload), found.checkpoints.get(event_id, b""), *detail)
             for event_id, payload, detail in zip(found.ids, found.payloads, details, strict=True)
         ]
 
+    def give_back(self, name, epoch, indexes, stamp=None):
+        ids = {each for index, each in enumerate(self._held(name)) if index in indexes}
+        self._call("give_back", name, epoch, ids | {-1}, stamp=stamp)  # one that it does not hold is ignored
+
     def send(self, name, epoch, path, specs, stamp=None):
         self._call("send", name, epoch, [(path, _event(*each)) for each in specs], stamp=stamp)
 
-    def commit(self, name, epoch, number, verdicts, sent_ahead, path, specs, xid=None, stamp=None):
+    def commit(self, name, epoch, number, verdicts, sent_ahead, path, specs, manner="", xid=None, stamp=None):
         held = self._held(name)
         verdicts = "a" * len(held) if verdicts is None else verdicts
         ids = held + [-1 - each for each in range(len(verdicts))]  # it may have lost them, as to a timeout
@@ -251,7 +257,10 @@ class SessionCalls:
         )
         checkpoint = (kept[0], b"state %d" % number) if kept else None
         request = Request(number, acks, dict.fromkeys(rejects, "it is bad"), checkpoint, sent_ahead)
+        request.keep, request.in_one_piece = manner == KEEP, manner == SHARED
         outgoing = [(path, _event(*each)) for each in specs]
+        for _, event in outgoing if manner == SHARED else ():
+            event.counts_as = share_of(number_of(event.payload))
         return self._call("commit", name, epoch, request, outgoing, xid, stamp=stamp)
 
     def settle(self, name, epoch, number):

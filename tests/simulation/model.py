@@ -104,8 +104,7 @@ class Model:
             brief = sorted((each for each in free if each.expires < inf), key=lambda each: each.expires)
             for kind, copies in (("lifetime", brief), ("ltime", free if ltime else ())):
                 if copy := next((each for each in copies if channel.expiry(each) <= now), None):
-                    expire = partial(channel.end, copy, "expired", now)
-                    yield channel.expiry(copy), (kind, subscription.name), expire
+                    yield channel.expiry(copy), (kind, subscription.name), partial(self._expire, copy)
         if first := min((each.place for each in delayed), default=None):
             copies = [each for each in delayed if each.place == first]
             yield copies[0].due, "due", partial(self._release, copies)
@@ -133,6 +132,13 @@ class Model:
                 times += copy.expires, channel.expiry(copy), copy.event.expires, copy.not_before, copy.due
             found.update(when for when in times if self.now < when < inf)
         return sorted(found)
+
+    def _expire(self, copy):
+        """Its key waits for the write. Only where consumers compete may other events pass meanwhile."""
+        if copy.event.order_key and not copy.subscription.is_strict:
+            self.soon(copy, "expired")
+        else:
+            copy.subscription.channel.end(copy, "expired", self.now)
 
     def _end_next(self):
         copy, fate = self.ending.pop(0)
@@ -193,7 +199,7 @@ class Model:
     # ---- The end of a round, and of a process ----
 
     def rest(self):
-        """Every retry is due. A count of failures is lost if its write fails."""
+        """Every retry is due. What is known of a failure is lost if its write fails."""
         for client in self.clients.values():
             if client.is_running and self.at_rest:
                 client.ticket.was_listed = True
@@ -201,6 +207,8 @@ class Model:
             for copy in (copy for each in channel.every_subscription for copy in each.copies):
                 if copy.resting and self.writes_fail:
                     copy.failures = 0, copy.failures[1]
+                if copy.alone_since == self.now and self.writes_fail:
+                    copy.alone_since = 0
                 copy.resting = False
 
     def restart(self):
@@ -223,6 +231,8 @@ class Model:
     def _restart_client(self, client):
         presence.leave_transaction(client)
         client.ticket = None
+        if work := client.last_work:
+            work.forgotten = work.skipped_in_memory
         client.attached = client.committing = client.died = client.missed = client.was_busy = False
         client.claimed, client.seen, client.cut_off = client.claim_stored, self.now, False
         client.doubted = client.kind == "pushed" and client.subscription.kind == "named"

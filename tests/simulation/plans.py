@@ -6,17 +6,18 @@ from math import inf
 
 from tests.simulation import history
 from tests.simulation.search import Call
-from tests.simulation.state import COLOURS, CONNECTED, GONE, OPEN
+from tests.simulation.state import COLOURS, CONNECTED, GONE, KEEP, OPEN, SHARED
 
 # Each seed has its own subset, since some bugs show only while others are off.
 FEATURES = (
     "filters", "priorities", "lifetimes", "delays", "order keys", "keys", "large payloads", "rollbacks",
     "prepared", "late calls", "deaths", "leaving", "named", "since", "postponing", "checkpoints", "rejects",
     "send-ahead", "reopening", "waiting", "unsubscribing", "redo", "removal", "transfers", "replay",
-    "settings", "stopping", "global",
+    "settings", "stopping", "global", "keeping", "sharing",
 )  # fmt: skip
 MAX_CONSUMERS = 4  # of a channel
 MAX_EVENTS = 40  # that a channel holds, after which no operator adds to them
+MAX_COPIES = 100  # with more, the search would not find the one at which a fault has stopped a command
 
 
 def call(name, *arguments):
@@ -47,7 +48,7 @@ class Planner:
         self._dues.add(due)
         return due
 
-    def _events(self, *, keyed=False):
+    def _events(self, *, keyed=False, ordered=False):
         random, due = self._random, self._due()
         return [
             (
@@ -55,7 +56,7 @@ class Planner:
                 random.choice([700, 1500]) if self._sometimes("large payloads") else 20,
                 random.choice([-1, 1, 2]) if self._sometimes("priorities", 0.2) else 0,
                 self._due() if self._sometimes("lifetimes", 0.2) else inf,
-                random.choice("AAB") if self._sometimes("order keys", 0.6) else "",
+                random.choice("AAB") if ordered or self._sometimes("order keys", 0.6) else "",
                 random.choice("xyz") if keyed and self._sometimes("keys", 0.5) else "",
                 due if self._sometimes("delays", 0.2) else 0,
             )
@@ -345,7 +346,7 @@ class Planner:
         if (last := self._commits.get(name)) and self._sometimes("late calls", 0.15):
             settle, again = (
                 call("settle", name, epoch, last.arguments[2]),
-                call("commit", *last.arguments[:7]),
+                call("commit", *last.arguments[:8]),
             )
             return [random.choice([[settle], [again], [settle, again]])]
         if self._sometimes("deaths", 0.06):
@@ -353,7 +354,8 @@ class Planner:
         if self._sometimes("leaving", 0.04):
             return [[call("close_session", name, epoch)]]
         if random.random() < (0.2 if client.transaction else 0.8):
-            return [[call("receive", name, epoch, self._count(), self._waits())]]
+            topping_up = self._sometimes("keeping", 0.7)
+            return [[call("receive", name, epoch, self._count(), self._waits(), topping_up)]]
         return [[self._work(client)]]
 
     def _work(self, client):
@@ -367,12 +369,25 @@ class Planner:
             return call("send", name, epoch, target.path, self._events(keyed=True), stamp)
         if random.random() < 0.03:
             return call("keep_alive", name, epoch)
-        verdicts = [random.choice("rl") if self._sometimes("rejects") else "a" for _ in client.held]
+        if client.held and self._sometimes("keeping", 0.15):
+            return call("give_back", name, epoch, self._some_of(client.held), stamp)
+        if not client.transaction and self._sometimes("sharing", 0.6):
+            return self._commit(name, epoch, "", 0, target, self._events(keyed=True), SHARED)
+        return self._commit_of(client, target, self._sometimes("keeping", 0.6), self._xid(), stamp)
+
+    def _some_of(self, held):
+        return sorted(set(self._random.choices(range(len(held)), k=self._random.randint(1, 2))))
+
+    def _commit_of(self, client, target, keep, xid, stamp=None):
+        random, held = self._random, client.held
+        done = random.randint(0, len(held)) if keep else len(held)
+        verdicts = [random.choice("rl") if self._sometimes("rejects") else "a" for _ in range(done)]
         if verdicts and self._sometimes("checkpoints"):
             verdicts[-1] = "k"
-        events = self._events(keyed=True) if not client.held or random.random() < 0.5 else []
+        events = self._events(keyed=True) if not held or random.random() < 0.5 else []
         sent_ahead = client.sent_ahead * bool(client.transaction)
-        return self._commit(name, epoch, "".join(verdicts), sent_ahead, target, events, self._xid(), stamp)
+        work = "".join(verdicts), sent_ahead, target, events
+        return self._commit(client.name, client.epoch, *work, KEEP * keep, xid, stamp)
 
     # ---- Operators ----
 
@@ -419,6 +434,8 @@ class Planner:
         other = random.choice(list(self._m.channels.values()))
         name = random.choice(["", *channel.subscriptions])
         dead, has_room = bool(channel.letters) and random.random() < 0.5, len(other.events) < MAX_EVENTS
+        if self._fault and sum(len(each.copies) for each in channel.events) > MAX_COPIES:
+            return []
         if channel.letters and self._sometimes("redo", 0.6):
             return [call("redo", path, colours, name)]
         if other is not channel and has_room and self._sometimes("transfers"):

@@ -23,7 +23,7 @@ COUNTED, SPLITS = "counted", "splits"  # failures. With the second, a batch is r
 
 def begin(m, client):
     client.transaction, client.deadline, client.was_busy = OPEN, m.now + LTRNTIME, True
-    client.sent_ahead, client.ticket = 0, Ticket()
+    client.sent_ahead, client.ticket, client.kept = 0, Ticket(), ()
 
 
 def give_back(m, client, copies, failure=None):
@@ -39,8 +39,10 @@ def give_back(m, client, copies, failure=None):
     suspects.update(copies)
     for copy in copies:
         copy.has_failed, copy.rows = True, (copy.rows[0], 1)
-        if failure == SPLITS and len(copies) > 1:
-            continue
+        if failure == SPLITS:
+            copy.alone_since = copy.alone_since or m.now
+            if len(copies) > 1:
+                continue
         # While several events fail, the consumer may be at fault, so only their first failures must count.
         least, most = copy.failures
         is_sure = not most or len(suspects) == 1 or limit == 1
@@ -75,7 +77,7 @@ def stamp(m, ticket, state):
 
 
 def leave_transaction(client):
-    client.transaction, client.held, client.sends = "", [], []
+    client.transaction, client.held, client.sends, client.kept = "", [], [], ()
     client.ended_transactions += 1
 
 

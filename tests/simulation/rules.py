@@ -9,21 +9,24 @@ from tests.simulation.state import (
     CONNECTED,
     DOOMED,
     GONE,
+    KEEP,
     LTRNTIME,
     OPEN,
     SERVICE,
+    SHARED,
     TIMED_OUT,
     UNNAMED,
     Client,
+    Either,
     Event,
     No,
     Subscription,
     Work,
     accepts,
     constraint,
+    overtakes,
+    share_of,
 )
-
-ANY = object()  # as an answer: the manual does not say
 
 # ---- Commits ----
 
@@ -73,7 +76,9 @@ def _apply_steps(m, work):
         else:
             channel, event = work.sends.pop(0)
             orphaned = room.lacks_consumer(channel, work.needs_consumer)
-            work.skipped += not channel.publish(event, m.now, orphaned=orphaned)
+            if not channel.publish(event, m.now, orphaned=orphaned):
+                work.skipped += event.counts_as
+                work.skipped_in_memory += event.counts_as * (not channel.persistent)
         history.note_pressure(m)
         yield
 
@@ -130,6 +135,7 @@ def finish(m, xid, commit, counted, by_operator=True):
     elif found:
         found.committed = commit
     if not commit:
+        _stop_overtaking(m, client, work.held)
         room.release(work.sends)
         client.undone = max(client.undone, work.number)
         for taker, held in work.parts or [(client, work.held)]:
@@ -140,9 +146,17 @@ def finish(m, xid, commit, counted, by_operator=True):
     if kept and is_idle and (client.epoch, client.readers) == (work.epoch, work.reader):
         _hold_again(m, client, kept)
     else:
+        _stop_overtaking(m, client, kept)
         presence.give_back(m, client, kept)
     yield from apply(m, work)
     return True
+
+
+def _stop_overtaking(m, client, returning):
+    """A worker may have kept later events of their keys when it prepared these."""
+    if client.kind == "worker" and overtakes(client.held, returning):
+        m.count("kept behind what went back")
+        presence.abort(m, client)
 
 
 # ---- Taking events ----
@@ -176,7 +190,8 @@ def _offers(m, client, *, peeking=False):
             yield copy
         has_expired = channel.expiry(copy) <= m.now
         is_own = (is_offered or copy in client.held or (has_expired and is_free)) and not client.selects
-        if key and not is_own:
+        is_passed = copy.holder in m.prepared and overtakes(client.held, [copy])  # it has kept a later one
+        if key and not (is_own or is_passed):
             blocked.add(key)
 
 
@@ -211,8 +226,12 @@ def _may_skip(unwanted):
     return any(each.resting or each.not_before or each.event.order_key for each in unwanted)
 
 
-def _look(m, client, count):
-    taken = []
+def _comes_alone(m, copy):
+    return copy.alone_since or (copy.has_failed and m.maybe())
+
+
+def _look(m, client, count, topping_up):
+    taken, held = [], list(client.held) * topping_up
     for copy in _offers(m, client):
         if client.channel.expiry(copy) <= m.now:
             m.soon(copy, "expired")
@@ -221,8 +240,13 @@ def _look(m, client, count):
         is_repeat = client.kind == "worker" and any(
             copy.event is each.event for each in (*client.held, *taken)
         )
-        may_end = taken and (m.short_turns or copy.has_failed or taken[0].has_failed)
-        if is_repeat or (may_end and m.maybe()):
+        if is_repeat or (taken and (_comes_alone(m, copy) or _comes_alone(m, taken[0]))):
+            break
+        if taken and m.short_turns and m.maybe():
+            break
+        if held and (_comes_alone(m, copy) or overtakes(held, [copy])):
+            m.count("not topped up")
+            taken = [] if taken and m.maybe() else taken
             break
         taken.append(copy)
         if len(taken) == count:
@@ -233,9 +257,19 @@ def _look(m, client, count):
     return taken
 
 
-def take(m, client, count, wait, check):
+def _awaits_expiry(m, subscription):
+    """Or later events would pass those that an expired one holds back."""
+    return subscription.is_strict and any(
+        fate == "expired" and copy.event.order_key and copy.subscription is subscription
+        for copy, fate in m.ending
+    )
+
+
+def take(m, client, count, wait, check, *, topping_up=False):
     """`check` raises if the call may not go on."""
     for turn in itertools.count():
+        if _awaits_expiry(m, client.subscription):
+            yield lambda: not _awaits_expiry(m, client.subscription)
         check()
         if client.channel.stopped:
             raise No("CHANNEL_STOPPED")
@@ -243,11 +277,11 @@ def take(m, client, count, wait, check):
         if client.selects and not _pass_over(m, client, not turn):
             yield  # its filter runs outside the lock
             check()
-        if len(m.ending) == before and (taken := _look(m, client, count)):
+        if len(m.ending) == before and (taken := _look(m, client, count, topping_up)):
             return taken
         if ending := [copy for copy, _ in m.ending[before:]]:
             yield lambda ending=ending: m.writes_fail or not any(copy in ending for copy, _ in m.ending)
-        elif not wait or m.at_rest:
+        elif not wait or m.at_rest or (topping_up and client.held and any(_offers(m, client, peeking=True))):
             return []
         else:
             yield partial(_is_woken, m, client, (client.state, client.transaction), _unwanted(client))
@@ -294,7 +328,7 @@ def disconnect(m, name):
     yield from presence.call(m, client)
     yield
     if client.state == GONE:
-        return ANY
+        return Either([None, "GONE"])
     m.write(client.channel.persistent)
     presence.leave(m, client)
     return None
@@ -305,7 +339,7 @@ def set_filter(m, name, colours):
     yield from presence.call(m, client)
     yield from m.turn()
     if client.state == GONE:
-        return ANY
+        return Either([None, "GONE"])  # it may have gone just after the change
     m.write(client.channel.persistent)
     client.filter = colours
     return None
@@ -413,8 +447,6 @@ def pull(m, name, count, wait):
 
 def begin(m, name):
     client = m.clients[name]
-    if client.state == GONE:
-        return ANY
     yield from presence.call(m, client)
     if client.channel.stopped:
         raise No("CHANNEL_STOPPED")
@@ -428,13 +460,10 @@ def begin(m, name):
         raise No("ALREADY_BEGUN")
     client.ended_transactions += 1
     presence.begin(m, client)
-    return None
 
 
 def local_commit(m, name, xid=None, stamp=None):
     client = m.clients[name]
-    if client.reclaimed:
-        return ANY
     yield from presence.call(m, client)
     if client.sends:
         yield
@@ -460,12 +489,9 @@ def local_commit(m, name, xid=None, stamp=None):
 
 def local_rollback(m, name, stamp=None):
     client = m.clients[name]
-    if client.state == GONE:
-        return ANY
     yield from presence.call(m, client)
     if not _is_late(client, stamp):
         presence.rollback(m, client, COUNTED)
-    return None
 
 
 # ---- Push consumers ----
@@ -636,7 +662,7 @@ def close_session(m, name, epoch):
         presence.detach(m, client)
 
 
-def receive(m, name, epoch, count, wait):
+def receive(m, name, epoch, count, wait, topping_up=False):
     client = m.clients[name]
     yield from _reattach(m, client, epoch)
 
@@ -647,36 +673,57 @@ def receive(m, name, epoch, count, wait):
         if client.transaction and not client.channel.stopped:
             _check_open(m, client)
 
-    if taken := (yield from take(m, client, count, wait, check)):
+    if taken := (yield from take(m, client, count, wait, check, topping_up=topping_up)):
         if not client.transaction:
             presence.begin(m, client)
+        m.count("topped up" if topping_up and client.held else "received")
         client.held += taken
     return [(each.event.number, each.checkpoint, each.event.order_key, each.replayed) for each in taken]
 
 
-def _send(m, client, target, events, acks, rejects=()):
+def give_back(m, name, epoch, indexes, stamp=None):
+    client = m.clients[name]
+    _check_holder(client, epoch)
+    if _is_late(client, stamp):
+        raise No("ROLLED_BACK")
+    _release(m, client, [copy for index, copy in enumerate(client.held) if index in indexes])
+    yield
+
+
+def _release(m, client, copies):
+    """With the later ones of their order keys."""
+    leaving = [each for each in client.held if each in copies or overtakes([each], copies)]
+    client.held = [each for each in client.held if each not in leaving]
+    presence.give_back(m, client, leaving)
+    if len(leaving) > len(copies):
+        m.count("released with its key")
+
+
+def _open_transaction(m, client):
     if not client.transaction:
         presence.begin(m, client)
     _check_open(m, client)
+
+
+def _send(m, client, target, events, acks, rejects=()):
+    """Returns the events that it leaves out."""
 
     def admit(events):
         return room.admit(
             m, target, events, needs_consumer=True, earlier=client.sends, acks=acks, rejects=rejects
         )
 
+    _check_target(client, target)
     try:
-        _check_target(client, target)
-        try:
-            client.sends += admit(events)
-        except No:  # a repeat of what is stored already is not refused
-            fresh = [each for each in events if each.key not in target.keys]
-            if len(fresh) == len(events):
-                raise
-            client.sends += admit(fresh) if fresh else []
-    except No:
-        presence.abort(m, client)
-        raise
+        sends = admit(events)
+    except No:  # a repeat of what is stored already is not refused
+        fresh = [each for each in events if each.key not in target.keys]
+        if len(fresh) == len(events):
+            raise
+        sends = admit(fresh) if fresh else []
+    client.sends += sends
     client.sent_ahead += len(events)
+    return [each for each in events if (target, each) not in sends]
 
 
 def _check_target(client, target):
@@ -684,12 +731,13 @@ def _check_target(client, target):
         raise No("VOLATILE_TARGET")
 
 
-def _route(m, client, epoch, target, events):
+def _route(m, client, epoch, target, events, *, keep=False):
     _check_holder(client, epoch)
     try:
         yield from room.make_room(m, target, events)
     except No:
-        presence.rollback(m, client)
+        if not keep:
+            presence.rollback(m, client)
         raise
     yield
     _check_holder(client, epoch)
@@ -700,10 +748,15 @@ def send(m, name, epoch, path, specs, stamp=None):
     yield from _route(m, client, epoch, m.channels[path], events)
     if _is_late(client, stamp):
         raise No("ROLLED_BACK")
-    _send(m, client, m.channels[path], events, client.held)
+    _open_transaction(m, client)
+    try:
+        _send(m, client, m.channels[path], events, client.held)
+    except No:
+        presence.abort(m, client)
+        raise
 
 
-def _work_of(m, client, verdicts, sent_ahead, target, events):
+def _work_of(m, client, verdicts, sent_ahead, target, events, keep):
     """`verdicts` has a letter for each held event: ack, reject, keep with a checkpoint, or leave."""
     if client.transaction:
         _check_open(m, client)
@@ -714,61 +767,116 @@ def _work_of(m, client, verdicts, sent_ahead, target, events):
         raise No("ROLLED_BACK")
     pairs = list(zip(client.held, verdicts.ljust(len(client.held), "l"), strict=False))
     acks, rejects, kept, left = ([copy for copy, each in pairs if each == letter] for letter in "arkl")
-    for ack in acks:
-        key = ack.event.order_key
-        if key and any(each.event.order_key == key and each.place < ack.place for each in kept + left):
-            raise No("BAD_ARGUMENT")
+    undecided = [copy for work in m.prepared.values() if work.client is client for copy in work.held]
+    if overtakes(acks, kept + left + undecided):
+        m.count("confirmed out of order" if overtakes(acks, kept + left) else "confirmed before the prepared")
+        raise No("BAD_ARGUMENT")
+    if not keep and overtakes(kept, left):
+        raise No("BAD_ARGUMENT")
     for channel in dict.fromkeys(channel for channel, _ in client.sends) if client.attached else ():
         _check_target(client, channel)
         room.check(m, channel, client.sends, acks, rejects)
+    skipped = client.sent_ahead - len(client.sends) if client.transaction else 0
     if events:
-        _send(m, client, target, events, acks, rejects)
-    presence.give_back(m, client, left)
-    return Work(client, acks, client.sends, rejects, kept, needs_consumer=True)
+        _open_transaction(m, client)
+        skipped += sum(each.counts_as for each in _send(m, client, target, events, acks, rejects))
+    return Work(client, acks, client.sends, rejects, kept, needs_consumer=True, skipped=skipped), left
 
 
-def _hold_again(m, client, kept):
-    presence.begin(m, client)
-    client.held, kept[0].holder = kept, client.name
+def _hold_again(m, client, copies):
+    """In a new transaction. If that has failed already, they go back as the rest of it did."""
+    if not client.transaction:
+        presence.begin(m, client)
+    if client.transaction != OPEN:
+        presence.give_back(m, client, copies)
+        return
+    for copy in copies:
+        copy.holder = client.name
+    client.held += copies
+    client.kept = tuple(client.held)
     if client.state == GONE:
         presence.abort(m, client)
 
 
-def commit(m, name, epoch, number, verdicts, sent_ahead, path, specs, xid=None, stamp=None):
-    client, events = m.clients[name], [Event(*each) for each in specs]
+def _refuse(m, client, keep):
+    """What it has sent is dropped. With `keep`, all that it holds stays held."""
+    spared = client.held * keep
+    client.held = [] if keep else client.held
+    presence.rollback(m, client)
+    if spared:
+        m.count("kept after a refusal")
+        _hold_again(m, client, spared)
+
+
+def _skipped(work):
+    """A stalled commit has yet to meet some keys, and a restart forgets what volatile channels met."""
+    most = work.skipped + sum(event.counts_as for _, event in work.sends if event.key)
+    return Either(range(work.skipped - work.forgotten, most + 1))
+
+
+def _repeat(m, client):
+    """It changes nothing, but that the events of a lost reply go back."""
+    m.count("repeated with events kept" if client.kept else "repeated commit")
+    if client.kept:
+        _release(m, client, [each for each in client.held if each not in client.kept])
+    else:
+        presence.rollback(m, client)
+    return _skipped(client.last_work)
+
+
+def commit(m, name, epoch, number, verdicts, sent_ahead, path, specs, manner="", xid=None, stamp=None):
+    """In the `manner` KEEP it goes on holding what it leaves. A SHARED one counts each push by itself."""
+    client, events, keep = m.clients[name], [Event(*each) for each in specs], manner == KEEP
+    for event in events if manner == SHARED else ():
+        event.counts_as = share_of(event.number)
     _check_holder(client, epoch)
     if number == client.committed != client.undone:
-        m.count("repeated commit")
-        if "k" not in (verdicts or ""):
-            presence.rollback(m, client)
-        return ANY
+        return _repeat(m, client)
     if events:
-        yield from _route(m, client, epoch, m.channels[path], events)
+        yield from _route(m, client, epoch, m.channels[path], events, keep=keep)
     if number <= client.used or _is_late(client, stamp):
         raise No("STALE_NUMBER" if number < client.committed else "ROLLED_BACK")
     try:
-        work = _work_of(m, client, verdicts, sent_ahead, m.channels[path], events)
+        work, left = _work_of(m, client, verdicts, sent_ahead, m.channels[path], events, keep)
     except No:
-        presence.rollback(m, client)
+        _refuse(m, client, keep)
         raise
     if client.transaction:
         work.ticket = client.ticket
         presence.leave_transaction(client)
     work.number, work.epoch, work.checkpoint = number, epoch, b"state %d" % number
     work.reader = client.readers
-    unstored, client.committing = sent_ahead + len(events) - len(work.sends), True
+    if keep and left:
+        m.count("kept beside a prepare" if xid else "kept")
+        _hold_again(m, client, left)
+    else:
+        presence.give_back(m, client, left)
+    yield from _write(m, work, xid)
+    if xid:
+        return work.skipped
+    if work.kept:
+        _hold_again(m, client, list(work.kept))
+    yield from apply(m, work, in_one_piece=manner == SHARED)
+    if manner == SHARED and work.skipped > 1:
+        m.count("shared with known keys")
+    return _skipped(work)
+
+
+def _write(m, work, xid):
+    client = work.client
     if work.held and not xid:
         succeeded(client)
+    client.committing = True
     try:
         yield from prepare(m, work, xid) if xid else decide(m, work, stored=True)
+    except No:
+        if client.held:
+            m.count("kept until its write failed")
+        presence.abort(m, client)
+        raise
     finally:
         client.committing = False
-    client.used = client.committed = number
-    if not xid:
-        if work.kept:
-            _hold_again(m, client, list(work.kept))
-        yield from apply(m, work)
-    return ANY if m.writes_fail else unstored + work.skipped
+    client.used, client.committed, client.last_work = work.number, work.number, work
 
 
 def settle(m, name, epoch, number):
@@ -808,15 +916,13 @@ def postpone(m, name, epoch, index, due):
         _check_open(m, client)
     if index >= len(client.held):
         raise No("ROLLED_BACK")
-    copy = client.held.pop(index)
-    if key := copy.event.order_key:  # it keeps its place, and the later ones of its key go back too
-        later = [each for each in client.held if each.event.order_key == key and each.place > copy.place]
-        client.held = [each for each in client.held if each not in later]
-        presence.give_back(m, client, [copy, *later])
+    if (copy := client.held[index]).event.order_key:  # it keeps its place
+        _release(m, client, [copy])
         m.unstored[copy], copy.not_before, copy.rows = copy.not_before, due, (copy.rows[0], 1)
         yield
         del m.unstored[copy]
         m.count("postponed in order")
         return
+    client.held.remove(copy)
     yield from decide(m, Work(client, [copy]))
     copy.holder, copy.due, copy.sequence, copy.rows = "", due, client.channel.tick(), (1, 1)

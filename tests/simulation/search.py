@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from tests.simulation import global_rules, history, operator_rules, rules, views
-from tests.simulation.state import No
+from tests.simulation.state import Either, No
 
 MAX_STEPS = 2000  # of one order
 SET_UP_STEPS = 10  # what copying the model and comparing it cost
@@ -83,7 +83,7 @@ class Attempt:
             except No as refusal:
                 self.m.count(answer := refusal.args[0])
             if call.answer != UNANSWERED:
-                if answer is not rules.ANY and answer != call.answer:
+                if call.answer not in (answer if isinstance(answer, Either) else [answer]):
                     raise Mismatch(self._owed, f"{call}, but the model says {answer}")
                 self._owed -= 1
 

@@ -9,6 +9,7 @@ SERVICE = "the service"  # as a holder
 UNNAMED = "\0"  # with its filter, stands for a worker that has no name
 OPEN, DOOMED, TIMED_OUT, ENDING = "open", "rollback_only", "timed_out", "ending"
 CONNECTED, ABSENT, DORMANT, GONE = "connected", "absent", "dormant", "gone"
+KEEP, SHARED = "keep", "shared"  # manners of a session's commit
 
 # Seconds. They are far apart, so that a round's own length never decides whether one has passed.
 WTIME, KEYTIME, LTRNTIME, CONTIME = 4, 2000, 3000, 20_000
@@ -18,12 +19,21 @@ class No(Exception):
     """The call is refused, for this cause."""
 
 
+class Either(tuple):
+    """As an answer: the manual allows each of these."""
+
+
 def constraint(colours):
     return " or ".join(f"$ == {each}" for each in sorted(colours or ()))
 
 
 def accepts(colours, event):
     return colours is None or event.number % COLOURS in colours
+
+
+def share_of(number):
+    """What an event counts as in a shared commit, which has a push for each colour."""
+    return 4 ** (number % COLOURS)
 
 
 @dataclass(eq=False)
@@ -37,6 +47,7 @@ class Event:
     due: float = 0
     replayed: str = ""  # "here" if its original is in the same channel, or else "elsewhere"
     only: str = ""  # the one subscription that may get it
+    counts_as: int = 1  # in its commit's answer, if its key is known
     charge: tuple = (0, 0)  # the least and most bytes that are reserved for it
     # From its commit on.
     id: int = 0
@@ -82,6 +93,7 @@ class Copy:
     position: int = 0  # of a dead letter: its event's, or the id if that was not yet due
     failures: tuple = (0, 0)  # the least and most that have been counted
     has_failed: bool = False  # so it may come alone
+    alone_since: float = 0  # when it failed in a session, if it is sure to come alone
     resting: bool = False  # it has failed in this round, so it may still wait for its retry
     checkpoint: bytes = b""
 
@@ -90,6 +102,17 @@ class Copy:
         if self.dead:
             return self.position, self.sequence
         return bool(self.due), self.due or -self.priority, self.sequence
+
+
+def overtakes(going, staying):
+    """Whether one would pass an earlier one of its order key."""
+    return any(
+        first.event.order_key
+        and (first.subscription, first.event.order_key) == (second.subscription, second.event.order_key)
+        and first.place < second.place
+        for first in staying
+        for second in going
+    )
 
 
 @dataclass(eq=False)
@@ -191,6 +214,8 @@ class Client:
     used: int = 0
     committed: int = 0
     undone: int = 0
+    kept: tuple = ()  # what its transaction began with, left from the one before
+    last_work: "Work | None" = None  # of its last commit
     globals: tuple = ()  # the global transactions that it has joined
 
     @property
@@ -282,7 +307,9 @@ class Work:
     kept: list = field(default_factory=list)  # the copy that gets the checkpoint
     checkpoint: bytes = b""
     needs_consumer: bool = False
-    skipped: int = 0
+    skipped: int = 0  # what the events with known keys count as
+    skipped_in_memory: int = 0  # of that, in volatile channels
+    forgotten: int = 0  # of that, before a restart
     ticket: Ticket = field(default_factory=Ticket)
     parts: list = field(default_factory=list)  # of a global one: (client, its acks)
     targets: set = field(default_factory=set)  # while it is applied in slices
@@ -405,7 +432,7 @@ class Channel:
         self._lift(copy)
         copy.not_before = not_before
         copy.dead, copy.subscription, copy.since = False, subscription, since
-        copy.failures, copy.has_failed = (0, 0), False
+        copy.failures, copy.has_failed, copy.alone_since = (0, 0), False, 0
         subscription.copies.append(copy)
         self._recount(copy.event)
 

@@ -1,15 +1,21 @@
 """Plots of several rounds, for states that calls chosen one by one seldom reach.
 
 A story only chooses calls, and the model judges them as it does any others. It yields the script of each
-round, a tuple of scripts that race, or CRASH. The service may crash in any round, so a story looks at the
-model again before each.
+round, a tuple of scripts that race, a Failing script, or CRASH. The service may crash in any round, so a
+story looks at the model again before each.
 """
+
+from dataclasses import replace
 
 from tests.simulation.plans import Planner, call
 from tests.simulation.state import GONE
 
 CRASH = ()
 STORY_RATE = 0.03  # of the rounds in which none is being told
+
+
+class Failing(list):
+    """A script for a round in which writes fail."""
 
 
 class Storyteller(Planner):
@@ -27,13 +33,16 @@ class Storyteller(Planner):
                 "global": self._a_global_transfer,
                 "prepared": self._a_lost_outcome,
                 "since": self._a_fill_from_shrinking_history,
+                "keeping": self._a_worker_that_keeps,
             }
-            told = [story for feature, story in stories.items() if feature in self.features]
+            told = [stories[feature] for feature in (*stories, "keeping") if feature in self.features]
             if told and random.random() < STORY_RATE:
                 self._story = random.choice(told)(random.choice(list(m.channels)))
             return None
         scripts = list(script) if isinstance(script, tuple) else [script]
-        return scripts, "crash" if script is CRASH or random.random() < 0.05 else ""
+        if script is CRASH or random.random() < 0.05:
+            return scripts, "crash"
+        return scripts, "fail" if isinstance(script, Failing) else ""
 
     # ---- Parts ----
 
@@ -45,10 +54,10 @@ class Storyteller(Planner):
         yield [call("connect", name := f"c{next(self._names)}", kind, path, "", None)]
         return name
 
-    def _publish(self, path):
+    def _publish(self, path, *, ordered=False):
         name = yield from self._connect("supplier", path)
         if self._alive(name):
-            events = self._events() + self._events()
+            events = self._events(ordered=ordered) + self._events(ordered=ordered)
             yield [call("push", name, events), call("disconnect", name)]
 
     def _consume(self, name):
@@ -105,11 +114,42 @@ class Storyteller(Planner):
         if not (self._alive(name) and name in self._clients.handles):
             return
         yield from self._publish(path)
-        prepare = self._commit(name, 1, None, 0, self._m.channels[path], self._events(keyed=True), xid)
+        prepare = self._commit(name, 1, None, 0, self._m.channels[path], self._events(keyed=True), "", xid)
         yield [call("receive", name, 1, self._count(), False), prepare]
         ending = [CRASH, [call("finish", xid, random.random() < 0.4, random.random() < 0.5)]]
         yield from random.choice([ending, ending[::-1], ending[::-1]])
-        yield random.choice([[call("settle", name, 1, 1)], [call("commit", *prepare.arguments[:7])]])
+        yield random.choice([[call("settle", name, 1, 1)], [call("commit", *prepare.arguments[:8])]])
+
+    def _a_worker_that_keeps(self, path):
+        """As the Python worker does, it commits a part of what it holds, gives some back, and tops up."""
+        random, name = self._random, f"w{next(self._names)}"
+        yield [call("open_session", name, path, "", None, 0)]
+        for turn in range(12):
+            if not turn % 6:
+                yield from self._publish(path, ordered=random.random() < 0.8)
+            if not ((client := self._alive(name)) and name in self._clients.handles):
+                return
+            top_up = call("receive", name, client.epoch, random.choice([3, 8]), False, True)
+            if client.held:
+                yield self._with_events_held(client, top_up)
+            else:
+                yield [call("rollback", name, client.epoch, False)] * bool(client.transaction) + [top_up]
+
+    def _with_events_held(self, client, top_up):
+        random, name, epoch = self._random, client.name, client.epoch
+        xids = [xid for xid, work in self._m.prepared.items() if work.client is client]
+        if xids and random.random() < 0.6:
+            return [call("finish", random.choice(xids), random.random() < 0.5, random.random() < 0.5)]
+        if random.random() < 0.25:
+            return [call("give_back", name, epoch, self._some_of(client.held)), top_up]
+        if random.random() < 0.15:
+            return [call("rollback", name, epoch, True), top_up, replace(top_up)]
+        xid = f"x{next(self._names)}" if self._sometimes("prepared", 0.5) else None
+        commit = self._commit_of(client, random.choice(list(self._m.channels.values())), True, xid)
+        repeat, rival = call("commit", *commit.arguments[:8]), [self._reopen(client)]
+        return random.choice(
+            [[commit, top_up]] * 3 + [[commit, top_up, repeat], Failing([commit]), ([commit], rival)]
+        )
 
     def _a_global_transfer(self, path):
         """From two consumers to any channel. One may leave, and each party may decide or ask twice."""

@@ -20,6 +20,8 @@ SEEN = (
     "WRITE_FAILED", "NO_CONSUMER", "Fenced", "stop_transaction", "was committed", "was rolled back",
     "joined across channels", "global prepared", "global committed", "global rolled_back", "global read_only",
     "global timed out", "global heuristic_commit", "global heuristic_rollback", "forget_global",
+    "kept", "kept after a refusal", "kept until its write failed", "kept beside a prepare", "topped up",
+    "not topped up", "repeated with events kept", "released with its key", "shared with known keys",
 )  # fmt: skip
 
 

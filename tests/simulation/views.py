@@ -117,7 +117,10 @@ def _out_of_bounds(m, seen):
             yield f"{path} is charged {size} bytes, but the model says {least} to {most}"
         for name, subscription in channel.subscriptions.items():
             counts = seen["measures"][path, name]
-            for copy, (failures, not_before, priority) in zip(subscription.in_order(), counts, strict=True):
+            for copy, measured in zip(subscription.in_order(), counts, strict=True):
+                failures, alone, not_before, priority = measured
+                if not bool(copy.alone_since) <= alone <= copy.has_failed:
+                    yield f"{_copy(copy)} in {name} is {'' if alone else 'not '}to be retried alone"
                 if not copy.failures[0] <= failures <= copy.failures[1]:
                     yield f"{_copy(copy)} in {name} has failed {failures} times, and not {copy.failures}"
                 if (copy.not_before > m.now) != (not_before > m.now) and not copy.due:
@@ -235,7 +238,8 @@ class _ChannelReader:
             found = [(queue, delivery) for queue in queues for delivery in self._queues[queue]]
             view["queue " + name] = [self._copy(*pair) for pair in found]
             measures[channel.path, name] = [
-                (d.failures, d.not_before / 1000 - EPOCH, PLAIN_RANK - d.key_rank) for _, d in found
+                (d.failures, d.retry_alone, d.not_before / 1000 - EPOCH, PLAIN_RANK - d.key_rank)
+                for _, d in found
             ]
             older = sum(entry.id < record.first_id for entry in self._entries)
             view["subscription " + name] = (
