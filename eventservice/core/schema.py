@@ -90,8 +90,9 @@ ENTRY_EXTRA = struct.Struct(">dQQ")  # expires at, due rank, position
 DELIVERY_ROW = struct.Struct(">QIIQdddQQQIIIBBH")
 
 BUCKET_BITS = 6  # of an event's id, which are left out of its bucket's number
-# bytes, events, next sequence, the id from which it is complete, the latest push that it has lost
-HISTORY_TOTALS = struct.Struct(">4Qd")
+# bytes, events, next sequence, the id from which it is complete, the latest push that it has lost,
+# and the position from which it is complete
+HISTORY_TOTALS = struct.Struct(">4QdQ")
 HISTORY_ROW = struct.Struct(">ddIBH")  # ended at, first pushed at, origin, fate, length of the actor
 
 

@@ -69,6 +69,24 @@ def test_a_delayed_event_comes_once_when_it_is_due(web, worker, group):
         assert data_of(messages, 2) == ["soon", "next"]
 
 
+def test_it_says_when_a_delayed_event_has_been_trimmed(web, worker, group):
+    channel = Channel(web, worker, f"{group}/c", ptp=True, keep=1)
+    with connect(web.service.address) as client:
+        client.push(channel.path, "delayed", delay=0.2)
+        client.push(channel.path, "seen")
+    wait_until(lambda: not channel.ledger()["delayed"])
+    push(web.service, channel.path, "later")
+    with stream(channel, "0") as messages:
+        seen = next(messages)
+    assert seen["data"]["data"] == "seen"
+    for _ in ("seen", "delayed"):
+        ok(channel.end(channel.receive(), "commit"))
+    wait_until(lambda: not channel.ledger()["history"])
+    with stream(channel, seen["id"]) as messages:
+        assert next(messages).get("event") == "gap"
+        assert data_of(messages, 1) == ["later"]
+
+
 def test_it_says_when_history_does_not_reach(web, worker, group):
     for name, options in [("short", {"keep": 0}), ("volatile", {"persistent": False})]:
         channel = Channel(web, worker, f"{group}/{name}", ptp=True, **options)

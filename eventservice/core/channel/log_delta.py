@@ -145,18 +145,20 @@ class LogDelta:
             if noted and not each.damaged:
                 finals.add(each)
             elif channel.persistent:
-                self._delete(each)
+                position = self._delete(each)
                 if actor is not None:
-                    self.history().lose(each.id, each.pushed_at)
+                    self.history().lose(each.id, position, each.pushed_at)
         if noted:
             self.history().note(deliveries, finals, fate, actor or "", self.wall)
 
-    def _delete(self, each: Delivery) -> None:
+    def _delete(self, each: Delivery) -> int:
+        """Returns its position."""
         position = each.position or self._marked.get(each.id, 0)
         if not position and (entry := self._channel.log.get([(each.id, False)]).get(each.id)):
             position = entry.position  # it may have become due for another subscription
         size = SMALL_PAYLOAD + 1 if each.damaged else each.size  # its size may not be known
         delete_entry(self._channel.log, self._rows, each.id, each.broadcast, size, position)
+        return position
 
     def add_deliveries(self, entries: Sequence[Entry]) -> None:
         """Each gets one more. One that had ended is counted as accepted again."""

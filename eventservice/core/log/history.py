@@ -73,10 +73,12 @@ class History:
         self.sequence = 0  # of its next row
         self.complete_from = 0  # no event with this id or a higher one has been trimmed or left out
         self.lost_until = 0.0  # nor any that was pushed after this
+        self.due_from = 0  # nor any that became due at this position or later
         self.pins: dict[int, range] = {}  # by subscription: the buckets that it has yet to be filled from
 
     def load(self, row: bytes) -> None:
-        self.size, self.count, self.sequence, self.complete_from, self.lost_until = HISTORY_TOTALS.unpack(row)
+        totals = HISTORY_TOTALS.unpack(row.ljust(HISTORY_TOTALS.size, b"\0"))  # early rows lack the last
+        self.size, self.count, self.sequence, self.complete_from, self.lost_until, self.due_from = totals
 
     def is_pinned(self, key: bytes) -> bool:
         return any(bucket_in(key) in buckets for buckets in self.pins.values())
@@ -119,6 +121,7 @@ class HistoryDelta:
         self._rows = rows
         self._size, self._count, self._sequence = history.size, history.count, history.sequence
         self._complete_from, self._lost_until = history.complete_from, history.lost_until
+        self._due_from = history.due_from
 
     def note(
         self, deliveries: Sequence[Ended], finals: Container[Ended], fate: int, actor: str, wall: float
@@ -145,7 +148,8 @@ class HistoryDelta:
         self._count = max(self._count - count, 0)
         self._size -= count * ROW_OVERHEAD + sum(each.size for each in entries)
 
-    def lose(self, event_id: int, pushed_at: float) -> None:
+    def lose(self, event_id: int, position: int, pushed_at: float) -> None:
+        self._due_from = max(self._due_from, position + 1)
         self._complete_from = max(self._complete_from, event_id + 1)
         self._lost_until = max(self._lost_until, pushed_at)
 
@@ -158,7 +162,7 @@ class HistoryDelta:
                 self._size -= len(row) + ROW_OVERHEAD
                 finals += [each.id for each in decode(key, row) if each.final]
         for entry in self._delete(finals):
-            self.lose(entry.id, entry.pushed_at)
+            self.lose(entry.id, entry.position, entry.pushed_at)
 
     def erase(self, ids: Collection[int]) -> None:
         """Remove all notes about these events, and the entries of those that have ended."""
@@ -199,7 +203,7 @@ class HistoryDelta:
         if self._size < 0:  # a damaged row's size is a guess
             self._size = 0
         self._rows[self._log.keys.history_totals] = HISTORY_TOTALS.pack(
-            self._size, self._count, self._sequence, self._complete_from, self._lost_until
+            self._size, self._count, self._sequence, self._complete_from, self._lost_until, self._due_from
         )
 
     def apply(self) -> int:
@@ -208,6 +212,7 @@ class HistoryDelta:
         growth = self._size - history.size
         history.size, history.count, history.sequence = self._size, self._count, self._sequence
         history.complete_from, history.lost_until = self._complete_from, self._lost_until
+        history.due_from = self._due_from
         return growth
 
 

@@ -115,7 +115,7 @@ class Events:
         rows, history = self._draft.rows, self._history
         rows[self._keys.ledger] = self._ledger.encode()
         rows[self._keys.history_totals] = HISTORY_TOTALS.pack(
-            history.size, history.count, history.sequence, history.complete_from, history.lost_until
+            history.size, history.count, history.sequence, history.complete_from, history.lost_until, 0
         )
         for queue in self._queues.values():
             counts = max(queue.offset, 0), 0, 0, queue.rows, queue.dead

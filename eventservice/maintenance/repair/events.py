@@ -300,7 +300,7 @@ class EventRepair:
         if (size, count) != (kept.size, kept.count):
             kept.lost_until = max([time.time(), *(each.pushed_at for each in self._entries.values())])
             self._losses.append(f"its history is incomplete, and has {count} events; it had {kept.count}")
-        totals = size, count, kept.sequence, kept.complete_from, kept.lost_until
+        totals = size, count, kept.sequence, kept.complete_from, kept.lost_until, kept.due_from
         self._put(keys.history_totals, HISTORY_TOTALS.pack(*totals))
 
     def _pair_remembered_keys(self) -> None:

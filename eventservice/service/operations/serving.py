@@ -112,7 +112,10 @@ class Serving(NamedDocuments):
         page, stop = _page(channel, start, stop)
         delayed = channel.log.get((each.link, False) for each in page if each.flags & MARK)
         # Dead letters and moves use up ids too. Only history knows that an id with no entry was no event's.
-        whole_from = channel.history.complete_from if channel.persistent and channel.history.keep else stop
+        history = channel.history
+        whole_from = (
+            max(history.complete_from, history.due_from) if channel.persistent and history.keep else stop
+        )
         due: list[Entry | None] = []
         size = 0
         for entry in page:
