@@ -1,7 +1,7 @@
 """A lane carries a link's events, one batch at a time. A webhook has several, and any other link has one.
 
 1. It receives a batch, and *prepares* the transaction that consumes it. The events are now held on disk, with
-   no timeout, and no crash counts against them.
+   no timeout. No crash counts against them, before or after.
 2. It sends them. An eventservice stores the transaction's id with them, as the link's position.
 3. It stores that position at home too, and commits.
 
@@ -218,8 +218,7 @@ class Lane(threading.Thread):
         events = more = self._session.receive(size, IDLE_SECONDS)
         if not 0 < len(events) < size:
             return events
-        # A reply holds few events if they are large, and after a crash only one. A round trip to the target
-        # for each reply would crawl.
+        # A reply holds few events if they are large. A round trip to the target for each reply would crawl.
         size = min(size, self._session.remote.call("backlog"))
         room, deadline = GATHER_BYTES, time.monotonic() + GATHER_SECONDS
         while more and len(events) < size and time.monotonic() < deadline:

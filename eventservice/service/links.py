@@ -70,6 +70,9 @@ class Links:
         self._have_run.add(name)
         return self.runs.setdefault(name, Run())
 
+    def owns(self, session: str) -> bool:
+        return link_of(session) in self.by_name
+
     def has_ended(self, session: str) -> bool:
         """Its link or the link's subscription was removed, which the helper process may not know yet."""
         link = self.by_name.get(name := link_of(session))

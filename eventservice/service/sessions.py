@@ -74,6 +74,7 @@ class Sessions:
             session, epoch = self._sessions.open(
                 name, clients, caller.address, request, options or SourceOptions()
             )
+            session.participant.blames = not self._links.owns(name)  # only a link's target judges events
             if epoch == session.record.epoch:
                 self._engine.callers.watch(session, caller.address)
             return Handle(session.record.token, epoch, name), session.record.used

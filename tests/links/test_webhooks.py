@@ -12,6 +12,8 @@ import pytest
 from standardwebhooks import Webhook
 
 from eventservice.client import Keyed
+from eventservice.client.retry import RetryPolicy
+from eventservice.client.session import Session, SourceOptions
 from tests.harness import wait_until
 
 KEY, NEXT_KEY = "whsec_" + "c2VjcmV0" * 4, "whsec_" + "bmV4dCBr" * 4
@@ -148,6 +150,21 @@ def test_a_receiver_that_rejects_everything_is_an_outage_across_restarts(new_sit
         near.await_link("a", "waiting", "check the receiver", queued=30 - dead, dead=dead)
         hook.answer = lambda request: 204
         near.await_link("a", queued=0, dead=dead)
+
+
+@pytest.mark.parametrize("ending", ["fenced", "timed out"])
+def test_a_helper_that_dies_before_it_prepares_counts_against_no_event(new_site, hook, ending):
+    near = new_site("near")
+    near.make(path := "g/c", redeliver=1, ltrntime=1 if ending == "timed out" else 60)
+    near.add_link("a", path, f"webhook:{hook.url}")
+    near.admin("pause_link", name="a")
+    near.start().client.push(path, 1)
+    dying = Session(near.client.link, "link:a", path, RetryPolicy(0), SourceOptions("link:a"))
+    assert dying.receive(1, 5)
+    if ending == "fenced":  # as by the next helper
+        Session(near.client.link, "link:a", path, RetryPolicy(0), SourceOptions("link:a"))
+    wait_until(lambda: not near.admin("transactions")["open"])
+    assert [row["failures"] for row in near.listing(path=path)] == [0]
 
 
 def test_neither_a_slow_answer_nor_a_kill_counts_against_an_event(near, hook, name, path):

@@ -62,6 +62,7 @@ class Participant:
         self.consumer: Consumer | None = None  # where it takes events from
         self.held: list[Delivery] = []
         self.made_dead_letter = False  # by its last rollback
+        self.blames = True  # a failure counts against the events that it holds
         self._changed_at = 0  # on the registry's clock: when its client last began or ended a transaction
 
     @property
@@ -157,7 +158,7 @@ class Participant:
         held, self.held = self.held, []
         if held:
             assert self.consumer
-            self.made_dead_letter = self.consumer.requeue(held, failure)
+            self.made_dead_letter = self.consumer.requeue(held, failure if self.blames else None)
 
     def time_out(self) -> None:
         self.give_back(self._on_timeout)
