@@ -6,6 +6,7 @@ entry. Rows are grouped in buckets of consecutive ids, so that an entry's notes 
 """
 
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from copy import copy
 from typing import NamedTuple, Protocol
 
 from eventservice.core.ledger import REMOVED
@@ -77,8 +78,13 @@ class History:
         self.pins: dict[int, range] = {}  # by subscription: the buckets that it has yet to be filled from
 
     def load(self, row: bytes) -> None:
-        totals = HISTORY_TOTALS.unpack(row.ljust(HISTORY_TOTALS.size, b"\0"))  # early rows lack the last
+        totals = HISTORY_TOTALS.unpack(row)
         self.size, self.count, self.sequence, self.complete_from, self.lost_until, self.due_from = totals
+
+    def encode(self) -> bytes:
+        return HISTORY_TOTALS.pack(
+            self.size, self.count, self.sequence, self.complete_from, self.lost_until, self.due_from
+        )
 
     def is_pinned(self, key: bytes) -> bool:
         return any(bucket_in(key) in buckets for buckets in self.pins.values())
@@ -119,9 +125,8 @@ class HistoryDelta:
         self._history = history
         self._log = history.log
         self._rows = rows
-        self._size, self._count, self._sequence = history.size, history.count, history.sequence
-        self._complete_from, self._lost_until = history.complete_from, history.lost_until
-        self._due_from = history.due_from
+        self._totals = copy(history)  # as the batch leaves them
+        self._written = b""
 
     def note(
         self, deliveries: Sequence[Ended], finals: Container[Ended], fate: int, actor: str, wall: float
@@ -133,25 +138,25 @@ class HistoryDelta:
         for each in deliveries:
             place = each.id & PLACE_MASK
             if each in finals:
-                place, self._count = place | FINAL, self._count + 1
-                self._size += each.size + ROW_OVERHEAD
+                place, self._totals.count = place | FINAL, self._totals.count + 1
+                self._totals.size += each.size + ROW_OVERHEAD
             if (bucket := each.id >> BUCKET_BITS) not in rows:
                 rows[bucket] = bytearray(head)
             rows[bucket].append(place)
         for bucket, row in rows.items():
-            self._rows[self._log.keys.history + PLACE.pack(bucket, self._sequence)] = bytes(row)
-            self._sequence += 1
-            self._size += len(row) + ROW_OVERHEAD
+            self._rows[self._log.keys.history + PLACE.pack(bucket, self._totals.sequence)] = bytes(row)
+            self._totals.sequence += 1
+            self._totals.size += len(row) + ROW_OVERHEAD
 
     def _subtract(self, count: int, entries: Iterable[Entry]) -> None:
         """So many events have left it, of which these were found."""
-        self._count = max(self._count - count, 0)
-        self._size -= count * ROW_OVERHEAD + sum(each.size for each in entries)
+        self._totals.count = max(self._totals.count - count, 0)
+        self._totals.size -= count * ROW_OVERHEAD + sum(each.size for each in entries)
 
     def lose(self, event_id: int, position: int, pushed_at: float) -> None:
-        self._due_from = max(self._due_from, position + 1)
-        self._complete_from = max(self._complete_from, event_id + 1)
-        self._lost_until = max(self._lost_until, pushed_at)
+        self._totals.due_from = max(self._totals.due_from, position + 1)
+        self._totals.complete_from = max(self._totals.complete_from, event_id + 1)
+        self._totals.lost_until = max(self._totals.lost_until, pushed_at)
 
     def trim(self, keys: Sequence[bytes]) -> None:
         finals = []
@@ -159,7 +164,7 @@ class HistoryDelta:
             # Another commit may have changed it, or a subscription may have come to need it.
             if row is not None and key not in self._rows and not self._history.is_pinned(key):
                 self._rows[key] = None
-                self._size -= len(row) + ROW_OVERHEAD
+                self._totals.size -= len(row) + ROW_OVERHEAD
                 finals += [each.id for each in decode(key, row) if each.final]
         for entry in self._delete(finals):
             self.lose(entry.id, entry.position, entry.pushed_at)
@@ -189,7 +194,7 @@ class HistoryDelta:
             kept = bytes(b & ~FINAL if n.id in ids else b for n, b in pairs if stays or n.id not in ids)
             if (new := row[: -len(notes)] + kept) != row:
                 self._rows[key] = new if kept else None
-                self._size -= len(row) - len(new) if kept else len(row) + ROW_OVERHEAD
+                self._totals.size -= len(row) - len(new) if kept else len(row) + ROW_OVERHEAD
         return finals
 
     def _delete(self, ids: Sequence[int]) -> Collection[Entry]:
@@ -200,19 +205,14 @@ class HistoryDelta:
         return entries
 
     def write_totals(self) -> None:
-        if self._size < 0:  # a damaged row's size is a guess
-            self._size = 0
-        self._rows[self._log.keys.history_totals] = HISTORY_TOTALS.pack(
-            self._size, self._count, self._sequence, self._complete_from, self._lost_until, self._due_from
-        )
+        if self._totals.size < 0:  # a damaged row's size is a guess
+            self._totals.size = 0
+        self._written = self._rows[self._log.keys.history_totals] = self._totals.encode()
 
     def apply(self) -> int:
         """Returns by how many bytes it has grown."""
-        history = self._history
-        growth = self._size - history.size
-        history.size, history.count, history.sequence = self._size, self._count, self._sequence
-        history.complete_from, history.lost_until = self._complete_from, self._lost_until
-        history.due_from = self._due_from
+        growth = self._totals.size - self._history.size
+        self._history.load(self._written)
         return growth
 
 

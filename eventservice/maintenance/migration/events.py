@@ -114,9 +114,7 @@ class Events:
     def _add_counts(self) -> None:
         rows, history = self._draft.rows, self._history
         rows[self._keys.ledger] = self._ledger.encode()
-        rows[self._keys.history_totals] = HISTORY_TOTALS.pack(
-            history.size, history.count, history.sequence, history.complete_from, history.lost_until, 0
-        )
+        rows[self._keys.history_totals] = history.encode()
         for queue in self._queues.values():
             counts = max(queue.offset, 0), 0, 0, queue.rows, queue.dead
             rows[queue.keys.record] = QUEUE_ROW.pack(*counts) if any(counts) else None

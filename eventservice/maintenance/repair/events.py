@@ -300,8 +300,8 @@ class EventRepair:
         if (size, count) != (kept.size, kept.count):
             kept.lost_until = max([time.time(), *(each.pushed_at for each in self._entries.values())])
             self._losses.append(f"its history is incomplete, and has {count} events; it had {kept.count}")
-        totals = size, count, kept.sequence, kept.complete_from, kept.lost_until, kept.due_from
-        self._put(keys.history_totals, HISTORY_TOTALS.pack(*totals))
+        kept.size, kept.count = size, count
+        self._put(keys.history_totals, kept.encode())
 
     def _pair_remembered_keys(self) -> None:
         """Each key has two rows, and either is enough to make the other."""
