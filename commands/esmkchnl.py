@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from eventservice.admin.access import open_admin
-from eventservice.core.settings import MAX_CLIENTS, PERSIST
 from eventservice.errors import UsageError
 from eventservice.home import Home
+from eventservice.settings import MAX_CLIENTS, PERSIST
 from eventservice_commands.shared.output import counted, note, say
 from eventservice_commands.shared.program import Several, command, group_option, option_c
 from eventservice_commands.shared.settings import channel_options, report_set, typed_settings

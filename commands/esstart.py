@@ -15,10 +15,11 @@ from eventservice import log, supervision
 from eventservice.admin.access import open_admin, running_status, store_failure
 from eventservice.admin.operators import log_change
 from eventservice.admin.transport import POLL_SECONDS, WAIT_SECONDS
-from eventservice.core.settings import SETTINGS, Values, is_wildcard, split_address
 from eventservice.errors import CommandError, Refused
 from eventservice.home import Home
+from eventservice.network import is_wildcard, split_address
 from eventservice.ownership import open_private
+from eventservice.settings import SETTINGS, Values
 from eventservice_commands.shared.documents import read_document, report_import, report_restart
 from eventservice_commands.shared.output import note, say, say_all
 from eventservice_commands.shared.overview import service_warnings

@@ -6,9 +6,9 @@ from urllib.parse import quote
 import click
 
 from eventservice.admin.access import open_admin
-from eventservice.core.settings import join_address
 from eventservice.errors import UsageError
 from eventservice.home import Home
+from eventservice.network import join_address
 from eventservice.times import history_gap
 from eventservice_commands.shared.output import counted, duration, note, print_json, print_rows, progress, say
 from eventservice_commands.shared.overview import Row

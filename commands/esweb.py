@@ -4,9 +4,9 @@ import importlib.util
 
 import click
 
-from eventservice.core.settings import NETWORKS, SETTINGS
 from eventservice.errors import CommandError
 from eventservice.home import Home
+from eventservice.settings import NETWORKS, SETTINGS
 from eventservice.web.console import sign_in
 from eventservice_commands.shared.output import say
 from eventservice_commands.shared.program import command

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from eventservice.core.settings import NOT_NEEDED, SETTINGS, Setting
 from eventservice.errors import INTERSTAGE, Cause
+from eventservice.settings import NOT_NEEDED, SETTINGS, Setting
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -28,7 +28,7 @@ def _settings(settings: Iterable[Setting]) -> str:
 def settings_page() -> str:
     return f"""# Settings
 
-<!-- Written by docs/generate.py from eventservice/core/settings.py. -->
+<!-- Written by docs/generate.py from eventservice/settings.py. -->
 
 `essetcnf -s` sets the service's values, and `essetcnfchnl -s` sets those of a group or channel. A channel's
 value overrides its group's, which overrides the service's. The value `default` unsets an option.

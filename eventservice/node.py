@@ -12,10 +12,11 @@ from eventservice import log
 from eventservice.admin import transport
 from eventservice.admin.shared import SharedSystem
 from eventservice.corba.orb import published_addresses
-from eventservice.core.settings import DEFAULTS, Values, is_wildcard, join_address
 from eventservice.errors import CommandError
 from eventservice.home import Home
+from eventservice.network import is_wildcard, join_address
 from eventservice.service import systemd
+from eventservice.settings import DEFAULTS, Values
 from eventservice.store.postgres.candidate import Candidate
 from eventservice.store.postgres.database import ANSWER_SECONDS
 from eventservice.store.postgres.lease import LeaderLease

@@ -19,23 +19,17 @@ from eventservice.corba.interceptors import guard_calls, guard_lease
 from eventservice.corba.orb import published_addresses, start_orb
 from eventservice.corba.origin import OriginGuard
 from eventservice.corba.server import CorbaServer
-from eventservice.core.settings import (
-    Values,
-    check_exposure,
-    is_loopback,
-    join_address,
-    networks,
-    split_address,
-)
 from eventservice.errors import CommandError, Refused
 from eventservice.helpers import Helper, Wanted
 from eventservice.home import Home
+from eventservice.network import is_loopback, join_address, networks, split_address
 from eventservice.orb.check import require_fit
 from eventservice.service import systemd
 from eventservice.service.api import Service
 from eventservice.service.log_output import repeats, start_logging
 from eventservice.service.tuning import Tuning
 from eventservice.service.writer import Platform
+from eventservice.settings import Values, check_exposure
 from eventservice.store import DurableStore, Lease, open_store
 from eventservice.store.scratch import remove_leftovers
 

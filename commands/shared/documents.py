@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from eventservice.core.settings import SETTINGS
 from eventservice.errors import UsageError
 from eventservice.home import Home
+from eventservice.settings import SETTINGS
 from eventservice_commands.shared.credentials import add_tokens
 from eventservice_commands.shared.output import print_json, say
 from eventservice_commands.shared.settings import report_not_needed

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from eventservice.core.settings import FILE, FILES, NOT_NEEDED, SETTINGS, Setting
 from eventservice.errors import UsageError
+from eventservice.settings import FILE, FILES, NOT_NEEDED, SETTINGS, Setting
 from eventservice_commands.shared.output import say
 from eventservice_commands.shared.program import Decorator
 

@@ -12,10 +12,10 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from eventservice.admin.transport import ServiceGone, result_of
-from eventservice.core.settings import is_loopback
 from eventservice.errors import CommandError, UsageError
 from eventservice.home import Home
 from eventservice.http_client import HttpClient
+from eventservice.network import is_loopback
 
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 120
 JSON = "application/json"

@@ -17,8 +17,8 @@ from eventservice import log
 from eventservice.admin.admin import Admin
 from eventservice.admin.health import Recent, link_lines
 from eventservice.admin.metrics import FRESH_SECONDS, Figures, Vitals
-from eventservice.core.settings import join_address, split_address
 from eventservice.errors import CommandError, Refused
+from eventservice.network import join_address, split_address
 from eventservice.service.api import Service
 from eventservice.service.callers import Callers, Networks
 

@@ -16,7 +16,7 @@ from eventservice.corba import sockets
 from eventservice.corba.ior import Address, tcp_addresses
 from eventservice.corba.objects import Objects
 from eventservice.core.records import SERVICE_OBJECT, Role
-from eventservice.core.settings import is_among, join_address, networks
+from eventservice.network import is_among, join_address, networks
 from eventservice.orb import hooks
 from eventservice.service.api import Service
 from eventservice.service.callers import LOOPBACK, Networks, refusal

@@ -16,7 +16,7 @@ from eventservice.corba.kinds import kind_of
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.supplier_calls import SupplierCall
 from eventservice.core.event import PendingEvent
-from eventservice.core.settings import Limits
+from eventservice.core.limits import Limits
 from eventservice.errors import Cause, Refused, cause_of
 from eventservice.orb.operations import invoker_of
 from eventservice.service.dispatcher import Dispatcher

@@ -2,7 +2,7 @@
 
 import struct
 
-from eventservice.core.settings import join_address
+from eventservice.network import join_address
 
 TAG_INTERNET_IOP = 0
 TAG_MULTIPLE_COMPONENTS = 1

@@ -21,7 +21,7 @@ from eventservice.corba.ior import Address, tcp_addresses
 from eventservice.corba.objects import Objects, Reference
 from eventservice.corba.origin import OriginGuard
 from eventservice.core.records import DEFAULT_CHANNEL, NOTIFICATION, OMNIEVENTS
-from eventservice.core.settings import join_address
+from eventservice.network import join_address
 from eventservice.stubs import ES, omniEventsCompatible
 
 import CosNaming

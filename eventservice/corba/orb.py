@@ -12,10 +12,11 @@ from eventservice import wire
 from eventservice.corba.connections import Connections
 from eventservice.corba.interceptors import watch_exceptions
 from eventservice.corba.threads import report_shortage
-from eventservice.core.settings import MAX_EVENT_BYTES, is_wildcard, join_address, split_address
 from eventservice.errors import CommandError
+from eventservice.network import is_wildcard, join_address, split_address
 from eventservice.orb import faults, hooks, process
 from eventservice.service.api import Service
+from eventservice.settings import MAX_EVENT_BYTES
 
 # Above the largest -edsize, so that a large event gets IMP_LIMIT; a larger message closes the connection.
 MAX_MESSAGE = MAX_EVENT_BYTES + (2 << 20)

@@ -32,9 +32,9 @@ from eventservice.corba.orb import published_addresses
 from eventservice.corba.sessions import ServiceServant
 from eventservice.core.records import SERVICE_OBJECT
 from eventservice.core.schema import SERVED_KEY
-from eventservice.core.settings import is_wildcard, join_address
 from eventservice.errors import Cause, Refused
 from eventservice.home import Home
+from eventservice.network import is_wildcard, join_address
 from eventservice.stubs import ES
 
 POLL_SECONDS = 2

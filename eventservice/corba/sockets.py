@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from eventservice.core.settings import join_address
+from eventservice.network import join_address
 
 ESTABLISHED, CLOSED, CLOSE_WAIT, LISTENING = 1, 7, 8, 10  # Linux's TCP states
 

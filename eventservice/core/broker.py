@@ -18,6 +18,7 @@ from eventservice.core.clients.sessions import Sessions
 from eventservice.core.commit import Commit, Runtime
 from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import DEAD, QUEUED
+from eventservice.core.limits import Limits
 from eventservice.core.quota import MAX_IN_MEMORY, Quota
 from eventservice.core.records import (
     FACTORY_GROUPS,
@@ -28,12 +29,13 @@ from eventservice.core.records import (
     token_of,
 )
 from eventservice.core.schema import SERVICE_KEY, Rows, Store, rows_under, u32
-from eventservice.core.settings import DEFAULTS, MAX_QUOTA, Limits, Network, Values, check_exposure, networks
 from eventservice.core.timers import CLOCK_JUMP_SECONDS, NEVER, Timer, Timers
 from eventservice.core.transaction.committer import Committer
 from eventservice.core.transaction.stored import StoredWorks
 from eventservice.core.transaction.transaction import Transactions
 from eventservice.errors import Cause, NoSuchChannel, Refused, UsageError
+from eventservice.network import Network, networks
+from eventservice.settings import DEFAULTS, MAX_QUOTA, Values, check_exposure
 
 MAX_NAME_BYTES = 64
 MAX_FACTORY_NAME_BYTES = 255

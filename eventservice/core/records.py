@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-from eventservice.core.settings import Values
+from eventservice.settings import Values
 
 Role = Literal["supplier", "consumer"]  # the client's, not the proxy's
 Mode = Literal["push", "pull"]

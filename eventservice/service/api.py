@@ -11,7 +11,6 @@ from eventservice.core.commit import Commit
 from eventservice.core.ledger import QUEUED
 from eventservice.core.records import ServiceRecord
 from eventservice.core.schema import Rows
-from eventservice.core.settings import Values
 from eventservice.errors import Cause, Refused
 from eventservice.home import Home
 from eventservice.maintenance.migration import migrate
@@ -31,6 +30,7 @@ from eventservice.service.proxies import Proxies
 from eventservice.service.sessions import Sessions
 from eventservice.service.values import Listener
 from eventservice.service.writer import Platform
+from eventservice.settings import Values
 from eventservice.store import DurableStore, Lease
 
 if TYPE_CHECKING:

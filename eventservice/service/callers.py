@@ -6,8 +6,9 @@ from typing import Protocol
 from weakref import WeakSet
 
 from eventservice import log
-from eventservice.core.settings import Limits, Network, host_of, is_among, networks
+from eventservice.core.limits import Limits
 from eventservice.errors import Cause, Refused
+from eventservice.network import Network, host_of, is_among, networks
 from eventservice.service.values import Caller
 
 Networks = tuple[Network, ...]

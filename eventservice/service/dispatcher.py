@@ -14,10 +14,10 @@ from eventservice.core.commit import Change, Commit
 from eventservice.core.event import PendingEvent
 from eventservice.core.notification.qos import DEFAULT_BATCH
 from eventservice.core.queue.delivery import Delivery
-from eventservice.core.settings import is_among
 from eventservice.core.subscription.consumer import Call, Consumer
 from eventservice.core.timers import NEVER, Timer
 from eventservice.errors import Cause, Disconnected, Refused
+from eventservice.network import is_among
 from eventservice.service.callers import refusal as not_allowed
 from eventservice.service.engine import Engine, view_of
 from eventservice.service.finding import find_proxy

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from eventservice.core.commit import Commit
 from eventservice.core.records import Branch, Heuristic
 from eventservice.core.schema import Rows
-from eventservice.core.settings import is_among
 from eventservice.core.transaction.participant import ROLLED_BACK
 from eventservice.core.transaction.stored import StoredWork
 from eventservice.errors import Cause, Refused
+from eventservice.network import is_among
 from eventservice.service.engine import Engine
 from eventservice.service.outcomes import Heuristics
 from eventservice.service.sessions import check_access

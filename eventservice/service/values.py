@@ -12,6 +12,7 @@ from eventservice.core.clients.session import Request as Request
 from eventservice.core.clients.session import SourceOptions as SourceOptions
 from eventservice.core.clients.session import key_digest as key_digest
 from eventservice.core.event import PendingEvent
+from eventservice.core.limits import Limits
 from eventservice.core.notification.endpoint import InvalidType as InvalidType
 from eventservice.core.notification.filter import Constraint as Constraint
 from eventservice.core.notification.filter import Entry as Entry
@@ -19,7 +20,6 @@ from eventservice.core.notification.filter import NotFound as NotFound
 from eventservice.core.notification.filter import Types as Types
 from eventservice.core.notification.filter import check_size as check_size
 from eventservice.core.records import AdminRecord, ChannelRecord, FilterRecord, ProxyRecord, Role
-from eventservice.core.settings import Limits
 from eventservice.core.subscription.backoff import Failure as Failure
 
 Outgoing = Sequence[tuple[str, PendingEvent]]  # each with its channel's name

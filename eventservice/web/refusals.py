@@ -7,8 +7,8 @@ from functools import lru_cache
 from omniORB import CORBA
 
 from eventservice.client import errors
-from eventservice.core.settings import is_among, networks
 from eventservice.errors import Cause, Fenced, NoSuchChannel
+from eventservice.network import is_among, networks
 from eventservice.web.admin_link import Json
 from eventservice.web.holders import Holder
 from eventservice.web.problems import Problem

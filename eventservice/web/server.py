@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 
 import uvicorn
 
-from eventservice.core.settings import check_tls, join_address
 from eventservice.errors import CommandError
 from eventservice.formats.idl import IdlTypes
 from eventservice.home import Home
+from eventservice.network import join_address
 from eventservice.orb.process import ignore_outside_settings
 from eventservice.service.log_output import start_logging
+from eventservice.settings import check_tls
 from eventservice.web.app import make_app
 from eventservice.web.connections import LimitedProtocol
 from eventservice.web.console import sign_in

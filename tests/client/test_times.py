@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eventservice.core.settings import SETTINGS
 from eventservice.errors import UsageError
+from eventservice.settings import SETTINGS
 from eventservice.times import parse_duration, parse_time
 
 

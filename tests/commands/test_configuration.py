@@ -4,8 +4,8 @@ import tomllib
 
 import pytest
 
-from eventservice.core.settings import DEFAULTS
 from eventservice.errors import Cause
+from eventservice.settings import DEFAULTS
 from tests.commands.shell import data, failure, sh
 from tests.harness import ROOT, Service, refused
 

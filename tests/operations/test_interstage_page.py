@@ -2,7 +2,7 @@
 
 import re
 
-from eventservice.core.settings import NOT_NEEDED
+from eventservice.settings import NOT_NEEDED
 from eventservice.stubs import ES__POA
 from eventservice_commands.esmkchnl import UNIMPLEMENTED
 from tests.harness import ROOT

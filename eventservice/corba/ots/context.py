@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from eventservice import log
 from eventservice.corba.ior import TAG_INTERNET_IOP, Address, Encapsulation
-from eventservice.core.settings import join_address
 from eventservice.errors import Cause, Refused
+from eventservice.network import join_address
 from eventservice.orb.requests import current_request
 from eventservice.wire.descriptors import Record
 from eventservice.wire.ior import stringified

@@ -13,6 +13,7 @@ from eventservice.core.channel.unsaved import UnsavedRows
 from eventservice.core.commit import Ack, Change, Commit, Move, Runtime
 from eventservice.core.event import PLAIN_RANK, PendingEvent
 from eventservice.core.ledger import DEAD, Ledger
+from eventservice.core.limits import Limits
 from eventservice.core.log.entry import Entry
 from eventservice.core.log.history import History
 from eventservice.core.log.log import Log
@@ -32,7 +33,6 @@ from eventservice.core.schema import (
     is_sound,
     numbers_under,
 )
-from eventservice.core.settings import Limits
 from eventservice.core.timers import NEVER, Timer
 from eventservice.errors import Cause, Refused
 

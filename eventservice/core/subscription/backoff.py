@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from eventservice.core.limits import Limits
 from eventservice.core.queue.delivery import MAX_REASON, Delivery
 from eventservice.core.queue.queue import Queue
-from eventservice.core.settings import Limits
 from eventservice.core.timers import NEVER, Timer, Timers
 
 OUTAGE_STRIKES = 5  # failures in a row, each of another event; a transaction of several counts as two

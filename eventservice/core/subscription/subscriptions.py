@@ -11,11 +11,11 @@ from eventservice.core.queue.delivery import Delivery
 from eventservice.core.queue.queue import Queue
 from eventservice.core.records import ChannelRecord, SubscriptionRecord
 from eventservice.core.schema import QUEUE_ROW, SCHEDULED, SHARED, ChannelKeys, Rows
-from eventservice.core.settings import is_among, networks
 from eventservice.core.subscription.fill import Fill
 from eventservice.core.subscription.subscription import Subscription
 from eventservice.core.timers import Timer
 from eventservice.errors import Cause, Refused
+from eventservice.network import is_among, networks
 
 MAX_NAMED = 10_000  # of one channel
 HELD_SECONDS = 0.5  # between looks at an ended subscription whose events a transaction holds

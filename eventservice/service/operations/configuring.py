@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from eventservice.core.ledger import DEAD, QUEUED
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, GroupRecord
-from eventservice.core.settings import SETTINGS, updated
 from eventservice.errors import CommandError
 from eventservice.service.operations.base import Json, Part, check_static_group, exclusive, new_channel
+from eventservice.settings import SETTINGS, updated
 
 FLAGS = {"ptp": "-ptp", "persistent": "-persist", "tran": "-tran", "autodiscon": "-autodiscon", "ots": "-ots"}
 

@@ -20,7 +20,15 @@ from eventservice.core.channel.channel import Channel
 from eventservice.core.ledger import Ledger
 from eventservice.core.records import FACTORY_GROUPS, ChannelRecord, GroupRecord, SubscriptionRecord
 from eventservice.core.schema import ChannelKeys, Rows
-from eventservice.core.settings import (
+from eventservice.core.subscription.subscription import UNNAMED
+from eventservice.core.subscription.subscriptions import MAX_NAMED, first_rows
+from eventservice.errors import CommandError, UsageError
+from eventservice.link_targets import MASK, PREFIX, checked_target, masked
+from eventservice.service.links import LinkRecord
+from eventservice.service.operations.base import Json, check_static_group, exclusive, new_channel
+from eventservice.service.operations.linking import Linking, new_link
+from eventservice.service.operations.subscribing import check_overlap, checked_fields, with_fields
+from eventservice.settings import (
     DEFAULTS,
     FLAG,
     MAX_CLIENTS,
@@ -31,14 +39,6 @@ from eventservice.core.settings import (
     check_exposure,
     updated,
 )
-from eventservice.core.subscription.subscription import UNNAMED
-from eventservice.core.subscription.subscriptions import MAX_NAMED, first_rows
-from eventservice.errors import CommandError, UsageError
-from eventservice.link_targets import MASK, PREFIX, checked_target, masked
-from eventservice.service.links import LinkRecord
-from eventservice.service.operations.base import Json, check_static_group, exclusive, new_channel
-from eventservice.service.operations.linking import Linking, new_link
-from eventservice.service.operations.subscribing import check_overlap, checked_fields, with_fields
 from eventservice.spelling import nearest
 
 SECTIONS = ("service", "groups", "channels", "links")

@@ -9,8 +9,8 @@ from eventservice.core.broker import Broker
 from eventservice.core.channel.channel import Channel
 from eventservice.core.ledger import DEAD, QUEUED
 from eventservice.core.quota import NEARLY_FULL, Quota
-from eventservice.core.settings import MAX_QUEUED, MAX_QUOTA
 from eventservice.service.operations.subscribing import live_consumers
+from eventservice.settings import MAX_QUEUED, MAX_QUOTA
 
 
 class Limit(NamedTuple):

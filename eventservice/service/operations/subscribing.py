@@ -7,11 +7,12 @@ from eventservice.core.clients.clients import Clients
 from eventservice.core.clients.presence import CONNECTED
 from eventservice.core.clients.proxy import Proxy
 from eventservice.core.records import SubscriptionRecord
-from eventservice.core.settings import NETWORKS, networks
 from eventservice.core.subscription.subscription import UNNAMED, Subscription, test_of
 from eventservice.errors import CommandError, UsageError
 from eventservice.filters import InvalidConstraint
+from eventservice.network import networks
 from eventservice.service.operations.base import Json, Part, Steps, exclusive, streamed
+from eventservice.settings import NETWORKS
 
 
 def checked_fields(where: str | None, addresses: str | None) -> Json:

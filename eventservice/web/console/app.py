@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
 from eventservice import log
-from eventservice.core.settings import is_loopback, split_address
+from eventservice.network import is_loopback, split_address
 from eventservice.web.console import actions, events, jobs, pages, words
 from eventservice.web.console.sessions import is_same
 from eventservice.web.console.visit import LIVE_SECONDS, Console, Visit, address_of, go_to, render

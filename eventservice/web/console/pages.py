@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from eventservice.core.settings import SETTINGS, UNSET
+from eventservice.settings import SETTINGS, UNSET
 from eventservice.web.console import findings, words
 from eventservice.web.console.findings import Finding, path_of
 from eventservice.web.console.trends import Counts, Rates

@@ -1,19 +1,25 @@
 """The one table of settings. Options, validation, display, files and the reference page come from it."""
 
-import ipaddress
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 from eventservice.errors import UsageError
 from eventservice.filters import compile_path
+from eventservice.network import (
+    MAX_PORT,
+    is_loopback,
+    is_wildcard,
+    items,
+    networks,
+    parse_host,
+    split_address,
+)
 from eventservice.times import Ambiguous, parse_duration
 
 Values = dict[str, Any]  # setting name -> number or text, as parsed
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 UNSET = "default"
 MAX_QUEUED = 10_000_000
 MAX_QUOTA = 1 << 40
@@ -76,62 +82,10 @@ def _size(low: int, high: int, accepts: str) -> ValueType:
     return ValueType(accepts, parse)
 
 
-def _items(text: str) -> list[str]:
-    return text.replace(",", " ").split()
-
-
-def networks(text: str) -> tuple[Network, ...]:
-    return tuple(ipaddress.ip_network(item) for item in _items(text))
-
-
-def host_of(address: str) -> str:
-    """A port that listens on every address sees IPv4 callers in their IPv6 form."""
-    return re.sub(r"^::ffff:(?=\d+\.)", "", address.rpartition(":")[0].strip("[]"))
-
-
-@lru_cache(4096)
-def is_among(address: str, listed: tuple[Network, ...]) -> bool:
-    """Whether HOST:PORT, with a numeric host, lies in one of the networks."""
-    try:
-        host = ipaddress.ip_address(host_of(address))
-    except ValueError:
-        return False
-    return any(host in network for network in listed)
-
-
-def _host(text: str) -> str:
-    host = text.removeprefix("[").removesuffix("]")
-    if re.fullmatch(r"[\d.]*|.*:.*", host):
-        return str(ipaddress.ip_address(host))
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", host):
-        raise ValueError
-    return host.lower()
-
-
-def is_wildcard(host: str) -> bool:
-    return host in ("0.0.0.0", "::")
-
-
-def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or bool(re.fullmatch(r"127[\d.]+", host))
-
-
-def split_address(text: str) -> tuple[str, int | None]:
-    """HOST or HOST:PORT, with an IPv6 address in brackets."""
-    match = re.fullmatch(r"(\[.*\]|[^:]*)(?::(.*))?", text)
-    if not match:
-        raise ValueError
-    return _host(match[1]), None if match[2] is None else int(_PORT.parse(match[2]))
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def _published(text: str) -> str:
-    if any(is_wildcard(split_address(item)[0]) for item in _items(text)):
+    if any(is_wildcard(split_address(item)[0]) for item in items(text)):
         raise ValueError
-    return ",".join(_items(text))
+    return ",".join(items(text))
 
 
 def _listening(text: str) -> str:
@@ -159,7 +113,6 @@ def _naming(text: str) -> str:
     return text
 
 
-_PORT = _number(1, 65535)
 _SECONDS = _duration(1, 1_000_000)
 _WAIT = _duration(0.001, 1_000_000)
 _YES_NO = _choice("yes", "no")
@@ -258,9 +211,9 @@ SETTINGS = {setting.name: setting for setting in (
             "Most bytes of history, shared in the same way. The channel that has the most loses its oldest."),
     _service("allow", "allowed addresses", "", "", NETWORKS,
              "Who may call the service and be called back. Needed for a -host beyond loopback."),
-    _service("host", "host", "", "127.0.0.1", ValueType("an IP address or host name", _host),
+    _service("host", "host", "", "127.0.0.1", ValueType("an IP address or host name", parse_host),
              "Address to listen on.", needs_restart=True),
-    _service("port", "port", "", 11169, _PORT,
+    _service("port", "port", "", 11169, _number(1, MAX_PORT),
              "Port to listen on.", needs_restart=True),
     _service("publish", "published addresses", "", "",
              ValueType("HOST[:PORT],... with no wildcard", _published),
@@ -353,38 +306,3 @@ def check_tls(host: str, cert: tuple[str, str], key: tuple[str, str], proxies: t
             f"{host} is beyond loopback, and tokens must not travel without TLS; "
             f"also give {cert[0]} and {key[0]}, or {proxies[0]} if a proxy provides TLS"
         )
-
-
-class Limits:
-    """A channel's effective settings."""
-
-    def __init__(self, values: Values, *, durable: bool, max_clients: int) -> None:
-        self.max_clients = max_clients  # of the whole group; 0 is no limit
-        self.wtime: int = values["wtime"]
-        self.ltrntime: int = values["ltrntime"]
-        self.edmax: int = values["edmax"]
-        self.ltime: int = values["ltime"]
-        self.chkcon: bool = durable if values["chkcon"] == "auto" else values["chkcon"] == "yes"
-        self.discon: bool = values["discon"] == "yes"
-        self.edsize: int = values["edsize"]
-        self.redeliver: int = values["redeliver"]
-        self.backoff: float = values["backoff"]
-        self.backoffmax: float = values["backoffmax"]
-        self.contime: int = values["contime"]
-        self.awaytime: int = values["awaytime"]
-        self.calltime: int = values["calltime"]
-        self.gtrnmax: int = values["gtrnmax"]
-        self.retrytime: int = values["retrytime"]
-        self.retrymax: int = values["retrymax"]
-        self.keytime: int = values["keytime"]
-        self.lonefilter: bool = values["lonefilter"] == "yes"
-        self.keep: int = values["keep"] if values["keepsize"] else 0
-        self.orderby: str = values["orderby"]
-        self.supallow = networks(values["supallow"])
-        self.conallow = networks(values["conallow"])
-
-    def retry_wait(self, failures: int) -> float:
-        return min(self.backoff * (1 << min(max(failures - 1, 0), 32)), self.backoffmax)
-
-    def allowed(self, role: str) -> tuple[Network, ...]:
-        return self.supallow if role == "supplier" else self.conallow
