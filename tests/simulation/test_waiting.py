@@ -174,9 +174,12 @@ def test_a_lone_consumer_does_not_pass_a_key_whose_first_event_is_ending(kind, e
             if kind == "pull_wait":
                 story.call("pull_wait", consumer)
             got.extend(dispatcher.outbox.next(1, 10) if kind == "push" else story.pull(consumer))
+            story.scheduler.sleep(0.02)
 
     story.finish(story.spawn(end), story.spawn(consume))
     assert got == [b"first", b"second"]
+    assert story.scheduler.now < 6, "it was not woken"
+    assert story.scheduler.steps < 1000, "it has not slept while the write awaited its retry"
 
 
 @pytest.mark.parametrize("write_fails", [False, True])

@@ -77,6 +77,7 @@ class Queue:
         self.in_flight: dict[bytes, Delivery] = {}  # with a transaction, a call, or a commit being written
         self.delayed: dict[bytes, Delivery] = {}  # awaiting a retry
         self.unblocking: list[Delivery] = []  # in flight only to be ended, which frees their order keys
+        self.is_stalled = False  # the write for those has failed, and awaits its retry
         self.chains = Chains(self._is_waiting, self._read_chain)
         self._blocked = self.chains.blocked
         self.waiters = Waiters(stored)
@@ -212,6 +213,9 @@ class Queue:
         """Add those that have order keys to `unblocking`, and drop from it what is no longer in flight."""
         listed = (*self.unblocking, *deliveries)
         self.unblocking = [each for each in listed if each.order_key and each.key in self.in_flight]
+        if self.is_stalled and not self.unblocking:
+            self.is_stalled = False
+            self.waiters.wake()
 
     def remove(self, deliveries: Iterable[Delivery]) -> None:
         """Forget in-flight deliveries that the store no longer has. Their keys' next events become ready."""
@@ -222,6 +226,8 @@ class Queue:
                 by_key.setdefault(delivery.order_key, []).append(delivery)
         if by_key:
             self._unblock(by_key)
+        if self.unblocking:
+            self.note_ending()
 
     def _unblock(self, by_key: dict[str, list[Delivery]]) -> None:
         self.look_at_log()

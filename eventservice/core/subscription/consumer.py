@@ -170,7 +170,8 @@ class Consumer:
         if self.queue.unblocking:
             self.queue.note_ending()
         if self.queue.unblocking and self.backoff.in_order:
-            self.behind = True  # or later events would overtake those that they set free
+            self.behind = not self.queue.is_stalled
+            return False  # or later events would overtake those that they set free
         return not self.behind
 
     def _hand_over_reserved(self, reserved: Delivery, max_events: int, peek: bool) -> bool:

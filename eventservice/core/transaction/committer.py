@@ -232,6 +232,8 @@ class Committer:
                     queue.requeue(deliveries)
             elif change.held:
                 # Its deliveries stay in flight, or a consumer would get them again while writes fail.
+                for queue, _ in change.held:
+                    queue.is_stalled = bool(queue.unblocking)
                 again = Commit(Change(change.channel, acks=change.acks, moves=change.moves))
                 again.in_one_piece = commit.in_one_piece
                 Timer(self._timers, partial(self.defer, again)).start_in(RETRY_SECONDS)
