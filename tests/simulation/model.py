@@ -134,8 +134,7 @@ class Model:
         return sorted(found)
 
     def _expire(self, copy):
-        """Its key waits for the write. Only where consumers compete may other events pass meanwhile."""
-        if copy.event.order_key and not copy.subscription.is_strict:
+        if copy.event.order_key:  # its key waits for the write
             self.soon(copy, "expired")
         else:
             copy.subscription.channel.end(copy, "expired", self.now)
@@ -205,7 +204,7 @@ class Model:
                 client.ticket.was_listed = True
         for channel in self.channels.values():
             for copy in (copy for each in channel.every_subscription for copy in each.copies):
-                if copy.resting and self.writes_fail:
+                if copy.failed_at == self.now and self.writes_fail:
                     copy.failures = 0, copy.failures[1]
                 if copy.alone_since == self.now and self.writes_fail:
                     copy.alone_since = 0

@@ -15,6 +15,7 @@ FEATURES = (
     "send-ahead", "reopening", "waiting", "unsubscribing", "redo", "removal", "transfers", "replay",
     "settings", "stopping", "global", "keeping", "sharing",
 )  # fmt: skip
+SOON = 1000  # seconds
 MAX_CONSUMERS = 4  # of a channel
 MAX_EVENTS = 40  # that a channel holds, after which no operator adds to them
 MAX_COPIES = 100  # with more, the search would not find the one at which a fault has stopped a command
@@ -41,15 +42,15 @@ class Planner:
         colours = self._random.sample(range(COLOURS), self._random.randint(1, COLOURS - 1))
         return frozenset(colours) if self._sometimes("filters", rate) else None
 
-    def _due(self):
+    def _due(self, within=6000):
         """No two are the same, or which comes first would hang on a millisecond."""
-        while (due := self._m.now + self._random.randrange(200, 6000)) in self._dues:
+        while (due := self._m.now + self._random.randrange(200, within)) in self._dues:
             pass
         self._dues.add(due)
         return due
 
-    def _events(self, *, keyed=False, ordered=False):
-        random, due = self._random, self._due()
+    def _events(self, *, keyed=False, ordered=False, delayed=False):
+        random, due = self._random, self._due(SOON if delayed else 6000)
         return [
             (
                 next(self._numbers),
@@ -58,7 +59,7 @@ class Planner:
                 self._due() if self._sometimes("lifetimes", 0.2) else inf,
                 random.choice("AAB") if ordered or self._sometimes("order keys", 0.6) else "",
                 random.choice("xyz") if keyed and self._sometimes("keys", 0.5) else "",
-                due if self._sometimes("delays", 0.2) else 0,
+                due if delayed or self._sometimes("delays", 0.2) else 0,
             )
             for _ in range(random.choice([1, 1, 2, 3, 5]))
         ]

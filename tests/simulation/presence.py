@@ -39,10 +39,9 @@ def give_back(m, client, copies, failure=None):
     suspects.update(copies)
     for copy in copies:
         copy.has_failed, copy.rows = True, (copy.rows[0], 1)
-        if failure == SPLITS:
+        if failure == SPLITS and len(copies) > 1:
             copy.alone_since = copy.alone_since or m.now
-            if len(copies) > 1:
-                continue
+            continue
         # While several events fail, the consumer may be at fault, so only their first failures must count.
         least, most = copy.failures
         is_sure = not most or len(suspects) == 1 or limit == 1
@@ -51,7 +50,7 @@ def give_back(m, client, copies, failure=None):
             m.soon(copy, "dead")
             copy.failures = least, most + 1  # a restart may come first
         else:
-            copy.resting = True
+            copy.resting, copy.failed_at = True, m.now
 
 
 def abort(m, client, failure=None):
@@ -220,8 +219,29 @@ def next_verdict(m, client):
         return inf if client.kind == "pushed" else silent_at, mark_absent
     if subscription.kind == "named" and client.expected:
         return client.absent_since + CONTIME, _stop_expecting
-    away = client.channel.settings["awaytime"] if may_be_reclaimed(m, client) else 0
-    return min(client.seen, client.absent_since) + (away or inf), _time_is_up
+    if not may_be_reclaimed(m, client):
+        return inf, None
+    if _away_until(client) <= m.now < client.spared_until and client.looked_at < m.now:
+        return m.now, _time_may_be_up
+    return max(_away_until(client), client.spared_until), _time_is_up
+
+
+def _away_until(client):
+    return min(client.seen, client.absent_since) + (client.channel.settings["awaytime"] or inf)
+
+
+def spare_owners(m, work):
+    """One whose -awaytime has passed while it had this prepared work goes soon after, but not at once."""
+    own = [each.subscription for each in work.held if each.subscription.kind == "own"]
+    for owner in (client for each in own for client in each.members):
+        if owner.state == ABSENT and _away_until(owner) <= m.now:
+            owner.spared_until = m.now + CONTIME
+
+
+def _time_may_be_up(m, client):
+    client.looked_at = m.now
+    if m.maybe():
+        _time_is_up(m, client)
 
 
 def _sleep(m, client):

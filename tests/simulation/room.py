@@ -158,15 +158,17 @@ def make_room(m, channel, events):
             return
         floor = max(size_of(each)[0] for each in covered)
         largest = m.one_of([each for each in covered if size_of(each)[1] >= floor])
-        if not _is_emptying(largest):
-            if not _in_the_way(m, largest):
-                return
-            yield from m.turn()
-            m.write(largest.persistent)
-            for client in _in_the_way(m, largest):
-                presence.reclaim(m, client)
-            m.count("reclaimed for room")
-        yield lambda largest=largest: not _is_emptying(largest)
+        if _is_emptying(largest):
+            yield lambda largest=largest: not _is_emptying(largest)
+            continue
+        if not _in_the_way(m, largest):
+            return
+        yield from m.turn()
+        m.write(largest.persistent)
+        for client in _in_the_way(m, largest):
+            presence.reclaim(m, client)
+        m.count("reclaimed for room")
+        yield  # they may fit before its backlog has gone, since they need no rows for it
 
 
 def _could_hold(m, channel, events):

@@ -129,6 +129,7 @@ def finish(m, xid, commit, counted, by_operator=True):
         raise No("WRITE_FAILED")
     m.write()
     del m.prepared[xid]
+    presence.spare_owners(m, work)
     presence.stamp(m, work.ticket, "committed" if commit else "rolled back")
     if (found := m.globals.get(xid)) and by_operator:
         found.heuristic = "heuristic_commit" if commit else "heuristic_rollback"
@@ -257,10 +258,10 @@ def _look(m, client, count, topping_up):
     return taken
 
 
-def _awaits_expiry(m, subscription):
-    """Or later events would pass those that an expired one holds back."""
+def _awaits_a_key(m, subscription):
+    """Where consumers do not compete, no event passes a key whose first event is being ended."""
     return subscription.is_strict and any(
-        fate == "expired" and copy.event.order_key and copy.subscription is subscription
+        fate in ("expired", "passed over") and copy.event.order_key and copy.subscription is subscription
         for copy, fate in m.ending
     )
 
@@ -268,8 +269,11 @@ def _awaits_expiry(m, subscription):
 def take(m, client, count, wait, check, *, topping_up=False):
     """`check` raises if the call may not go on."""
     for turn in itertools.count():
-        if _awaits_expiry(m, client.subscription):
-            yield lambda: not _awaits_expiry(m, client.subscription)
+        if _awaits_a_key(m, client.subscription):
+            if m.writes_fail and not wait and m.maybe():
+                check()
+                return []
+            yield lambda: not _awaits_a_key(m, client.subscription)
         check()
         if client.channel.stopped:
             raise No("CHANNEL_STOPPED")

@@ -92,8 +92,9 @@ class Copy:
     dead: bool = False
     position: int = 0  # of a dead letter: its event's, or the id if that was not yet due
     failures: tuple = (0, 0)  # the least and most that have been counted
+    failed_at: float = 0  # when it last went back with a failure
     has_failed: bool = False  # so it may come alone
-    alone_since: float = 0  # when it failed in a session, if it is sure to come alone
+    alone_since: float = 0  # when it failed in a session's batch, so that it must come alone
     resting: bool = False  # it has failed in this round, so it may still wait for its retry
     checkpoint: bytes = b""
 
@@ -184,6 +185,8 @@ class Client:
     state: str = GONE
     seen: float = 0
     absent_since: float = 0
+    spared_until: float = 0  # it is overdue, and may be reclaimed in any round until then
+    looked_at: float = 0  # the last round in which it was not
     expected: bool = False  # its filter keeps events for it
     in_memory: bool = True  # if so, it is connected again after a restart
     was_busy: bool = False  # a transaction counts as a sign of life, so `seen` may be too early

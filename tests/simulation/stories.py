@@ -1,28 +1,32 @@
 """Plots of several rounds, for states that calls chosen one by one seldom reach.
 
 A story only chooses calls, and the model judges them as it does any others. It yields the script of each
-round, a tuple of scripts that race, a Failing script, or CRASH. The service may crash in any round, so a
+round, a tuple of scripts that race, CRASH, or a whole Scene. The service may crash in any round, so a
 story looks at the model again before each.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from tests.simulation.plans import Planner, call
+from tests.simulation.plans import SOON, Planner, call
 from tests.simulation.state import GONE
 
 CRASH = ()
 STORY_RATE = 0.03  # of the rounds in which none is being told
 
 
-class Failing(list):
-    """A script for a round in which writes fail."""
+class Scene(NamedTuple):
+    scripts: list
+    fault: str = ""
+    sound_writes: int | None = None  # before those that fail, if that is not left to chance
+    at: float = 0  # time passes until then first
 
 
 class Storyteller(Planner):
     _story = iter(())
 
     def next_scene(self, m):
-        """The scripts and the fault of the next round, if a story is being told."""
+        """None unless a story is being told."""
         self._look_at(m, "")
         random, script = self._random, next(self._story, None)
         if script is None:
@@ -34,15 +38,16 @@ class Storyteller(Planner):
                 "prepared": self._a_lost_outcome,
                 "since": self._a_fill_from_shrinking_history,
                 "keeping": self._a_worker_that_keeps,
+                "delays": self._timers_whose_writes_fail,
             }
             told = [stories[feature] for feature in (*stories, "keeping") if feature in self.features]
             if told and random.random() < STORY_RATE:
                 self._story = random.choice(told)(random.choice(list(m.channels)))
             return None
+        if isinstance(script, Scene):
+            return script
         scripts = list(script) if isinstance(script, tuple) else [script]
-        if script is CRASH or random.random() < 0.05:
-            return scripts, "crash"
-        return scripts, "fail" if isinstance(script, Failing) else ""
+        return Scene(scripts, "crash" if script is CRASH or random.random() < 0.05 else "")
 
     # ---- Parts ----
 
@@ -54,10 +59,10 @@ class Storyteller(Planner):
         yield [call("connect", name := f"c{next(self._names)}", kind, path, "", None)]
         return name
 
-    def _publish(self, path, *, ordered=False):
+    def _publish(self, path, **traits):
         name = yield from self._connect("supplier", path)
         if self._alive(name):
-            events = self._events(ordered=ordered) + self._events(ordered=ordered)
+            events = self._events(**traits) + self._events(**traits)
             yield [call("push", name, events), call("disconnect", name)]
 
     def _consume(self, name):
@@ -148,7 +153,7 @@ class Storyteller(Planner):
         commit = self._commit_of(client, random.choice(list(self._m.channels.values())), True, xid)
         repeat, rival = call("commit", *commit.arguments[:8]), [self._reopen(client)]
         return random.choice(
-            [[commit, top_up]] * 3 + [[commit, top_up, repeat], Failing([commit]), ([commit], rival)]
+            [[commit, top_up]] * 3 + [[commit, top_up, repeat], Scene([[commit]], "fail"), ([commit], rival)]
         )
 
     def _a_global_transfer(self, path):
@@ -173,6 +178,23 @@ class Storyteller(Planner):
                 yield from [script or self._of_coordinator(xid, set())[0]] + [CRASH] * (random.random() < 0.3)
         for name in names:
             yield from self._leave(name)
+
+    def _timers_whose_writes_fail(self, path):
+        """Delayed events fall due, and a new subscription is then filled with them."""
+        random, channels = self._random, self._m.channels
+        path = (
+            path if channels[path].persistent else max(channels, key=lambda each: channels[each].persistent)
+        )
+        consumer = yield from self._connect("puller", path)
+        yield from self._publish(path, delayed=True)
+        yield Scene([], "fail", random.choice([0, 0, 1]), self._m.now + SOON)
+        if channels[path].persistent and not channels[path].ptp:
+            declare = call("declare", path, name := f"s{next(self._names)}", None, self._times[0] - 0.5)
+            yield Scene([[declare]], "fail", random.choice([1, 1, 2]))
+            if name in self._m.channels[path].subscriptions:
+                yield Scene([[call("unsubscribe", path, name, None)]], "fail", random.choice([1, 2]))
+        yield from self._consume(consumer)
+        yield from self._leave(consumer)
 
     def _a_fill_from_shrinking_history(self, path):
         if not (

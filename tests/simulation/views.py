@@ -115,6 +115,9 @@ def _out_of_bounds(m, seen):
         least, most = room.size_of(channel)
         if not least <= (size := seen["measures"][path, "size"]) <= most:
             yield f"{path} is charged {size} bytes, but the model says {least} to {most}"
+        least, most = room.total(each.charge for each in channel.reserved)
+        if not least <= (size := seen["measures"][path, "reserved"]) <= most:
+            yield f"{path} has {size} bytes reserved, but the model says {least} to {most}"
         for name, subscription in channel.subscriptions.items():
             counts = seen["measures"][path, name]
             for copy, measured in zip(subscription.in_order(), counts, strict=True):
@@ -230,6 +233,7 @@ class _ChannelReader:
             "unowned": sorted(self._copy(queue, each) for queue in unowned for each in self._queues[queue]),
         }
         measures[channel.path, "size"] = channel.ledger.size
+        measures[channel.path, "reserved"] = channel.room._reserved_bytes
         if channel.persistent:
             view["order"] = [self._numbers[each.id] for each, _ in channel.log.in_due_order(self._page)]
         for number, name in self._names.items():

@@ -222,9 +222,13 @@ class World:
         )
         if is_waiting:
             self._let_time_pass()
+            fault = fault or ("fail" if random.random() < 0.3 else "")  # under the commits of its timers
         self.model.now = scheduler.now
         if not is_waiting and (scene := self._planner.next_scene(self.model)):
-            self._play(*scene)
+            if scene.at:
+                self._let_time_pass(scene.at)
+                self.model.now = scheduler.now
+            self._play(scene.scripts, scene.fault, scene.sound_writes)
             return
         most = random.choice([0, 0, 1] if is_waiting else [1, 2] if fault else [1, 1, 2, 2, 3])
         scripts = self._planner.scripts(self.model, fault, most) if most else []
@@ -232,7 +236,7 @@ class World:
             scripts = []
         self._play(scripts, fault)
 
-    def _let_time_pass(self):
+    def _let_time_pass(self, until=0):
         """In one jump, as for a process that was frozen, so that its timers then race the round's calls."""
         random, scheduler = self.random, self.scheduler
         while busy := [
@@ -250,7 +254,7 @@ class World:
             scheduler.now = ceil(scheduler.now)
         deadlines = self.model.moments()
         first = deadlines[0] if deadlines else scheduler.now
-        end = random.choice(
+        end = until or random.choice(
             [first - MARGIN_SECONDS - 1, first, scheduler.now + random.choice([2500, 7000, 27_000])]
         )
         end = min(
@@ -274,7 +278,7 @@ class World:
             each.answer, each.ended = answer, self.scheduler.steps
             self.trace("  ", each)
 
-    def _play(self, scripts, fault):
+    def _play(self, scripts, fault, sound_writes=None):
         random, scheduler, disk = self.random, self.scheduler, self.disk
         self.trace("round", fault, *scripts)
         for name, client in self.model.clients.items():
@@ -284,7 +288,8 @@ class World:
         disk.full, failures = fault == "full", disk.failures
         if fault in ("fail", "break"):
             cause = Cause.WRITE_FAILED if fault == "fail" else Cause.OUTCOME_UNKNOWN
-            disk.faults = [cause] * random.randint(1, 2) + [None] * random.choice([0, 0, 1, 2, 4])
+            sound_writes = random.choice([0, 0, 1, 2, 4]) if sound_writes is None else sound_writes
+            disk.faults = [cause] * random.randint(1, 2) + [None] * sound_writes
         threads = [scheduler.spawn(lambda each=each: self._make(each), "client") for each in scripts]
         crashed = self._run_until_rest(threads, random.choice([8, 20, 60]) if fault == "crash" else None)
         self.model.count(fault)
