@@ -75,31 +75,30 @@ class Event:
     @property
     def data(self) -> Any:
         """Changes to it are sent, in the original IDL type, when the event is pushed."""
-        self._read()
+        if self._editable is None:
+            self._read()
         return self._data
 
     @data.setter
     def data(self, data: Any) -> None:
-        self._read()
+        if self._editable is None:
+            self._read()
         self._data = data
 
     def _read(self) -> None:
-        if self._editable is None:
-            body = self._body
-            if type(body) is StoredEvent and (found := simple.read(body.payload)):
-                self._editable = found
-            else:
-                self._editable = (_EditableParts if self.structured else wire.Editable)(body._v)
-            self._data = self._editable.data
+        body = self._body
+        found = simple.read(body.payload) if type(body) is StoredEvent else None
+        self._editable = editable = found or (_EditableParts if self.structured else wire.Editable)(body._v)
+        self._data = editable.data
 
     def _body_to_send(self, codeset: str) -> Any:
         body, editable = self._body, self._editable
+        if editable is None:
+            return body
         if isinstance(editable, simple.Reader):
             if simple.pack(self._data) == body.payload:
                 return body
             editable = wire.Editable(body._v, editable)
-        if editable is None:
-            return body
         content = editable.with_data(self._data, codeset, "event.data")
         return body if content is body._v else Choice(body._d, content)
 
@@ -120,9 +119,12 @@ def session_body_of(data: object, codeset: str) -> Any:
     """As `body_of`, but in the stored form if a session sends that."""
     if not can_pack(codeset):
         return body_of(data, codeset)
-    if type(data) is not Event and (payload := simple.pack(data)):
+    if type(data) is Event:
+        body = data._body_to_send(codeset)
+    elif payload := simple.pack(data):
         return StoredEvent(payload)
-    body = body_of(data, codeset)
+    else:
+        body = body_of(data, codeset)
     return body if type(body) is StoredEvent else StoredEvent(payload_of(body))
 
 

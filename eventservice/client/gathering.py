@@ -11,7 +11,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
+
+from omniORB import CORBA
 
 from eventservice.client import errors
 from eventservice.client.link import CLOSE_SECONDS, is_forked
@@ -24,12 +27,17 @@ MAX_EVENTS = 500
 MAX_EVENTS_WITH_DATABASE = 60  # over 64 savepoints in a transaction slow down all of PostgreSQL's sessions
 # Transactions of several events can deadlock where those of one cannot. After one, so many events go singly.
 SINGLY_AFTER_CONFLICT = 10_000
+LOCK_SECONDS = 4  # that a wait for room may hold up others. Python's sqlite3 waits 5 for a lock
+SPARE_SECONDS = 60  # that done events wait beyond -ltrntime for a handler in their database transaction
 
 
 class Gatherer(Batch):
     def start(self) -> None:
         self.window = 1  # until it knows how long a handler takes
-        self._in_database = self.participant.has_databases
+        self._most = MAX_EVENTS_WITH_DATABASE if self._in_database else MAX_EVENTS
+        self._refused = 0, 0.0  # a commit's number, and since when it has waited for room
+        if self._in_database:
+            self.session.on_refusal = self._wait_for_room
         self._singly_until = 0  # a value of `processed`
         self._calling = threading.Lock()  # held by the thread that commits. It is taken before the next
         self._changed = threading.Condition(threading.Lock())  # guards the rest
@@ -58,8 +66,30 @@ class Gatherer(Batch):
     # ---- Handling ----
 
     def run(self, handlers: Handlers, events: Sequence[Received]) -> list[Received]:
+        try:
+            if len(events) > 1:
+                return self._run_several(handlers, events)
+            # With nothing to gather, the other thread has no part in it.
+            tx = Transaction(self, events[0])
+            if self._in_database:
+                self.begin(tx)
+            started_at, is_lone = time.monotonic(), self.window > 1
+            handlers.call(tx)
+            if not tx._ends_simply(False):
+                return self._set_apart(tx)
+            self._fit_window(1, time.monotonic() - started_at)
+            if self._in_database:
+                return self.commit([tx], self.wanted(1), self.wait, True)
+            # Nothing follows a lone event. Setting up the wait for the next would only hold up its pushes.
+            return self._commit_in_parts([tx], 0 if is_lone else self.wanted(1))
+        except HandlerFailed:
+            raise
+        except Exception:
+            self.window = 1  # so that few handlers run in vain while the trouble lasts
+            raise
+
+    def _run_several(self, handlers: Handlers, events: Sequence[Received]) -> list[Received]:
         self._waiting.extend(events)
-        is_lone = len(events) == 1 < self.window
         try:
             while True:
                 handlers.call_all(self._turns(), may_block=self._in_database)
@@ -68,12 +98,7 @@ class Gatherer(Batch):
                     if self._apart:
                         return self._set_apart(self._apart)
                     if self._in_database or not self._may_go_on():
-                        return self._finish(is_lone)
-        except HandlerFailed:
-            raise
-        except Exception:
-            self.window = 1  # so that few handlers run in vain while the trouble lasts
-            raise
+                        return self._finish()
         finally:
             self._current = None
             if not is_forked():  # there, no thread is left to release the lock
@@ -128,30 +153,45 @@ class Gatherer(Batch):
         """And fit the window to the time that they took."""
         done, seconds, self._done, self._seconds = self._done, self._seconds, [], 0
         if done:
-            most = MAX_EVENTS_WITH_DATABASE if self._in_database else MAX_EVENTS
-            most = 1 if self.processed < self._singly_until else most
-            fitting = int(HOLD_SECONDS * len(done) / seconds) if seconds else most
-            self.window = max(min(fitting, 2 * self.window, most), 1)
+            self._fit_window(len(done), seconds)
         return done
+
+    def _fit_window(self, count: int, seconds: float) -> None:
+        window = min(2 * self.window, self._most) if self.processed >= self._singly_until else 1
+        if window * seconds > HOLD_SECONDS * count:
+            window = int(HOLD_SECONDS * count / seconds) or 1
+        self.window = window
+
+    def spare_others(self) -> bool:
+        """Their rows cannot commit before the running handler returns. So only its event times out."""
+        with self._changed:
+            tx = self._current
+            if not (tx and self._done and self._in_database):
+                return False
+            seconds = time.monotonic() - max(self._started_at, self.extended_at)
+            if times_out := seconds >= self.source.transaction_time and not tx._failure:
+                tx._failure = errors.refusal(Cause.TRANSACTION_TIMEOUT)
+        if times_out:
+            self.session.remote.call("give_back", [tx._received.id])
+        return seconds < SPARE_SECONDS
 
     # ---- Committing. All of these need `_calling` ----
 
-    def _finish(self, is_lone: bool) -> list[Received]:
+    def _finish(self) -> list[Received]:
         """Commit what is done, give back the rest, and return the next events."""
         done = self._take_done()
-        if self._in_database and self._waiting and not self.participant.is_marked:
-            self.window = max(len(done), 1)  # the next cannot share either, so more would be fetched in vain
-        if self._in_database or not done:
-            return self.commit(done, self.wanted(len(done)), self.wait)
+        if self._in_database and self._waiting:
+            self.window = min(self.window, len(done)) or 1  # more would be fetched in vain again
         self._give_back()
-        # Nothing follows a lone event. Setting up the wait for the next would only hold up its own pushes.
-        return self._commit_in_parts(done, 0 if is_lone else self.wanted(len(done)))
+        if self._in_database or not done:
+            return self.commit(done, self.wanted(len(done)), self.wait, keep=bool(done))
+        return self._commit_in_parts(done, self.wanted(len(done)))
 
     def _set_apart(self, tx: Transaction) -> list[Received]:
         self._give_back()
         done = self._take_done()
         self.window = max(len(done), 1)  # so that frequent failures do not have many fetched again and again
-        if done and tx._undo_rows():
+        if done and self.participant.return_to_mark():
             self._commit_before(done, tx)
         try:
             tx._conclude()
@@ -168,6 +208,7 @@ class Gatherer(Batch):
     def _commit_before(self, done: list[Transaction], tx: Transaction) -> None:
         if self._in_database:
             self.commit(done, keep=True)
+            self.participant.finish()  # or the kept event could overtake these
             self.handled = [tx._received.id]
         else:
             self._commit_in_parts(done, 0)
@@ -175,12 +216,13 @@ class Gatherer(Batch):
 
     def _commit_in_parts(self, done: list[Transaction], max_events: int) -> list[Received]:
         """After a refusal, commit as many as are taken, and wait for room, with no handler run again."""
-        count, deadline = len(done), time.monotonic() + self.source.transaction_time
+        count, deadline = len(done), 0.0
         while True:
             try:
                 is_last = count >= len(done)
-                received = self.commit(done[:count], max_events if is_last else 0, self.wait, keep=True)
+                received = self.commit(done[:count], max_events if is_last else 0, self.wait, True)
             except StillHeld as refusal:
+                deadline = deadline or time.monotonic() + self.source.transaction_time
                 if errors.lacks_room(refusal.error):
                     self.window, max_events = 1, min(max_events, 1)
                 if min(count, len(done)) > 1:
@@ -199,6 +241,27 @@ class Gatherer(Batch):
     def _may_pass(refusal: StillHeld, deadline: float) -> bool:
         """Not for ever: an operator cannot remove an event while it is held."""
         return errors.is_retryable(refusal.error) and time.monotonic() < deadline
+
+    def _wait_for_room(self, error: Exception) -> bool:
+        """A database's transaction cannot commit in parts, so it stays open. False if it must give up."""
+        if not errors.is_retryable(error) or self.processed < self._singly_until:
+            return False
+        if errors.lacks_room(error):
+            self.participant.note_lack_of_room()
+        if self._refused[0] != self.session.number:
+            self._refused = self.session.number, time.monotonic()
+        seconds = time.monotonic() - self._refused[1]
+        # Whoever would make room may need its locks, and a full store may only ever take smaller commits.
+        if seconds >= LOCK_SECONDS and (
+            seconds >= self.source.transaction_time
+            or errors.lacks_room(error)
+            or self.participant.may_block_others()
+        ):
+            self.note_conflict()
+            return False
+        with suppress(CORBA.SystemException):  # the commit will meet the same
+            self.keep_alive()
+        return self.session.retry.pause(error)
 
     def _commit_alone(self, done: list[Transaction]) -> None:
         """Have the first refused as a batch of one would be, so that only it can get the blame."""
@@ -235,11 +298,11 @@ class Gatherer(Batch):
                 self._commit_before(done, tx)
                 done = []
             elif done and (failure := tx._try_to_share(checkpoint=True)):
-                if tx._undo_rows():
+                if self.participant.return_to_mark():
                     self._commit_before(done, tx)
                     self.participant.begin()  # the handler has yet to unwind, and may write as it does
                 raise failure
-            self.commit_checkpoint(done, tx, checkpoint)
+            self.commit_checkpoint(done, tx, checkpoint, keep=self._in_database)
 
     # ---- The other thread ----
 
@@ -283,7 +346,7 @@ class Gatherer(Batch):
         with self._changed:
             holding = len(self._done) + len(self._waiting) + bool(self._current or self._apart)
         try:
-            received = self.commit(done, self.wanted(len(done), holding), keep=True)
+            received = self.commit(done, max(self.wanted(len(done)) - holding, 0), keep=True)
         except StillHeld:
             with self._changed:
                 self._done[:0] = done

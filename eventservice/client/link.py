@@ -46,7 +46,7 @@ def is_forked() -> bool:
 
 
 def refuse_if_forked() -> None:
-    if is_forked():
+    if os.getpid() != _first_pid():
         raise RuntimeError(
             "eventservice.client cannot be used in a process that was forked after connect(); "
             "fork before the first connect(), or use multiprocessing's spawn method"
@@ -105,7 +105,7 @@ class Remote:
         self._link = link
         self._interface = interface
         self._timeout = timeout or link.timeout
-        self._at: dict[Address, Any] = {}
+        self._invokers: dict[Address, Any] = {}
 
     def with_timeout(self, seconds: float) -> "Remote":
         return Remote(self._link, self._interface, self.reference, seconds)
@@ -113,9 +113,9 @@ class Remote:
     def call(self, operation: str, *arguments: Any) -> Any:
         refuse_if_forked()
         address = self._link.current
-        target = self._at.get(address) or self._bind(address)
+        invoke = self._invokers.get(address) or self._bind(address)
         try:
-            return invoker_of(target)(operation, wire.operation_of(self._interface, operation), arguments)
+            return invoke(operation, wire.operation_of(self._interface, operation), arguments)
         except ES.Fenced:
             raise Fenced("another worker has opened this session's name, or an operator removed it") from None
         except ES.NoSuchChannel as error:
@@ -146,5 +146,5 @@ class Remote:
             text = readdressed(orb.object_to_string(self.reference), address)
         target = orb.string_to_object(text)._unchecked_narrow(self._interface)
         omniORB.setClientCallTimeout(target, int(self._timeout * 1000))
-        self._at[address] = target
-        return target
+        invoke = self._invokers[address] = invoker_of(target)
+        return invoke

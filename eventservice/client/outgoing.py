@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from eventservice.client.events import Event, session_body_of
@@ -24,6 +25,9 @@ class Keyed(NamedTuple):
     delay: float | None = None
 
 
+_SPECIAL = Keyed, Event  # these can bring their own keys
+
+
 class Outgoing(NamedTuple):
     """The ORB takes this both as an ES::Outgoing and as its ES::Placement."""
 
@@ -32,6 +36,9 @@ class Outgoing(NamedTuple):
     body: Any
     order_key: str
     delay_ms: int
+
+
+_new_outgoing = partial(tuple.__new__, Outgoing)  # its own constructor is written in Python
 
 
 def outgoing(
@@ -51,7 +58,7 @@ def outgoing(
     elif isinstance(data, Event):
         order_key = data.order_key
     delay_ms = milliseconds("delay", delay) if delay else 0
-    return Outgoing(channel, key or "", session_body_of(data, codeset), order_key or "", delay_ms)
+    return _new_outgoing((channel, key or "", session_body_of(data, codeset), order_key or "", delay_ms))
 
 
 def outgoing_many(
@@ -60,13 +67,17 @@ def outgoing_many(
     if isinstance(events, str | bytes | dict):
         raise TypeError("push_many takes a list of events; use push for one")
 
-    def keyed(event: Keyed) -> Outgoing:
-        its_order_key = order_key if event.order_key is None else event.order_key
-        its_delay = delay if event.delay is None else event.delay
-        return outgoing(channel, event.data, event.key, codeset, its_order_key, its_delay)
+    _, _, _, checked_order_key, delay_ms = outgoing(channel, None, None, codeset, order_key, delay)
+
+    def special(event: Keyed | Event) -> Outgoing:
+        data, key, its_order_key, its_delay = event if isinstance(event, Keyed) else Keyed(event)
+        its_order_key = order_key if its_order_key is None else its_order_key
+        return outgoing(channel, data, key, codeset, its_order_key, delay if its_delay is None else its_delay)
 
     return [
-        keyed(each) if isinstance(each, Keyed) else outgoing(channel, each, None, codeset, order_key, delay)
+        special(each)
+        if isinstance(each, _SPECIAL)
+        else _new_outgoing((channel, "", session_body_of(each, codeset), checked_order_key, delay_ms))
         for each in events
     ]
 

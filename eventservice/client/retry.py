@@ -31,12 +31,13 @@ class Stop(Protocol):
 class RetryPolicy:
     """Retries with growing pauses, until failures have lasted for `seconds` or a stop is requested."""
 
+    _stop_requested = False  # not an Event: setting one in a signal handler can deadlock
+    _deadline = 0.0  # until the first failure
+
     def __init__(self, seconds: float = math.inf, stop: Stop | None = None, who: str = "a call") -> None:
         self._who = who  # for the log
         self._seconds = seconds
         self._stop = stop
-        self._stop_requested = False  # not an Event: setting one in a signal handler can deadlock
-        self.reset()
 
     @property
     def stopping(self) -> bool:
@@ -48,13 +49,13 @@ class RetryPolicy:
     def reset(self) -> None:
         """Call after a success."""
         self._deadline = 0.0
-        self._remind_at: dict[object, float] = {}  # by kind of error
-        self._pause = FIRST_PAUSE
 
     def pause(self, error: BaseException) -> bool:
         """Wait before another try. False if there is to be none."""
         now = time.monotonic()
-        self._deadline = self._deadline or now + self._seconds
+        if not self._deadline:
+            self._remind_at: dict[object, float] = {}  # by kind of error
+            self._pause, self._deadline = FIRST_PAUSE, now + self._seconds
         if self.stopping or now >= self._deadline:
             return False
         # The start of a database's message names the trouble; its end may differ each time.

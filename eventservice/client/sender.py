@@ -41,7 +41,7 @@ class Sender:
         self._idle: list[Session] = []
         self._lock = threading.Lock()
         self._submitted = threading.Condition(self._lock)
-        self._own_calls = 0
+        self._own_calls = [None] * MAX_OWN_CALLS  # tokens: a list's pop and append need no lock
         self._closing = False
         self._queue: deque[_Push] = deque()
         self._thread: threading.Thread | None = None  # that serves the queue
@@ -49,17 +49,16 @@ class Sender:
 
     def push(self, events: Sequence[Outgoing], patience: float) -> int:
         """As `send`, but it may share its commit."""
-        refuse_if_forked()
-        with self._lock:
-            is_own = self._own_calls < MAX_OWN_CALLS
-            self._own_calls += is_own
-        if not is_own:
-            return self.submit(events, patience).result()
         try:
-            return self.send(events, RetryPolicy(patience))
-        finally:
-            with self._lock:
-                self._own_calls -= 1
+            self._own_calls.pop()
+        except IndexError:
+            pass
+        else:
+            try:
+                return len(events) - self._commit(events, [len(events)], RetryPolicy(patience))[0]
+            finally:
+                self._own_calls.append(None)
+        return self.submit(events, patience).result()
 
     def submit(self, events: Sequence[Outgoing], patience: float) -> Future[int]:
         """These are stored in the order of the calls. One can be cancelled until its commit begins."""
@@ -76,7 +75,7 @@ class Sender:
 
     def send(self, events: Sequence[Outgoing], retry: RetryPolicy) -> int:
         """Store the events once, however often the call has to be made. Returns how many were stored."""
-        return self._commit(events, [len(events)], retry)[0]
+        return len(events) - self._commit(events, [len(events)], retry)[0]
 
     def close(self) -> None:
         """Waits for the pushes that have been submitted."""
@@ -112,12 +111,12 @@ class Sender:
             events = [event for push in pushes for event in push.events]
             retry = RetryPolicy(min(push.deadline for push in pushes) - time.monotonic())
             try:
-                stored = self._commit(events, [len(push.events) for push in pushes], retry)
+                skipped = self._commit(events, [len(push.events) for push in pushes], retry)
             except Exception as error:
                 pushes = self._after_failure(pushes, error)
             else:
-                for push, count in zip(pushes, stored, strict=True):
-                    push.result.set_result(count)
+                for push, count in zip(pushes, skipped, strict=True):
+                    push.result.set_result(len(push.events) - count)
                 return
 
     def _after_failure(self, pushes: list[_Push], error: Exception) -> list[_Push]:
@@ -140,7 +139,8 @@ class Sender:
 
     # ---- One commit ----
 
-    def _commit(self, events: Sequence[Outgoing], sizes: Sequence[int], retry: RetryPolicy) -> list[int]:
+    def _commit(self, events: Sequence[Outgoing], sizes: Sequence[int], retry: RetryPolicy) -> Sequence[int]:
+        """Returns how many events of each push were not stored."""
         while True:
             pooled = self._borrow(retry)
             session = pooled or self._open(retry)

@@ -1,11 +1,12 @@
 """Sessions whose commits end with a known outcome."""
 
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import repeat
-from operator import sub
 from typing import Any, NamedTuple
 
 from omniORB import CORBA
@@ -50,6 +51,25 @@ class Received(NamedTuple):
     time: float  # of its push, in seconds since 1970
 
 
+_new_received = partial(tuple.__new__, Received)  # its own constructor is written in Python
+_NO_STATES, _NO_DETAILS = repeat(None), repeat(NO_DETAIL)
+
+
+class Work:
+    """ES::Work."""
+
+    checkpoint: Sequence[Any] = ()
+    databases: Sequence[str] = ()
+    finished: Sequence[Any] = ()
+    sent_ahead = 0
+
+    def __init__(self, number: int, sent: Sequence[Outgoing]) -> None:
+        self.number = number
+        self.sent = sent
+        self.confirmed: list[int] = []
+        self.rejected: list[Any] = []
+
+
 class NotCommitted(Exception):
     """The commit did not happen and never will, and the session holds nothing."""
 
@@ -66,6 +86,10 @@ class CannotShare(Exception):
     """These pushes do not fit one message. Nothing was sent."""
 
 
+def _raise_still_held(error: Exception) -> bool:
+    raise StillHeld(error) from None
+
+
 class Session:
     """One ES::Session. An empty name makes it private, and with an empty source it only sends."""
 
@@ -80,6 +104,9 @@ class Session:
         self.dead = 0  # events whose last failed delivery was here
         self.reply_lost = False  # the last commit happened, but what it held has gone back to the queue
         self.committed_at = 0.0
+        # Hears that what a commit with `keep` sends was refused. If it returns, the same commit is tried
+        # again: after False, for the last time, and without `keep`.
+        self.on_refusal: Callable[[Exception], bool] = _raise_still_held
         self._is_packed = packed.can_pack(link.codeset)
         self.open()
 
@@ -96,8 +123,8 @@ class Session:
         self.number: int = opened.last_number + 1  # of the next commit
 
     def work(self, sent: Sequence[Outgoing] = ()) -> Any:
-        """An ES::Work for the next commit."""
-        return ES.Work(self.number, [], [], [], sent, 0, [], [])
+        """For the next commit."""
+        return Work(self.number, sent)
 
     def receive(self, max_events: int, wait: float) -> list[Received]:
         return self._received(self.remote.call("bulk_receive_detailed", max_events, int(wait * 1000)))
@@ -107,9 +134,7 @@ class Session:
 
         With `keep`, the events that the work does not mention stay held, unless this sets `reply_lost`.
         """
-        # A number under which a branch is prepared has to be settled.
-        may_hold = keep and not work.databases
-        return self._commit_work("bulk_commit_placed", work, may_hold, keep, max_events, int(wait * 1000))
+        return self._commit_work("bulk_commit_placed", work, keep, max_events, int(wait * 1000))
 
     def prepare(
         self, work: Any, xid: str, earlier_xid: str, max_events: int, keep: bool = False
@@ -118,19 +143,19 @@ class Session:
 
         `earlier_xid` is committed too, unless this raises or sets `reply_lost`.
         """
-        return self._commit_work("bulk_prepare_and_receive", work, False, keep, xid, earlier_xid, max_events)
+        return self._commit_work("bulk_prepare_and_receive", work, keep, xid, earlier_xid, max_events)
 
     def send(self, events: Sequence[Outgoing]) -> int:
         """Commit the events, and return how many were stored. Raises as `commit` does."""
-        return self.send_together(events, [len(events)])[0]
+        return len(events) - self.send_together(events, [len(events)])[0]
 
-    def send_together(self, events: Sequence[Outgoing], sizes: Sequence[int]) -> list[int]:
-        """As `send`, for several pushes of these sizes."""
+    def send_together(self, events: Sequence[Outgoing], sizes: Sequence[int]) -> Sequence[int]:
+        """As `send`, for several pushes of these sizes. Returns how many of each were not stored."""
         number = self._take_number()
         try:
-            ahead, sent = self._send_ahead(events, allowed=len(sizes) == 1)
+            ahead, sent = self._send_ahead(events, len(sizes) == 1)
             arguments = ("shared_commit_placed", number, ahead, sent, sizes)
-            skipped = self.remote.call(*arguments)
+            skipped: Sequence[int] = self.remote.call(*arguments)
         except _FAILURES as error:
             self._settle(number, error)
             try:  # a harmless repeat, to learn which keys were known
@@ -139,7 +164,7 @@ class Session:
             except CORBA.SystemException as unanswered:
                 unanswered.completed = CORBA.COMPLETED_YES
                 raise
-        return list(map(sub, sizes, skipped))
+        return skipped
 
     def rollback_prepared(self, xid: str, reason: str) -> None:
         """The delivery counts as failed."""
@@ -163,10 +188,12 @@ class Session:
                 self.remote.with_timeout(CLOSE_SECONDS).call("close")
 
     def _received(self, bulk: Any) -> list[Received]:
+        if not (ids := bulk.ids):
+            return []
         bodies = bulk.bodies or map(packed.StoredEvent, bulk.payloads)
-        states = map({each.id: each.state for each in bulk.states}.get, bulk.ids)
-        details = bulk.about or repeat(NO_DETAIL)
-        return list(map(Received, bulk.ids, bulk.failures, bodies, states, details, bulk.pushed))
+        states = map({each.id: each.state for each in bulk.states}.get, ids) if bulk.states else _NO_STATES
+        rows = zip(ids, bulk.failures, bodies, states, bulk.about or _NO_DETAILS, bulk.pushed)  # noqa: B905
+        return [*map(_new_received, rows)]
 
     def _take_number(self) -> int:
         self.number += 1
@@ -174,31 +201,30 @@ class Session:
         self.committed_at = time.monotonic()
         return self.number - 1
 
-    def _commit_work(self, operation: str, work: Any, may_hold: bool, *arguments: object) -> list[Received]:
+    def _commit_work(self, operation: str, work: Any, keep: bool, *arguments: object) -> list[Received]:
         self._take_number()
         events, work.sent = work.sent, ()
-        try:
-            work.sent_ahead, sent = self._send_ahead(events)
-            return self._received(self.remote.call(operation, work, sent, *arguments))
-        except _FAILURES as error:
-            if may_hold and errors.refuses_sends(error):
-                raise StillHeld(error) from None
-            self._settle(work.number, error)
-        return []
+        while True:
+            try:
+                work.sent_ahead, sent = self._send_ahead(events) if events else (0, _NOTHING)
+                return self._received(self.remote.call(operation, work, sent, keep, *arguments))
+            except _FAILURES as error:
+                if not (keep and errors.refuses_sends(error)):
+                    self._settle(work.number, error)
+                    return []
+                keep = self.on_refusal(error)  # a refusal has not spent the number
 
-    def _send_ahead(self, events: Sequence[Outgoing], *, allowed: bool = True) -> tuple[int, Any]:
+    def _send_ahead(self, events: Sequence[Outgoing], allowed: bool = True) -> tuple[int, Any]:
         """Send what does not fit the commit's message. Returns how many, and an ES::SentBulk of the rest."""
-        if not events:
-            return 0, _NOTHING
-        sent = _bulk(events, self._is_packed)
-        if self._is_packed and _packed_size(sent) <= MESSAGE_BYTES:
+        sent, size = _bulk(events, self._is_packed)
+        if size <= MESSAGE_BYTES:
             return 0, sent
         *ahead, last = _messages(events, _wrapped_size if self._is_packed else _size)
         if ahead and not allowed:
             raise CannotShare
         for run in ahead:
             self.remote.call("send_placed", _wrapped(run) if self._is_packed else run, _placements(run))
-        return len(events) - len(last), _bulk(last, self._is_packed) if ahead else sent
+        return len(events) - len(last), _bulk(last, self._is_packed)[0] if ahead else sent
 
     def _settle(self, number: int, error: Any) -> None:
         """Raises NotCommitted unless the commit that raised `error` happened."""
@@ -219,15 +245,20 @@ class Session:
             raise unanswered from None
 
 
-def _bulk(events: Sequence[Outgoing], is_packed: bool) -> Any:
-    channels, keys, bodies, order_keys, delays = zip(*events, strict=True)
-    return ES.SentBulk(
-        channels[:1] if channels.count(channels[0]) == len(channels) else channels,
-        keys if any(keys) else (),
-        events if any(order_keys) or any(delays) else (),
-        list(map(packed.payload_of, bodies)) if is_packed else (),
-        () if is_packed else bodies,
-    )
+def _bulk(events: Sequence[Outgoing], is_packed: bool) -> tuple[Any, float]:
+    """An ES::SentBulk, and a bound on its size."""
+    channels, keys, bodies, order_keys, delays = zip(*events)  # noqa: B905  (a keyword slows the call)
+    count = len(channels)
+    if channels.count(channels[0]) == count:
+        channels = channels[:1]
+    keys = keys if any(keys) else ()
+    places = events if any(order_keys) or any(delays) else ()
+    if not is_packed:
+        return ES.SentBulk(channels, keys, places, (), bodies), math.inf
+    payloads = [*map(packed.payload_of, bodies)]
+    text = "".join(channels + keys + order_keys)
+    size = sum(map(len, payloads)) + (_PACKED_BYTES + _PLACEMENT_BYTES) * count + 4 * len(text)
+    return ES.SentBulk(channels, keys, places, payloads, ()), size
 
 
 def _wrapped(events: Sequence[Outgoing]) -> list[Outgoing]:
@@ -243,13 +274,6 @@ def _size(events: Sequence[Outgoing]) -> int:
         return len(marshal(_OUTGOING, events))
     except CORBA.DATA_CONVERSION:  # text that this ORB can send, but not measure in its own code set
         return len(events) * MESSAGE_BYTES if len(events) > 1 else 0
-
-
-def _packed_size(sent: Any) -> int:
-    text = "".join([*sent.channels, *sent.keys, *[each.order_key for each in sent.places]])
-    return (
-        sum(map(len, sent.payloads)) + (_PACKED_BYTES + _PLACEMENT_BYTES) * len(sent.payloads) + 4 * len(text)
-    )
 
 
 def _wrapped_size(events: Sequence[Outgoing]) -> int:

@@ -18,7 +18,7 @@ from eventservice.client.link import Link, is_forked, refuse_if_forked
 from eventservice.client.outgoing import OrderKey, Outgoing, milliseconds, outgoing
 from eventservice.client.retry import RetryPolicy, log
 from eventservice.client.sender import Sender
-from eventservice.client.session import MAX_WAIT, NotCommitted, Received, Session, StillHeld
+from eventservice.client.session import MAX_WAIT, NotCommitted, Received, Session, Work
 from eventservice.errors import Cause, Fenced, NoSuchChannel
 from eventservice.stubs import ES
 from eventservice.wire.packed import StoredEvent
@@ -94,11 +94,14 @@ class Batch:
         self.wait = wait  # seconds, for the next events
         self._limit = limit
         self.processed = self.dead = 0
+        self.extended_at = 0.0  # when the running handler was last given more time
+        self._in_database = participant.has_databases
         shared = session.options.subscription  # the tab keeps it apart from every session's name
         self._subscription = f"\t{shared}" if shared else session.name or secrets.token_hex(12)
         self.handled: list[int] = []  # ids of the events whose handlers ran in the databases' transaction
         # The channels that were there, and fit, when last asked; with their -edsize.
         self._targets: dict[tuple[Link, str], int] = {}
+        self._has_other_services = False  # among those
 
     def start(self) -> None:
         """Before the first batch."""
@@ -109,11 +112,16 @@ class Batch:
     def note_conflict(self) -> None:
         """The databases' transaction has met a deadlock, or the like."""
 
-    def wanted(self, ending: int = 0, holding: int = 0) -> int:
-        """How many to ask for beside those it is `holding`, once `ending` more are processed or dead."""
-        if self.session.retry.stopping:
+    def spare_others(self) -> bool:
+        """For another thread: whether the transaction needs more time, for events whose handlers are done."""
+        return False
+
+    def wanted(self, ending: int = 0) -> int:
+        """How many it may hold, once `ending` more are processed or dead."""
+        left = self._limit - self.processed - self.dead - ending
+        if left <= 0 or self.session.retry.stopping:
             return 0
-        return int(max(min(self.window, self._limit - self.processed - self.dead - ending) - holding, 0))
+        return self.window if self.window <= left else int(left)
 
     def run(self, handlers: Handlers, events: Sequence[Received]) -> list[Received]:
         """Handle and commit the events, and return the next. Those that do not end go back at the commit."""
@@ -124,19 +132,21 @@ class Batch:
             received = waiting.popleft()
             if received.id in released:
                 continue
-            self.begin(tx := Transaction(self, received))
+            tx = Transaction(self, received)
+            if self._in_database:
+                self.begin(tx)
             handlers.call(tx)
+            if tx._outcome is None and tx._ends_simply(False):
+                ended.append(tx)
+                continue
             try:
-                tx._take_back()
+                if tx._outcome is not None:
+                    tx._take_back()
                 tx._conclude()
             except StopWorker:
                 self.session.retry.request_stop()
                 waiting.clear()
-            else:
-                if tx._outcome is None:
-                    ended.append(tx)
-                    continue
-            if self.participant.has_databases:
+            if self._in_database:
                 ended = self._undo(tx, ended, waiting)
             if isinstance(tx._outcome, str):
                 ended.append(tx)
@@ -145,7 +155,8 @@ class Batch:
                 released |= _later_of_its_key(received, events)
                 ended = [each for each in ended if each._received.id not in released]
         following = self.commit(ended, self.wanted(len(ended)), self.wait)
-        self.window = min(self.window * 2, self.size)
+        if self.window < self.size:
+            self.window = min(self.window * 2, self.size)
         return following
 
     def begin(self, tx: "Transaction") -> None:
@@ -172,36 +183,48 @@ class Batch:
         return [each for each in ended if each._outcome is not None]
 
     def commit(
-        self, ended: Sequence["Transaction"], max_events: int = 0, wait: float = 0, *, keep: bool = False
-    ) -> list[Received]:
-        """Commit in the service and the databases, and return the next events."""
-        confirmed = [tx for tx in ended if tx._outcome is None]
-        work = self.session.work()
-        work.confirmed = [tx._received.id for tx in confirmed]
-        if len(confirmed) < len(ended):
-            rejected = [tx for tx in ended if tx._outcome is not None]
-            work.rejected = [ES.Rejection(tx._received.id, tx._outcome) for tx in rejected]
-        return self._commit(work, confirmed, max_events, wait, keep)
-
-    def _commit(
         self,
-        work: Any,
-        senders: Sequence["Transaction"],
+        ended: Sequence["Transaction"],
         max_events: int = 0,
         wait: float = 0,
         keep: bool = False,
+        work: Any = None,
     ) -> list[Received]:
-        work.sent = [event for tx in senders for event in tx._sent]
-        self.participant.prepare(work)
-        if elsewhere := [each for tx in senders for each in tx._sent_elsewhere]:
-            _send_elsewhere(elsewhere, may_hold=keep and not self.participant.has_databases)
-        received = self.participant.commit(work, max_events, wait, keep)
-        self.handled = []
+        """Commit in the service and the databases, and return the next events. `work` is to be added to."""
+        session = self.session
+        work = work or Work(session.number, [])
+        for tx in ended:
+            if tx._outcome is None:
+                if not (work.checkpoint and tx is ended[-1]):  # a checkpoint's event goes on
+                    work.confirmed.append(tx._received.id)
+                work.sent += tx._sent
+            else:
+                work.rejected.append(ES.Rejection(tx._received.id, tx._outcome))
+        if self._in_database:
+            self.participant.prepare(work)
+        if self._has_other_services:
+            self._send_elsewhere(ended, keep)
+        received = (self.participant if self._in_database else session).commit(work, max_events, wait, keep)
         self.processed += len(work.confirmed)
         self.dead += len(work.rejected)
-        self.session.retry.reset()
-        self.participant.check_escape()  # only now, so that these rows at least are not written twice
+        session.retry.reset()
+        if self._in_database:
+            self.handled = []
+            self.participant.check_escape()  # only now, so that these rows at least are not written twice
         return received
+
+    def _send_elsewhere(self, ended: Sequence["Transaction"], keep: bool) -> None:
+        """Before the commit here, so that a crash can only repeat them, and their keys absorb that."""
+        sent = [each for tx in ended if tx._outcome is None for each in tx._sent_elsewhere]
+        for service in dict.fromkeys(service for service, _ in sent):
+            while True:
+                try:
+                    service.sender.send([event for each, event in sent if each is service], RetryPolicy(0))
+                    break
+                except CORBA.SystemException as error:
+                    may_wait = keep and (errors.refuses_sends(error) or errors.is_outage(error))
+                    if not (may_wait and self.session.on_refusal(error)):
+                        raise
 
     def bury(self, ids: Sequence[int], reason: str) -> set[int]:
         """After a rollback, make these events dead letters. Returns those that could not be found."""
@@ -211,7 +234,7 @@ class Batch:
             work = self.session.work()
             work.rejected = [ES.Rejection(each, errors.as_reason(reason)) for each in held]
             with suppress(NotCommitted, CORBA.SystemException, Fenced):
-                self._commit(work, ())
+                self.commit((), work=work)
                 left -= held
             held = set()
             with suppress(CORBA.SystemException, Fenced, NoSuchChannel):
@@ -223,14 +246,16 @@ class Batch:
         return left
 
     def checkpoint(self, tx: "Transaction", checkpoint: Any) -> None:
-        self.commit_checkpoint([], tx, checkpoint)
+        self.commit_checkpoint([], tx, checkpoint, keep=False)
 
-    def commit_checkpoint(self, confirmed: list["Transaction"], tx: "Transaction", checkpoint: Any) -> None:
+    def commit_checkpoint(
+        self, confirmed: list["Transaction"], tx: "Transaction", checkpoint: Any, *, keep: bool
+    ) -> None:
         if failure := self.participant.take_back(None, checkpoint=True):
             raise failure
-        work = self.session.work()
-        work.confirmed, work.checkpoint = [each._received.id for each in confirmed], [checkpoint]
-        self._commit(work, [*confirmed, tx])
+        work = self.session.work([])
+        work.checkpoint = [checkpoint]
+        self.commit([*confirmed, tx], keep=keep, work=work)
         tx._sent, tx._sent_elsewhere, self.handled = [], [], [checkpoint.id]
         if self.session.reply_lost:  # the event is back in the queue, and will come with this checkpoint
             raise errors.refusal(Cause.ROLLED_BACK)
@@ -238,6 +263,7 @@ class Batch:
 
     def keep_alive(self) -> None:
         self.session.remote.call("keep_alive")
+        self.extended_at = time.monotonic()
 
     def knows_target(self, link: Link, event: Outgoing) -> bool:
         """Whether its channel is known to be good, and to take an event of its size."""
@@ -252,6 +278,7 @@ class Batch:
         if len(self._targets) >= MAX_TARGETS:
             self._targets.clear()
         self._targets[link, channel] = target.largest_event
+        self._has_other_services |= link is not self.session.link
 
     def forget_targets(self) -> bool:
         """One may have been removed, or made anew. False if none was known."""
@@ -264,17 +291,6 @@ class Batch:
         if not source.persistent:
             raise ValueError(f"{self.session.source} is volatile, so its ids can repeat; give tx.push a key")
         return str(source.id) if source.point_to_point else f"{source.id}/{self._subscription}"
-
-
-def _send_elsewhere(sent: list[tuple[OtherService, Outgoing]], *, may_hold: bool) -> None:
-    """Before the commit here, so that a crash can only repeat them, and their keys absorb that."""
-    for service in dict.fromkeys(service for service, _ in sent):
-        try:
-            service.sender.send([event for each, event in sent if each is service], RetryPolicy(0))
-        except CORBA.SystemException as error:
-            if may_hold and (errors.refuses_sends(error) or errors.is_outage(error)):
-                raise StillHeld(error) from None
-            raise
 
 
 def _later_of_its_key(event: Received, events: Sequence[Received]) -> set[int]:
@@ -319,7 +335,16 @@ class Transaction:
         service: OtherService | None = None,
     ) -> None:
         """Queue an event at commit. With `service`, on a channel of that other service."""
-        self._add(service, self._outgoing(service, channel, data, key, order_key, delay))
+        if service:
+            self._add(service, self._outgoing(service, channel, data, key, order_key, delay))
+            return
+        self._check_open()
+        link = self._batch.session.link
+        event = outgoing(channel, data, key, link.codeset, order_key, delay)
+        if self._batch.knows_target(link, event):
+            self._sent.append(event)
+        else:
+            self._add(None, event)
 
     def _link_of(self, service: OtherService | None) -> Link:
         return service.link if service else self._batch.session.link
@@ -430,20 +455,22 @@ class Transaction:
 
     def _ends_simply(self, has_others: bool) -> bool:
         """Whether it can be committed with others. If so, a later handler's failure leaves its rows alone."""
-        participant = self._batch.participant
-        if self._raised or self._lost or participant.has_databases:
+        in_database = self._batch._in_database
+        if in_database or self._raised or self._lost:
             self._take_back()
-        if self._raised or self._failure:
-            return False
+            if self._raised or self._failure:
+                return False
         if self._outcome is not None:
-            return isinstance(self._outcome, str) and not participant.has_databases
+            return isinstance(self._outcome, str) and not in_database
+        if not (in_database or self._too_large):
+            return True
         return not (has_others and self._try_to_share())
 
     def _try_to_share(self, *, checkpoint: bool = False) -> Exception | None:
         """Why its work would spoil a commit that it shares with others, if it would."""
         participant = self._batch.participant
         if checkpoint:
-            self._failure = participant.take_back(None, checkpoint=True)
+            self._failure = participant.take_back(None, checkpoint=True) or self._failure
         if self._too_large and not self._failure:
             self._failure = errors.refusal(Cause.EVENT_TOO_LARGE)
         if participant.has_databases and not self._failure:
@@ -454,11 +481,7 @@ class Transaction:
         if self._lost:
             raise self._lost
         if isinstance(self._raised, Exception | Abandoned | None):
-            self._failure = self._batch.participant.take_back(self._raised)
-
-    def _undo_rows(self) -> bool:
-        """False if those of the events before it cannot be kept."""
-        return not isinstance(self._failure, errors.RolledBack) and self._batch.participant.return_to_mark()
+            self._failure = self._batch.participant.take_back(self._raised) or self._failure
 
     def _conclude(self) -> None:
         """Raises unless its event is to be confirmed, or has an `_outcome`."""

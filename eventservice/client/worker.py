@@ -10,7 +10,6 @@ from typing import NamedTuple
 from omniORB import CORBA
 
 from eventservice.client import errors
-from eventservice.client.databases.participant import Participant
 from eventservice.client.gathering import Gatherer
 from eventservice.client.job import Job
 from eventservice.client.link import CLOSE_SECONDS, Link, is_forked
@@ -34,18 +33,17 @@ class Counts(NamedTuple):
 class Heartbeat(threading.Thread):
     """During a batch, shows that the worker lives, and keeps a hung database from using up -ltrntime."""
 
-    def __init__(self, session: Session, participant: Participant, ltrntime: int, keep_alive: bool) -> None:
+    def __init__(self, batch: Batch, keep_alive: bool) -> None:
         super().__init__(name="eventservice heartbeat", daemon=True)
         self.busy_since: float | None = None
-        self._session = session
-        self._participant = participant
-        self._probe_interval = ltrntime / PROBES_PER_TRANSACTION
+        self._batch = batch
+        self._probe_interval = batch.source.transaction_time / PROBES_PER_TRANSACTION
         self._keep_alive = keep_alive
         self._closing = threading.Event()
         self.start()
 
     def run(self) -> None:
-        probed_at = 0.0
+        batch, probed_at = self._batch, 0.0
         while not self._closing.wait(HEARTBEAT_SECONDS):
             since, now = self.busy_since, time.monotonic()
             if since is None or now - since < HEARTBEAT_SECONDS:
@@ -53,9 +51,12 @@ class Heartbeat(threading.Thread):
             extend = self._keep_alive
             if not extend and now - max(since, probed_at) >= self._probe_interval:
                 probed_at = now
-                extend = self._participant.hangs()
+                extend = batch.participant.hangs()
             with suppress(CORBA.SystemException, Fenced):  # the worker's next call raises the same
-                self._session.remote.call("keep_alive" if extend else "ping")
+                if extend:
+                    batch.keep_alive()
+                else:
+                    batch.session.remote.call("keep_alive" if batch.spare_others() else "ping")
 
     def close(self) -> None:
         self._closing.set()
@@ -83,9 +84,7 @@ class Worker:
                     self._session, self._participant, self._source, job.batch or 1, job.limit, self._wait
                 )
                 batch.start()
-                self._heartbeat = Heartbeat(
-                    self._session, self._participant, self._source.transaction_time, job.keep_alive
-                )
+                self._heartbeat = Heartbeat(batch, job.keep_alive)
                 for each in (self._participant, self._session, self._heartbeat, batch):
                     cleanup.callback(each.close)
                 self._warn_of_gap(job.options.since_ms)
@@ -189,6 +188,7 @@ class Worker:
         batch.dead, self._session.dead = batch.dead + self._session.dead, 0
         if errors.lacks_room(error):
             batch.window = 1
+            self._participant.note_lack_of_room()
         if self._participant.is_conflict(error):
             batch.note_conflict()
         if retryable:

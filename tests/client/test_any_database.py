@@ -6,6 +6,7 @@ import shutil
 import signal
 import sqlite3
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
@@ -16,7 +17,7 @@ import pytest
 import sqlalchemy
 from sqlalchemy import orm
 
-from eventservice.client import DatabaseUnusable, Fenced, Keyed
+from eventservice.client import DatabaseUnusable, Fenced, Keyed, connect, gathering
 from eventservice.client.databases.connection import Connection, dialect_of
 from eventservice.client.databases.sqlite import SQLite
 from tests.databases import KINDS, open_url, server_of, sql
@@ -705,6 +706,9 @@ def test_a_deferred_constraint_fails_only_its_event(unhurried, service, client, 
         "set local search_path = nowhere",
         "set local timezone = 'Asia/Tokyo'",
         "create temp table scratch (n int) on commit drop",
+        "SET LOCAL shop.tenant = 'a'",
+        "select set_config('shop.tenant', 'a', true)",
+        "select pg_advisory_xact_lock(1)",
     ],
 )
 def test_what_lasts_until_the_commit_does_not_reach_the_next_handler(
@@ -716,6 +720,8 @@ def test_what_lasts_until_the_commit_does_not_reach_the_next_handler(
     def handler(event, tx):
         bill(event, tx)
         assert tx.database.execute("show timezone").fetchone() != ("Asia/Tokyo",)
+        assert tx.database.execute("select current_setting('shop.tenant', true)").fetchone() != ("a",)
+        assert not tx.database.execute("select 1 from pg_locks where locktype = 'advisory'").fetchall()
         if event.data > 10:
             run(tx, statement)
 
@@ -752,6 +758,139 @@ def test_a_slow_handler_gives_back_the_events_after_it(service, client, process,
             client.process("g/in", lambda event, _: taken.append(event.data), limit=19)
 
     assert (process(handler), billed(), taken) == ((41, 0), list(range(41)), list(range(41, 60)))
+
+
+class Biller:
+    """Counts its runs. At its first, event 40 has more to do, in a transaction that others share."""
+
+    def __init__(self, trouble):
+        self.runs, self._commits, self._trouble = Counter(), {}, trouble
+
+    def __call__(self, event, tx):
+        self.runs[event.data] += 1
+        self._commits.setdefault(event.data, tx._batch.session.number)
+        bill(event, tx)
+        if event.data == 40 and self.runs[40] == 1:
+            self._trouble(tx)
+
+    @property
+    def repeated(self):
+        assert self._commits[39] == self._commits[40]
+        return sorted(n for n, count in self.runs.items() if count > 1)
+
+
+@pytest.fixture
+def shared(unhurried, client, url, kind, process):
+    """Runs the default worker on 50 events."""
+    client.push_many("g/in", range(50))
+    return partial(process, database=url if kind == "two-phase" else partial(open_url, url))
+
+
+in_both_protocols = pytest.mark.parametrize("kind", ["sqlite", "postgres", "two-phase"])
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "two-phase"])
+@pytest.mark.parametrize("through", ["driver", "engine"])
+def test_a_handlers_rollback_undoes_only_its_own_rows(service, url, shared, billed, through):
+    def roll_back(tx):
+        tx.database.rollback()
+        run(tx, "insert into paid values (99)")
+
+    handler = Biller(roll_back)
+    assert shared(handler, **({"database": engine_for(url)} if through == "engine" else {})) == (49, 1)
+    assert (billed(), handler.repeated) == ([n for n in range(50) if n != 40], [])
+    assert "rolled back" in reasons(service)[0]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_rollback_in_sql_loses_no_row(client, kind, shared, billed):
+    handler = Biller(lambda tx: run(tx, "rollback"))
+
+    def twice(event, tx):
+        handler(event, tx)
+        if event.data == 45:  # SQLite has the statement in its cache by now
+            run(tx, "rollback")
+
+    assert shared(twice) == (48, 2)
+    assert billed() == [n for n in range(50) if n not in (40, 45)]
+    assert bool(handler.repeated) == (kind == "postgres")
+
+
+@in_both_protocols
+def test_a_handler_that_overruns_times_out_alone(service, client, shared, billed):
+    service.set(ltrntime=1)
+    taken = []
+
+    def overrun(_tx):
+        def put_back(event, tx):
+            taken.append(event.data)
+            tx.retry(after=0)
+            stop.set()
+
+        client.process("g/in", put_back, stop=(stop := threading.Event()))
+        time.sleep(0.5)
+
+    assert shared(handler := Biller(overrun)) == (50, 0)
+    assert (billed(), handler.repeated, taken) == (list(range(50)), [40], [40])
+
+
+def test_a_handler_that_hangs_does_not_hold_the_others_for_ever(service, client, shared, billed, monkeypatch):
+    service.set(ltrntime=1)
+    monkeypatch.setattr(gathering, "SPARE_SECONDS", 0.5)
+    taken = []
+    hang = Biller(lambda _: client.process("g/in", lambda event, _: taken.append(event.data), limit=19))
+    assert shared(hang) == (31, 0)
+    assert (billed(), sorted(taken), hang.repeated) == (list(range(31)), list(range(31, 50)), [])
+
+
+def is_waiting(caplog):
+    return wait_until(lambda: "still trying" in caplog.text)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "two-phase"])
+def test_a_commit_waits_for_room_with_no_handler_run_again(service, shared, billed, background, caplog):
+    service.set("g/out", edmax=45)
+    work = background(shared, handler := Biller(lambda _: None))
+    is_waiting(caplog)
+    service.set("g/out", edmax=50)
+    assert (work.result(60), billed(), handler.repeated) == ((50, 0), list(range(50)), [])
+
+
+def test_a_commit_waits_for_room_in_another_service(service, url, shared, background, caplog):
+    service.make("g/far", ptp=True)
+    service.set("g/far", edmax=1)
+    with connect(service.address) as other:
+        other.push("g/far", "in the way")
+        work = background(shared, handler := Biller(lambda tx: tx.push("g/far", 1, service=other)))
+        is_waiting(caplog)
+        service.set("g/far", edmax=2)
+        assert (work.result(60), handler.repeated) == ((50, 0), [])
+    assert (service.ledger("g/far")["queued"], sql(url, "select count(*) from paid")) == (2, [50])
+
+
+@in_both_protocols
+def test_a_commit_that_waits_for_room_gives_way_to_whoever_needs_its_locks(
+    service, url, kind, shared, billed, background, caplog, monkeypatch
+):
+    monkeypatch.setattr(gathering, "LOCK_SECONDS", 1 if kind == "sqlite" else 0)
+    service.set("g/out", edmax=45)
+    work = background(shared, handler := Biller(lambda _: None))
+    is_waiting(caplog)
+    assert handler.runs.total() == 50  # nobody has been in its way so far
+    sql(url, "create index by_id on paid (id)")
+    wait_until(lambda: service.ledger("g/out")["queued"] == 45)
+    service.set("g/out", edmax=50)
+    assert (work.result(60), billed()) == ((50, 0), list(range(50)))
+
+
+@in_both_protocols
+def test_a_commit_that_waits_for_room_can_be_stopped(service, url, shared, billed, background, caplog):
+    service.set("g/out", edmax=45)
+    work = background(shared, stop=(stop := threading.Event()))
+    is_waiting(caplog)
+    stop.set()
+    assert list(range(work.result(60).processed)) == billed()
+    assert {row["failures"] for row in service.listing(path="g/in")} == {0}
 
 
 def test_a_deferred_key_in_sqlite_fails_only_its_event(unhurried, service, client, url, process, billed):

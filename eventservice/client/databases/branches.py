@@ -104,6 +104,10 @@ class Branches:
                 return False
         return True
 
+    def may_block_others(self) -> bool:
+        with self._outside_transactions():
+            return self.sql.may_block_others()
+
     # ---- Recovery ----
 
     def prepared(self) -> dict[str, str]:

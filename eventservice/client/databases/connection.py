@@ -98,7 +98,7 @@ class Connection:
     # ---- A handler's transaction ----
 
     def lend(self, owner: Owner) -> None:
-        self._failure, self.sql.has_mark = None, False
+        self._failure, self.sql.has_mark, self.sql.was_rolled_back = None, False, False
         # An Engine's listeners run at begin(). On SQLite they may send BEGIN, and elsewhere must follow it.
         if self.sql.has_server:
             self.sql.begin_work(owner)
@@ -128,14 +128,15 @@ class Connection:
 
     def take_back(self, raised: BaseException | None, *, checkpoint: bool) -> None:
         """After a handler. Raises Escaped if it tried to commit, and RollbackOnly if its work cannot."""
-        errors = chain(raised) + chain(self._failure)
+        errors = chain(raised) + chain(self._failure) if raised or self._failure else []
         if raised and self.sql.has_mark:  # first, since `state` may return to the mark, which ends later ones
             with suppress(Exception):
                 self._savepoints.abandon()
         try:
             state = self.sql.state(errors)
-            if state is State.OPEN and not (errors or self.was_closed):
+            if state is State.OPEN and not (errors or self.sql.was_rolled_back or self.was_closed):
                 self._savepoints.settle(checkpoint=checkpoint)
+                return
         except RollbackOnly:
             raise
         except Exception as error:
@@ -146,7 +147,7 @@ class Connection:
             raise Escaped(_COMMITTED, has_rows=True) from raised
         if state is State.COMMIT_REFUSED:
             raise Escaped(_COMMIT_REFUSED, has_rows=False) from raised
-        if state is State.ROLLED_BACK or self.was_closed:
+        if state is State.ROLLED_BACK or self.sql.was_rolled_back or self.was_closed:
             raise RolledBack(_ROLLED_BACK)
         if state is State.ABORTED or self._failure:
             raise RollbackOnly(_ABORTED) from self._failure
@@ -155,6 +156,9 @@ class Connection:
         try:
             self._savepoints.abandon()
             self._failure = None
+            if self._transaction and self.sql.was_rolled_back:  # SQLAlchemy takes its own for ended
+                self.handle.rollback()
+                self._transaction = self.handle.begin()
             return self.sql.return_to_mark()
         except Exception:  # the transaction has ended, or its connection
             return False

@@ -6,6 +6,7 @@ the database itself refuse a commit while a handler has the connection, whatever
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
@@ -47,6 +48,7 @@ class Dialect(ABC):
         self.rows, self.run = driver.rows, driver.run
         self.schema = ""  # with its dot; a handler may change the default one
         self.has_mark = False  # in the handlers' transaction
+        self.was_rolled_back = False  # a handler has asked for that, and it was put off
         self.in_memory = False  # the database ends with this connection
 
     # ---- The connection ----
@@ -85,6 +87,17 @@ class Dialect(ABC):
     @abstractmethod
     def state(self, errors: Sequence[BaseException]) -> State:
         """After each handler, with what it raised. For an open transaction, it should cost no round trip."""
+
+    def put_off_rollbacks(self) -> None:
+        """Until `allow_rollbacks`, a handler's rollback() is only noted."""
+        with suppress(AttributeError):  # a driver written in C
+            self.connection.rollback = self._note_rollback
+
+    def allow_rollbacks(self) -> None:
+        getattr(self.connection, "__dict__", {}).pop("rollback", None)
+
+    def _note_rollback(self) -> None:
+        self.was_rolled_back = True
 
     def check_constraints(self) -> None:  # noqa: B027
         """Raises if those that are deferred would fail the commit."""
@@ -139,6 +152,10 @@ class Dialect(ABC):
     def may_be_waiting(self) -> bool:
         """For another thread: False if no statement is under way."""
         return self.has_server
+
+    def may_block_others(self) -> bool:
+        """False if nobody is waiting for a lock of this connection, or of a prepared transaction."""
+        return True
 
     def is_stalled(self, other: "Dialect") -> bool:
         """Asks, on the other connection, whether the server is not at work on this one's statement."""

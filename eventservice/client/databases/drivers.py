@@ -3,7 +3,7 @@
 Statements carry no parameters, because each driver marks them in its own way. Values come back as text.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from importlib import import_module
 from typing import Any
@@ -35,6 +35,7 @@ class Driver:
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
+        self._its_cursor_class = getattr(connection, "cursor_factory", None)
 
     def cursor(self) -> Any:
         return self.connection.cursor()
@@ -50,6 +51,24 @@ class Driver:
         with closing(self.cursor()) as cursor:
             cursor.execute(statement)
             return int(cursor.rowcount)
+
+    def watch_statements(self, watch: Callable[[object], None]) -> None:
+        """Have the connection's cursors show their statements, if the driver lets it choose their class."""
+        if isinstance(base := self._cursor_class(), type):
+
+            class Cursor(base):  # type: ignore[valid-type,misc]
+                def execute(self, query: object, *arguments: Any, **options: Any) -> Any:
+                    watch(query)
+                    return super().execute(query, *arguments, **options)
+
+            self.connection.cursor_factory = Cursor
+
+    def stop_watching(self) -> None:
+        if self._cursor_class():
+            self.connection.cursor_factory = self._its_cursor_class
+
+    def _cursor_class(self) -> object:
+        return self._its_cursor_class
 
     def cancel(self, timeout: float) -> None:
         """For another thread: cancel the statement that is under way."""
@@ -112,6 +131,9 @@ class _Psycopg(Driver):
 class _Psycopg2(Driver):
     def cursor(self) -> Any:
         return self.connection.cursor(cursor_factory=import_module("psycopg2.extensions").cursor)
+
+    def _cursor_class(self) -> object:
+        return self._its_cursor_class or import_module("psycopg2.extensions").cursor
 
     @property
     def was_closed(self) -> bool:

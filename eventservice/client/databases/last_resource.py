@@ -23,7 +23,7 @@ from eventservice.client.databases.participant import Participant
 from eventservice.client.databases.recovery import RECOVERY_SECONDS, RecoveryCoordinator, RemoteCoordinator
 from eventservice.client.link import CLOSE_SECONDS
 from eventservice.client.retry import RetryPolicy
-from eventservice.client.session import NotCommitted, Received, Session
+from eventservice.client.session import Received, Session
 from eventservice.errors import Fenced
 
 LINGER_SECONDS = 0.005  # how long a decision waits for the next prepare to carry it
@@ -185,17 +185,26 @@ class LastResourceCommit(Participant):
             finisher.wait()  # the row is about to lose the last decision
             self._in_transaction, self._waiting = False, True
             self._decide(xid, has_next=may_carry and bool(received))
-        except BaseException as error:
-            if isinstance(error, NotCommitted) and errors.lacks_room(error.error):
-                self._short_of_room_until = time.monotonic() + SHORT_OF_ROOM_SECONDS
+        except BaseException:
             self.disconnect()  # the next connection finishes whatever is prepared
             raise
         finally:
             self._waiting = False
-        # A checkpoint's event is held again only at the service's commit, and a kept one must not overtake.
-        if work.checkpoint or keep:
-            self._finisher.wait()
+        if work.checkpoint:  # its event is held again only at the service's commit
+            self.finish()
         return received
+
+    def finish(self) -> None:
+        self._finisher.wait()
+
+    def note_lack_of_room(self) -> None:
+        self._short_of_room_until = time.monotonic() + SHORT_OF_ROOM_SECONDS
+
+    def may_block_others(self) -> bool:
+        with suppress(Exception):
+            return self._connections[0].sql.may_block_others()
+        # The failure may have ended the transaction, whose commit could then seem to succeed.
+        raise errors.DatabaseAway("the database has failed while its commit waited for room")
 
     def _decide(self, xid: Xid, *, has_next: bool) -> None:
         """Commit in the database, and have the service follow."""

@@ -36,7 +36,6 @@ def _code(error: BaseException) -> int:
 class MariaDB(Dialect):
     table_options = " engine=InnoDB"
     _xid = ""  # of the handler's transaction
-    _rolled_back = False
     _kept = ""  # the tables that its rollback could not undo
 
     def set_up(self) -> None:
@@ -83,18 +82,14 @@ class MariaDB(Dialect):
             if _code(error) == _NOT_SUPPORTED:
                 raise DatabaseUnusable(f"the server must support XA transactions: {error}") from None
             raise
-        self._xid, self._rolled_back = xid, False
+        self._xid = xid
         # The server refuses a rollback in the same words as a commit, but it is no reason to stop.
-        with suppress(AttributeError):  # a driver written in C
-            self.connection.rollback = self._note_rollback
-
-    def _note_rollback(self) -> None:
-        self._rolled_back = True
+        self.put_off_rollbacks()
 
     def state(self, errors: Sequence[BaseException]) -> State:
         if any(_code(error) == _REFUSED_IN_XA and "ACTIVE" in str(error) for error in errors):
             return State.COMMIT_REFUSED
-        return State.ROLLED_BACK if self._rolled_back else State.OPEN
+        return State.OPEN
 
     def mark(self) -> bool:
         release = [f"release savepoint {MARK}"] if self.has_mark else []
@@ -135,7 +130,7 @@ class MariaDB(Dialect):
         xid, self._xid = self._xid, ""
         if not xid:
             return
-        getattr(self.connection, "__dict__", {}).pop("rollback", None)
+        self.allow_rollbacks()
         if commit:
             try:
                 self.run(self._together(f"xa end '{xid}'", f"xa commit '{xid}' one phase"))

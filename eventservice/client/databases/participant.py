@@ -92,6 +92,16 @@ class Participant:
         """Commit everywhere. It may return the next events."""
         return self._session.commit(work, max_events, wait, keep)
 
+    def finish(self) -> None:
+        """Wait until the last commit has taken effect in the service."""
+
+    def note_lack_of_room(self) -> None:
+        """The service has refused a commit for that."""
+
+    def may_block_others(self) -> bool:
+        """While a commit waits: False if nobody is waiting for its locks."""
+        return True
+
     def release_number(self) -> None:
         """After the session's rollback."""
 

@@ -5,6 +5,7 @@ transaction back. A handler can still roll back, so the connection's later trans
 A transaction is marked by its application_name, which also works behind a connection pooler.
 """
 
+import re
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
@@ -41,6 +42,12 @@ _CONTEXT = """
     select concat_ws(' ', current_user, pg_my_temp_schema() = 0, current_setting('search_path'),
         current_setting('timezone'), current_setting('statement_timeout'), current_setting('lock_timeout'))
 """
+# PostgreSQL cannot list an application's own settings, or cheaply its locks. So statements are read too.
+_LASTS = re.compile(r"set\s+(?:local|constraints)\b|set_config|lock\s+table\b|_xact_lock")
+_BLOCKED = """
+    select 1 from pg_catalog.pg_locks
+    where not granted and pg_catalog.pg_blocking_pids(pid) && array[0, pg_catalog.pg_backend_pid()]
+"""  # 0 stands for any prepared transaction
 _CHECK_CONSTRAINTS = """
     savepoint eventservice_check; set constraints all immediate;
     rollback to savepoint eventservice_check; release savepoint eventservice_check
@@ -82,6 +89,7 @@ class PostgreSQL(Dialect):
     _read_only_by_default = False
     _work = _owner = _level = ""
     _levels_tried = 0
+    _leaves_traces = False  # a statement in the handlers' transaction has effects that last until its end
 
     def set_up(self) -> None:
         connection = self.connection
@@ -112,14 +120,20 @@ class PostgreSQL(Dialect):
             raise DatabaseUnusable("a power cut could lose this database's commits; set fsync = on")
         self._context = self.rows(_CONTEXT.replace("pg_my_temp_schema() = 0", "true"))
         self._can_defer = bool(self.rows("select 1 from pg_catalog.pg_trigger where tgdeferrable limit 1"))
+        self.driver.watch_statements(self._on_statement)
         if self._is_direct:
             self.run("set default_transaction_read_only = on")
             self._read_only_by_default = True
+
+    def _on_statement(self, statement: object) -> None:
+        if _LASTS.search(str(statement).lower()):
+            self._leaves_traces = True
 
     def is_read_only(self) -> bool:
         return self.rows("show transaction_read_only") == [("on",)]
 
     def tear_down(self) -> None:
+        self.driver.stop_watching()
         if self._read_only_by_default:
             self.run("reset default_transaction_read_only")
             self.connection.commit()
@@ -159,7 +173,7 @@ class PostgreSQL(Dialect):
     # ---- A handler's transaction ----
 
     def begin_work(self, owner: Owner) -> None:
-        self._owner, self._work = str(owner), secrets.token_hex(8)
+        self._owner, self._work, self._leaves_traces = str(owner), secrets.token_hex(8), False
         statements = [
             self._level and f"set transaction isolation level {self._level}",
             _READ_WRITE if self._read_only_by_default else "",
@@ -186,6 +200,7 @@ class PostgreSQL(Dialect):
                 return State.ABORTED
             # The read-only error is what a write meets after the handler's rollback.
             found = State.ROLLED_BACK if "25006" in map(sqlstate, errors) else State.ABORTED
+        self.allow_rollbacks()
         self.connection.rollback()
         if self._is_marked("committed"):
             return State.MAY_HAVE_COMMITTED
@@ -201,6 +216,9 @@ class PostgreSQL(Dialect):
             self.run(_CHECK_CONSTRAINTS)
 
     def mark(self) -> bool:
+        if self._leaves_traces:
+            return False
+        self.put_off_rollbacks()  # one would undo the earlier handlers' rows
         release = f"release savepoint {MARK}; " if self.has_mark else ""
         context = self.rows(f"{release}savepoint {MARK}; {_CONTEXT}")
         self.has_mark = True
@@ -221,6 +239,7 @@ class PostgreSQL(Dialect):
         return self.write(f"{LIFT_GUARD}; set constraints all immediate; {role}; {update}")
 
     def release(self, *, commit: bool) -> None:
+        self.allow_rollbacks()
         if commit:
             self._levels_tried = 0
 
@@ -251,6 +270,9 @@ class PostgreSQL(Dialect):
         with suppress(Exception):  # the worker may be closing the connection
             return self._status() in (_ACTIVE, None)
         return True
+
+    def may_block_others(self) -> bool:
+        return bool(self.rows(_BLOCKED))
 
     def is_stalled(self, other: Dialect) -> bool:
         stalled = "wait_event = 'SyncRep' or state like 'idle%' and state_change < now() - interval '0.1 s'"

@@ -72,7 +72,7 @@ class SQLite(Dialect):
             self._state = State.COMMIT_REFUSED
             return _DENY
         if action == _TRANSACTION and verb == "ROLLBACK":  # put off until the handler has returned
-            self._state = State.ROLLED_BACK if self._state is State.OPEN else self._state
+            self.was_rolled_back = True
             return _IGNORE
         return _ALLOW
 
@@ -94,7 +94,7 @@ class SQLite(Dialect):
 
     def release(self, *, commit: bool) -> None:
         guarded, self._guarded = self._guarded, False
-        if guarded and not commit:
+        if guarded and (self.was_rolled_back or not commit):
             self.connection.set_authorizer(self._authorize)  # also drops a cached ROLLBACK that was ignored
 
     def is_passing(self, error: BaseException) -> bool:

@@ -96,7 +96,7 @@ class TwoPhaseCommit(Participant):
             branch_id = Branch(session.store_id, session.epoch, work.number, place, session.name).id
             self._prepared.append((branches, branch_id, branches.prepare(branch_id)))
             branches.sql.confirm_commit()
-            work.databases.append(name)
+            work.databases = [*work.databases, name]
         # Each standby has confirmed this PREPARE, and with it the COMMIT before it.
         work.finished, self._finished = self._finished, []
 
@@ -118,6 +118,11 @@ class TwoPhaseCommit(Participant):
             names = set(work.databases)
             self._finished = [ES.Branch(session.name, session.epoch, work.number, name) for name in names]
         return received
+
+    def may_block_others(self) -> bool:
+        with suppress(errors.DatabaseAway):
+            return any(branches.may_block_others() for branches, _ in self._databases)
+        return True
 
     def rollback(self) -> None:
         self._end_branches(commit=False)
