@@ -7,6 +7,7 @@ An event that does not simply end is set apart: those before it are committed, t
 and it is then dealt with as a batch of one.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -17,7 +18,7 @@ from typing import Any
 from omniORB import CORBA
 
 from eventservice.client import errors
-from eventservice.client.link import CLOSE_SECONDS, is_forked
+from eventservice.client.link import CLOSE_SECONDS, Link, is_forked
 from eventservice.client.session import Received, StillHeld
 from eventservice.client.transaction import Batch, HandlerFailed, Handlers, StopWorker, Transaction
 from eventservice.errors import Cause
@@ -35,6 +36,7 @@ class Gatherer(Batch):
     def start(self) -> None:
         self.window = 1  # until it knows how long a handler takes
         self._most = MAX_EVENTS_WITH_DATABASE if self._in_database else MAX_EVENTS
+        self._capacity = math.inf  # of the smallest target. A commit with more could never be taken
         self._refused = 0, 0.0  # a commit's number, and since when it has waited for room
         if self._in_database:
             self.session.on_refusal = self._wait_for_room
@@ -46,6 +48,7 @@ class Gatherer(Batch):
         self._started_at = 0.0  # that handler
         self._done: list[Transaction] = []
         self._seconds = 0.0  # that their handlers took
+        self._pushes = 0  # that they made, with a database
         self._apart: Transaction | None = None
         self._interruption: Exception | None = None  # that the other thread has met
         self._is_asleep = False  # the other thread waits with no time limit
@@ -62,6 +65,11 @@ class Gatherer(Batch):
 
     def note_conflict(self) -> None:
         self.window, self._singly_until = 1, self.processed + SINGLY_AFTER_CONFLICT
+
+    def check_target(self, link: Link, channel: str) -> None:
+        super().check_target(link, channel)
+        if self._in_database:
+            self._capacity = min(self._capacity, link.service.call("capacity", channel))
 
     # ---- Handling ----
 
@@ -141,7 +149,10 @@ class Gatherer(Batch):
         return bool(self._waiting) and not (self._interruption or self.session.retry.stopping)
 
     def _must_commit(self) -> bool:
-        return self._seconds >= HOLD_SECONDS or not self.participant.is_marked
+        last = self._done[-1]
+        self._pushes = len(last._sent) + len(last._sent_elsewhere) + self._pushes * (len(self._done) > 1)
+        fills_target = 2 * self._pushes > self._capacity
+        return fills_target or self._seconds >= HOLD_SECONDS or not self.participant.is_marked
 
     def _has_enough(self) -> bool:
         """To commit one half of what it may hold, while it handles the other."""
@@ -254,10 +265,11 @@ class Gatherer(Batch):
         # Whoever would make room may need its locks, and a full store may only ever take smaller commits.
         if seconds >= LOCK_SECONDS and (
             seconds >= self.source.transaction_time
-            or errors.lacks_room(error)
+            or errors.cause(error) in (Cause.OVER_QUOTA, Cause.DISK_FULL)
             or self.participant.may_block_others()
         ):
             self.note_conflict()
+            self.forget_targets()  # one may have been made smaller
             return False
         with suppress(CORBA.SystemException):  # the commit will meet the same
             self.keep_alive()

@@ -308,6 +308,9 @@ class ServiceServant(InletCalls, ES__POA.Service):
             record.ptp, record.persistent, record.tran, limits.wtime, limits.ltrntime, limits.edsize,
         )  # fmt: skip
 
+    def capacity(self, name: str) -> int:
+        return self.service.channels.capacity(name)
+
     def open_session(self, name: str, source: str) -> Any:
         return self.open_session_once(name, source, None)
 

@@ -46,6 +46,10 @@ class Channels:
         with self._engine.lock:
             return view_of(self._broker.channel(name))
 
+    def capacity(self, name: str) -> int:
+        with self._engine.lock:
+            return self._broker.channel(name).room.max_queued
+
     def with_token(self, token: str) -> ChannelView:
         with self._engine.lock:
             return view_of(self._broker.owner_of(token).channel)

@@ -1081,6 +1081,7 @@ Service._d_full_reference = ((), (omniORB.typeMapping["IDL:ES/Service:1.0"], ), 
 Service._d_store_id = ((), ((omniORB.tcInternal.tv_string,0), ), None)
 Service._d_code_set = ((), ((omniORB.tcInternal.tv_string,0), ), None)
 Service._d_describe = (((omniORB.tcInternal.tv_wstring,0), ), (omniORB.typeMapping["IDL:ES/ChannelInfo:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
+Service._d_capacity = (((omniORB.tcInternal.tv_wstring,0), ), (omniORB.tcInternal.tv_ulong, ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Service._d_open_session = (((omniORB.tcInternal.tv_wstring,0), (omniORB.tcInternal.tv_wstring,0)), (omniORB.typeMapping["IDL:ES/OpenedSession:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Service._d_open_session_once = (((omniORB.tcInternal.tv_wstring,0), (omniORB.tcInternal.tv_wstring,0), omniORB.tcInternal.tv_ulonglong), (omniORB.typeMapping["IDL:ES/OpenedSession:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel})
 Service._d_open_session_with = (((omniORB.tcInternal.tv_wstring,0), (omniORB.tcInternal.tv_wstring,0), omniORB.tcInternal.tv_ulonglong, omniORB.typeMapping["IDL:ES/SourceOptions:1.0"]), (omniORB.typeMapping["IDL:ES/OpenedSession:1.0"], ), {_0_ES.NoSuchChannel._NP_RepositoryId: _0_ES._d_NoSuchChannel, _0_CosNotifyFilter.InvalidConstraint._NP_RepositoryId: _0_CosNotifyFilter._d_InvalidConstraint})
@@ -1113,6 +1114,9 @@ class _objref_Service (CORBA.Object):
 
     def describe(self, *args):
         return self._obj.invoke("describe", _0_ES.Service._d_describe, args)
+
+    def capacity(self, *args):
+        return self._obj.invoke("capacity", _0_ES.Service._d_capacity, args)
 
     def open_session(self, *args):
         return self._obj.invoke("open_session", _0_ES.Service._d_open_session, args)
@@ -1163,7 +1167,7 @@ class Service (PortableServer.Servant):
     _NP_RepositoryId = _0_ES.Service._NP_RepositoryId
 
 
-    _omni_op_d = {"full_reference": _0_ES.Service._d_full_reference, "store_id": _0_ES.Service._d_store_id, "code_set": _0_ES.Service._d_code_set, "describe": _0_ES.Service._d_describe, "open_session": _0_ES.Service._d_open_session, "open_session_once": _0_ES.Service._d_open_session_once, "open_session_with": _0_ES.Service._d_open_session_with, "open_inlet": _0_ES.Service._d_open_inlet, "deliver": _0_ES.Service._d_deliver, "list_prepared": _0_ES.Service._d_list_prepared, "commit_prepared": _0_ES.Service._d_commit_prepared, "rollback_prepared": _0_ES.Service._d_rollback_prepared, "list_heuristics": _0_ES.Service._d_list_heuristics, "forget": _0_ES.Service._d_forget, "resolve": _0_ES.Service._d_resolve, "unfinished": _0_ES.Service._d_unfinished, "finish": _0_ES.Service._d_finish}
+    _omni_op_d = {"full_reference": _0_ES.Service._d_full_reference, "store_id": _0_ES.Service._d_store_id, "code_set": _0_ES.Service._d_code_set, "describe": _0_ES.Service._d_describe, "capacity": _0_ES.Service._d_capacity, "open_session": _0_ES.Service._d_open_session, "open_session_once": _0_ES.Service._d_open_session_once, "open_session_with": _0_ES.Service._d_open_session_with, "open_inlet": _0_ES.Service._d_open_inlet, "deliver": _0_ES.Service._d_deliver, "list_prepared": _0_ES.Service._d_list_prepared, "commit_prepared": _0_ES.Service._d_commit_prepared, "rollback_prepared": _0_ES.Service._d_rollback_prepared, "list_heuristics": _0_ES.Service._d_list_heuristics, "forget": _0_ES.Service._d_forget, "resolve": _0_ES.Service._d_resolve, "unfinished": _0_ES.Service._d_unfinished, "finish": _0_ES.Service._d_finish}
 
 Service._omni_skeleton = Service
 _0_ES__POA.Service = Service

@@ -843,17 +843,24 @@ def test_a_handler_that_hangs_does_not_hold_the_others_for_ever(service, client,
     assert (billed(), sorted(taken), hang.repeated) == (list(range(31)), list(range(31, 50)), [])
 
 
-def is_waiting(caplog):
-    return wait_until(lambda: "still trying" in caplog.text)
+def until_it_waits(caplog):
+    wait_until(lambda: "still trying" in caplog.text)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "two-phase"])
 def test_a_commit_waits_for_room_with_no_handler_run_again(service, shared, billed, background, caplog):
     service.set("g/out", edmax=45)
     work = background(shared, handler := Biller(lambda _: None))
-    is_waiting(caplog)
+    until_it_waits(caplog)
     service.set("g/out", edmax=50)
     assert (work.result(60), billed(), handler.repeated) == ((50, 0), list(range(50)), [])
+
+
+def test_a_commit_never_gathers_more_than_its_target_can_take(service, client, shared, background):
+    service.set("g/out", edmax=7)
+    work, found = background(shared, handler := Biller(lambda _: None)), []
+    client.process("g/out", lambda event, _: found.append(event.data), limit=50)
+    assert (work.result(60), found, handler.runs.total()) == ((50, 0), list(range(50)), 50)
 
 
 def test_a_commit_waits_for_room_in_another_service(service, url, shared, background, caplog):
@@ -862,7 +869,7 @@ def test_a_commit_waits_for_room_in_another_service(service, url, shared, backgr
     with connect(service.address) as other:
         other.push("g/far", "in the way")
         work = background(shared, handler := Biller(lambda tx: tx.push("g/far", 1, service=other)))
-        is_waiting(caplog)
+        until_it_waits(caplog)
         service.set("g/far", edmax=2)
         assert (work.result(60), handler.repeated) == ((50, 0), [])
     assert (service.ledger("g/far")["queued"], sql(url, "select count(*) from paid")) == (2, [50])
@@ -875,19 +882,19 @@ def test_a_commit_that_waits_for_room_gives_way_to_whoever_needs_its_locks(
     monkeypatch.setattr(gathering, "LOCK_SECONDS", 1 if kind == "sqlite" else 0)
     service.set("g/out", edmax=45)
     work = background(shared, handler := Biller(lambda _: None))
-    is_waiting(caplog)
-    assert handler.runs.total() == 50  # nobody has been in its way so far
+    until_it_waits(caplog)
+    runs = handler.runs.total()  # nobody has been in its way so far
     sql(url, "create index by_id on paid (id)")
     wait_until(lambda: service.ledger("g/out")["queued"] == 45)
     service.set("g/out", edmax=50)
-    assert (work.result(60), billed()) == ((50, 0), list(range(50)))
+    assert (work.result(60), billed(), runs) == ((50, 0), list(range(50)), 50)
 
 
 @in_both_protocols
 def test_a_commit_that_waits_for_room_can_be_stopped(service, url, shared, billed, background, caplog):
     service.set("g/out", edmax=45)
     work = background(shared, stop=(stop := threading.Event()))
-    is_waiting(caplog)
+    until_it_waits(caplog)
     stop.set()
     assert list(range(work.result(60).processed)) == billed()
     assert {row["failures"] for row in service.listing(path="g/in")} == {0}
