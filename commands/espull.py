@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from eventservice.client import Event, Service, Transaction
     from eventservice.client.retry import RetryPolicy
 
-BATCH = 100
+BATCH = 100  # with ES_SERVER
 POLL_MS = 100
 MAX_PAUSE = 0.01
 
@@ -155,7 +155,7 @@ def main(
             try:
                 left = None if limit is None else max(limit - written, 0)
                 service.process(
-                    path, write, name, BATCH, None, idle, limit=left, keep_alive=True,
+                    path, write, name, None, None, idle, limit=left, keep_alive=True,
                     subscription=subscription, where=where, since=start,
                 )  # fmt: skip
                 return

@@ -1,10 +1,11 @@
 import io
+import marshal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count
+from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -16,16 +17,16 @@ from eventservice_commands.shared.output import counted, note
 from eventservice_commands.shared.program import command, duration_option, path_argument
 
 if TYPE_CHECKING:
-    from eventservice.client import Keyed
     from eventservice.client.outgoing import Outgoing
     from eventservice_commands.shared.lines import Line
 
 MAX_COMMIT_BYTES = 64 << 20
-KEPT_CHARACTERS = 8 << 20  # parsed, they take ten times as many bytes
+KEPT_BYTES = 64 << 20  # of a checked file, in memory
 EVENT_OVERHEAD_BYTES = 100
 LINES_PER_COMMIT = 1000
 
 T = TypeVar("T")
+Checked = tuple[Any, str | None, str | int | None]  # JSON's data or a payload, a key and an order key
 
 
 @command(example="echo hello | espush shop/orders")
@@ -68,8 +69,9 @@ def main(
     address: str | None,
 ) -> None:
     """Push each line of FILE or standard input as an event. Blank lines are skipped."""
-    from eventservice.client.outgoing import Outgoing, outgoing
-    from eventservice.wire.packed import payload_of
+    from eventservice.client import Event
+    from eventservice.client.outgoing import outgoing
+    from eventservice.wire.packed import StoredEvent, payload_of
     from eventservice_commands.shared import lines, resuming
     from eventservice_commands.shared.forms import Form
 
@@ -80,24 +82,25 @@ def main(
     job = None if keyed else resuming.session_name(source, *options)
     ordinals = count(1)
 
-    def event_of(number: int, line: "str | Keyed | Outgoing") -> "Outgoing":
-        if isinstance(line, Outgoing):
-            return line
-        data, its_key, order_key, _ = form.read(number, line, codeset) if isinstance(line, str) else line
+    def event_of(number: int, text: str) -> "Outgoing":
+        data, its_key, order_key = form.read(number, text, codeset)
         if key:
             its_key = key if (ordinal := next(ordinals)) == 1 else f"{key}#{ordinal}"
         return outgoing(path, data, its_key, codeset, order_key, delay)
 
-    def check(number: int, text: str) -> "Keyed | Outgoing":
+    def check(number: int, text: str) -> Checked:
         """Packing is left until the service has work to do meanwhile, where it cannot fail."""
         if form.always_fits(text, largest):
             return form.read(number, text, codeset)
-        if len(payload_of((event := event_of(number, text)).body)) > largest:
+        event = event_of(number, text)
+        if len(payload := payload_of(event.body)) > largest:
             raise lines.BadLine(number, lines.TOO_LONG)
-        return event
+        return payload, event.key or None, event.order_key or None
 
-    def read() -> Iterator[list["Line"]]:
-        return lines.read_lines(source, encoding, form.longest_line(largest))
+    def event_of_checked(_: int, checked: Checked) -> "Outgoing":
+        data, its_key, order_key = checked
+        data = Event(StoredEvent(data)) if type(data) is bytes else data
+        return outgoing(path, data, its_key, codeset, order_key, delay)
 
     with ExitStack() as stack:
         far = stack.enter_context(reach_far(home)) if is_far(home, address) else None
@@ -106,15 +109,18 @@ def main(
         largest = service.describe(path).largest_event
         file_push = None
         with _reporting(path, resumable=bool(job)) as tally:
-            reads: Iterator[list[Any]] = _as_one(read()) if atomic else read()
-            if job and not atomic:
-                reads = _checked_whole(partial(lines.convert, check), read, source)
+            reads: Iterator[list[Any]] = lines.read_lines(source, encoding, form.longest_line(largest))
+            prepare = partial(lines.convert, event_of)
+            if atomic:
+                reads = _as_one(reads)
+            elif job:  # a file that had to be mended halfway would be another file, and start from the top
+                reads = stack.enter_context(_spooled(map(partial(lines.convert, check), reads)))
+                prepare = partial(lines.convert, event_of_checked)
             if job and far:
                 far.resume(job)
             elif job and (file_push := resuming.FilePush(near.link, job)).done:
                 note("espush: going on from where an unfinished push of this file stopped")
                 reads = iter(()) if atomic else _without(file_push.done, reads)
-            prepare = partial(lines.convert, event_of)
             for run in map(prepare, reads) if atomic else _prepared_ahead(prepare, reads):
                 tally.push((file_push or service).send, far.keyed(run) if far else run, atomic)
         if unfinished := file_push or far:
@@ -194,22 +200,25 @@ class _Tally:
             self.pushed, self.last_line = self.pushed + len(run), self.last_sent
 
 
-def _checked_whole(
-    check: Callable[[list["Line"]], list[Any]], read: Callable[[], Iterator[list["Line"]]], file: io.IOBase
-) -> Iterator[list[Any]]:
-    """A file that had to be mended halfway would be another file, and start from the top.
+@contextmanager
+def _spooled(runs: Iterator[T]) -> Iterator[Iterator[T]]:
+    """Takes all of them before it gives the first. As objects, they would need ten times the room."""
+    from tempfile import SpooledTemporaryFile
 
-    What the check makes of its first KEPT_CHARACTERS is kept. The rest is read again.
-    """
-    start, kept, size = file.tell(), [], 0
-    for run in read():
-        checked = check(run)
-        if (size := size + sum(len(text) + EVENT_OVERHEAD_BYTES for _, text in run)) <= KEPT_CHARACTERS:
-            kept.append(checked)
-    if size <= KEPT_CHARACTERS:
-        return iter(kept)
-    file.seek(start)
-    return chain(kept, _without(sum(map(len, kept)), read()))
+    with SpooledTemporaryFile(KEPT_BYTES) as spool:
+        sizes = []
+        for run in runs:
+            try:
+                sizes.append(spool.write(marshal.dumps(run)))
+                spool.flush()
+            except OSError as error:
+                with suppress(OSError):  # it tries the write again
+                    spool.close()
+                raise CommandError(
+                    f"cannot keep the checked lines: {error.strerror}; set TMPDIR to a folder with room"
+                ) from None
+        spool.seek(0)
+        yield (marshal.loads(spool.read(size)) for size in sizes)
 
 
 def _without(count: int, runs: Iterator[list[T]]) -> Iterator[list[T]]:

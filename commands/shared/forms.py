@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from eventservice import wire
-from eventservice.client import Keyed
 from eventservice.errors import UsageError
 from eventservice.formats.cloudevents import from_cloud_event
 from eventservice.formats.idl import IdlTypes
@@ -53,7 +52,8 @@ class Form:
         is_flat = text.count("[") + text.count("{") <= MAX_NESTING
         return is_plain and is_flat and (len(text) + 1) * BYTES_PER_CHARACTER <= largest_event
 
-    def read(self, number: int, text: str, codeset: str) -> Keyed:
+    def read(self, number: int, text: str, codeset: str) -> tuple[Any, str | None, str | int | None]:
+        """The data, the key and the order key."""
         key = order_key = None
         if self._structured:
             data: Any = parse_structured(number, text, codeset)
@@ -70,7 +70,7 @@ class Form:
             key = _member(members, self._key_field, "--key-field")
         if self._order_field is not None:
             order_key = _member(members, self._order_field, "--order-field")
-        return Keyed(data, key, order_key)
+        return data, key, order_key
 
 
 def _member(data: object, name: str, option: str) -> str:

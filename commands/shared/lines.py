@@ -5,8 +5,8 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, TypeVar
 
 from eventservice.client import Event, Structured
@@ -54,15 +54,20 @@ def read_lines(source: io.BufferedIOBase, encoding: str, max_length: int) -> Ite
         if texts:
             texts[0], unfinished = unfinished.getvalue() + texts[0], io.StringIO()
         unfinished.write(rest)
-        lines = [(number, text.removeprefix("\ufeff")) for number, text in enumerate(texts, count + 1)]
+        lines = list(enumerate(map(str.removeprefix, texts, repeat("\ufeff")), count + 1))
         count += len(texts)
-        for number, text in lines:
-            if "\0" in text or (not text.isascii() and _UNDECODED.search(text)) or len(text) > max_length:
-                raise BadLine(number, TOO_LONG if len(text) > max_length else not_text)
+        if not _is_text("".join(texts)) or max(map(len, texts), default=0) > max_length:
+            for number, text in lines:
+                if len(text) > max_length or not _is_text(text):
+                    raise BadLine(number, TOO_LONG if len(text) > max_length else not_text)
         if lines := [line for line in lines if line[1].strip()]:
             yield lines
         if unfinished.tell() > max_length:
             raise BadLine(count + 1, TOO_LONG)
+
+
+def _is_text(text: str) -> bool:
+    return "\0" not in text and (text.isascii() or not _UNDECODED.search(text))
 
 
 def convert(function: Callable[[int, Any], T], run: list[tuple[int, Any]]) -> list[tuple[int, T]]:
@@ -142,11 +147,13 @@ def line_of(data: Any, *, as_json: bool, for_terminal: bool, types: dict[str, st
 
 
 def json_line(data: object) -> str:
-    with suppress(TypeError, ValueError):  # most data needs no fitting, which takes as long as encoding
+    try:  # most data needs no fitting, which takes as long as encoding
         line = _encode_json(data)
         # JSON escapes all of ASCII's control characters but DEL, and `isprintable` is slow on long text.
         if "\x7f" not in line if line.isascii() else line.isprintable():
             return line
+    except (TypeError, ValueError):
+        pass
     plain = json_data.fit_to_json(data)
     line = _encode_json(plain)
     return line if line.isprintable() else json.dumps(plain)

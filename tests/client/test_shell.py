@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from functools import partial
 
@@ -228,8 +229,15 @@ def test_a_file_with_any_line_that_cannot_be_stored_pushes_nothing(service, tmp_
         assert "line 1501" in said and "pushed nothing" in said
 
 
-def test_a_file_that_is_too_long_to_keep_is_pushed_whole_and_in_order(service, tmp_path):
+@pytest.mark.parametrize("room", [1 << 30, 1 << 20], ids=["room", "no room"])
+def test_a_file_that_is_too_long_for_memory_is_pushed_whole_or_not_at_all(service, spawn, tmp_path, room):
     service.make("g/c", ptp=True)
-    (file := tmp_path / "lines").write_text(text := "".join(f"{n:x>50000}\n" for n in range(200)))
-    service.run("espush", "g/c", str(file))
-    assert service.run("espull", "g/c", "--idle", "0").stdout == text
+    (file := tmp_path / "lines").write_text(text := "".join(f"{n:x>50000}\n" for n in range(60)))
+    code = (
+        f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room})); "
+        "from eventservice_commands import espush; espush.KEPT_BYTES = 1000; espush.main()"
+    )
+    push = spawn(sys.executable, "-c", code, "g/c", str(file), stderr=subprocess.PIPE)
+    fits = room > len(text)
+    assert ("set TMPDIR" in push.communicate(timeout=60)[1], push.returncode) == (not fits, not fits)
+    assert service.run("espull", "g/c", "--idle", "0").stdout == text * fits
