@@ -112,7 +112,8 @@ class Gatherer(Batch):
             if not is_forked():  # there, no thread is left to release the lock
                 with self._calling:
                     self._waiting.clear()
-                    self._done, self._seconds, self._apart, self._interruption = [], 0, None, None
+                    self._done, self._seconds, self._pushes = [], 0, 0
+                    self._apart = self._interruption = None
 
     def _turns(self) -> Iterator[Transaction]:
         """The events to call the handler for. With no database, this never blocks."""
@@ -134,6 +135,8 @@ class Gatherer(Batch):
             if ended:
                 self._done.append(ended)
                 self._seconds += now - self._started_at
+                if self._in_database:
+                    self._pushes += len(ended._sent) + len(ended._sent_elsewhere)
             if not self._may_go_on() or (ended and self._in_database and self._must_commit()):
                 return None
             tx = self._current = Transaction(self, self._waiting.popleft())
@@ -149,8 +152,6 @@ class Gatherer(Batch):
         return bool(self._waiting) and not (self._interruption or self.session.retry.stopping)
 
     def _must_commit(self) -> bool:
-        last = self._done[-1]
-        self._pushes = len(last._sent) + len(last._sent_elsewhere) + self._pushes * (len(self._done) > 1)
         fills_target = 2 * self._pushes > self._capacity
         return fills_target or self._seconds >= HOLD_SECONDS or not self.participant.is_marked
 
@@ -162,7 +163,7 @@ class Gatherer(Batch):
 
     def _take_done(self) -> list[Transaction]:
         """And fit the window to the time that they took."""
-        done, seconds, self._done, self._seconds = self._done, self._seconds, [], 0
+        done, seconds, self._done, self._seconds, self._pushes = self._done, self._seconds, [], 0, 0
         if done:
             self._fit_window(len(done), seconds)
         return done
