@@ -201,7 +201,7 @@ class _Tally:
 
 
 @contextmanager
-def _spooled(runs: Iterator[T]) -> Iterator[Iterator[T]]:
+def _spooled(runs: Iterator[list[Any]]) -> Iterator[Iterator[list[Any]]]:
     """Takes all of them before it gives the first. As objects, they would need ten times the room."""
     from tempfile import SpooledTemporaryFile
 
