@@ -1,7 +1,9 @@
+import gc
 import io
 import marshal
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +26,7 @@ MAX_COMMIT_BYTES = 64 << 20
 KEPT_BYTES = 64 << 20  # of a checked file, in memory
 EVENT_OVERHEAD_BYTES = 100
 LINES_PER_COMMIT = 1000
+COLLECT_AFTER = 100_000  # new objects. Parsed lines have no cycles, so looking for any is time lost
 
 T = TypeVar("T")
 Checked = tuple[Any, str | None, str | int | None]  # JSON's data or a payload, a key and an order key
@@ -81,6 +84,7 @@ def main(
     options = path, as_json, structured, envelope, type_name, order_field, atomic
     job = None if keyed else resuming.session_name(source, *options)
     ordinals = count(1)
+    gc.set_threshold(COLLECT_AFTER)
 
     def event_of(number: int, text: str) -> "Outgoing":
         data, its_key, order_key = form.read(number, text, codeset)
@@ -121,7 +125,7 @@ def main(
             elif job and (file_push := resuming.FilePush(near.link, job)).done:
                 note("espush: going on from where an unfinished push of this file stopped")
                 reads = iter(()) if atomic else _without(file_push.done, reads)
-            for run in map(prepare, reads) if atomic else _prepared_ahead(prepare, reads):
+            for run in map(prepare, reads) if atomic else _prepared_ahead(prepare, reads, is_file=bool(job)):
                 tally.push((file_push or service).send, far.keyed(run) if far else run, atomic)
         if unfinished := file_push or far:
             unfinished.finish()
@@ -229,12 +233,19 @@ def _without(count: int, runs: Iterator[list[T]]) -> Iterator[list[T]]:
         count = max(count - len(run), 0)
 
 
-def _prepared_ahead(prepare: Callable[[list["Line"]], T], reads: Iterator[list["Line"]]) -> Iterator[T]:
+def _prepared_ahead(
+    prepare: Callable[[list["Line"]], T], reads: Iterator[list["Line"]], *, is_file: bool
+) -> Iterator[T]:
     """Lines that have been read are prepared while the service commits earlier ones."""
+    ahead: deque[Future[T]] = deque()
     with ThreadPoolExecutor(1) as thread:
         for read in reads:
-            starts = range(0, len(read), LINES_PER_COMMIT)
-            yield from thread.map(prepare, (read[start : start + LINES_PER_COMMIT] for start in starts))
+            for start in range(0, len(read), LINES_PER_COMMIT):
+                ahead.append(thread.submit(prepare, read[start : start + LINES_PER_COMMIT]))
+            while len(ahead) > is_file:  # nothing may wait for a pipe's next line
+                yield ahead.popleft().result()
+        if ahead:
+            yield ahead.pop().result()
 
 
 def _as_one(runs: Iterator[list["Line"]]) -> Iterator[list["Line"]]:
