@@ -21,7 +21,7 @@ from eventservice.client import errors
 from eventservice.client.link import CLOSE_SECONDS, Link, is_forked
 from eventservice.client.session import Received, StillHeld
 from eventservice.client.transaction import Batch, HandlerFailed, Handlers, StopWorker, Transaction
-from eventservice.errors import Cause
+from eventservice.errors import Cause, Fenced
 
 HOLD_SECONDS = 0.02  # the handlers' time that a worker holds at most
 MAX_EVENTS = 500
@@ -272,7 +272,7 @@ class Gatherer(Batch):
             self.note_conflict()
             self.forget_targets()  # one may have been made smaller
             return False
-        with suppress(CORBA.SystemException):  # the commit will meet the same
+        with suppress(CORBA.SystemException, Fenced):  # the commit will meet the same
             self.keep_alive()
         return self.session.retry.pause(error)
 

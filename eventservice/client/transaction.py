@@ -189,21 +189,26 @@ class Batch:
         wait: float = 0,
         keep: bool = False,
         work: Any = None,
+        going_on: "Transaction | None" = None,
     ) -> list[Received]:
-        """Commit in the service and the databases, and return the next events. `work` is to be added to."""
+        """Commit in the service and the databases, and return the next events.
+
+        With these go any `work` that is given, and the pushes so far of a handler that is `going_on`.
+        """
         session = self.session
         work = work or Work(session.number, [])
         for tx in ended:
             if tx._outcome is None:
-                if not (work.checkpoint and tx is ended[-1]):  # a checkpoint's event goes on
-                    work.confirmed.append(tx._received.id)
+                work.confirmed.append(tx._received.id)
                 work.sent += tx._sent
             else:
                 work.rejected.append(ES.Rejection(tx._received.id, tx._outcome))
+        if going_on:
+            work.sent += going_on._sent
         if self._in_database:
             self.participant.prepare(work)
         if self._has_other_services:
-            self._send_elsewhere(ended, keep)
+            self._send_elsewhere([*(tx for tx in ended if tx._outcome is None), going_on], keep)
         received = (self.participant if self._in_database else session).commit(work, max_events, wait, keep)
         self.processed += len(work.confirmed)
         self.dead += len(work.rejected)
@@ -213,9 +218,9 @@ class Batch:
             self.participant.check_escape()  # only now, so that these rows at least are not written twice
         return received
 
-    def _send_elsewhere(self, ended: Sequence["Transaction"], keep: bool) -> None:
+    def _send_elsewhere(self, senders: list["Transaction | None"], keep: bool) -> None:
         """Before the commit here, so that a crash can only repeat them, and their keys absorb that."""
-        sent = [each for tx in ended if tx._outcome is None for each in tx._sent_elsewhere]
+        sent = [each for tx in senders if tx for each in tx._sent_elsewhere]
         for service in dict.fromkeys(service for service, _ in sent):
             while True:
                 try:
@@ -255,7 +260,7 @@ class Batch:
             raise failure
         work = self.session.work([])
         work.checkpoint = [checkpoint]
-        self.commit([*confirmed, tx], keep=keep, work=work)
+        self.commit(confirmed, keep=keep, work=work, going_on=tx)
         tx._sent, tx._sent_elsewhere, self.handled = [], [], [checkpoint.id]
         if self.session.reply_lost:  # the event is back in the queue, and will come with this checkpoint
             raise errors.refusal(Cause.ROLLED_BACK)
@@ -359,12 +364,10 @@ class Transaction:
         delay: float,
     ) -> Outgoing:
         self._check_open()
-        link = self._batch.session.link
-        if service and service.link is not link:
-            link = service.link
-            if key is None:
-                key = f"{self._batch.key_prefix()}/{self._event.id}/{self._keys_made}"
-                self._keys_made += 1
+        link = self._link_of(service)
+        if key is None and link is not self._batch.session.link:
+            key = f"{self._batch.key_prefix()}/{self._event.id}/{self._keys_made}"
+            self._keys_made += 1
         return outgoing(channel, data, key, link.codeset, order_key, delay)
 
     def _add(self, service: OtherService | None, event: Outgoing) -> None:

@@ -358,3 +358,19 @@ def test_handlers_that_never_wait_let_other_tasks_run(unhurried, client, run):
         return await service.process("g/in", handler, stop=stop, until_idle=0)
 
     assert run(main).processed in (201, 202)
+
+
+def test_a_checkpoint_that_is_not_awaited_commits_before_a_rejection(service, client, drain):
+    client.push("g/in", 1)
+
+    async def handler(event, tx):
+        await tx.push("g/out", "kept")
+        tx.keep_alive()  # so that the checkpoint has to wait its turn
+        tx.checkpoint("half")
+        tx.reject("no")
+
+    async def main():
+        async with aio.connect(service.address) as connected:
+            return await connected.process("g/in", handler, limit=1)
+
+    assert (asyncio.run(main()), drain()) == ((0, 1), ["kept"])

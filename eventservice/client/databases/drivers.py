@@ -81,35 +81,32 @@ class Driver:
 
 
 class _Psycopg(Driver):
-    def cursor(self) -> Any:
-        import psycopg
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection)
+        self._module = import_module("psycopg")
 
-        return psycopg.Cursor(self.connection, row_factory=psycopg.rows.tuple_row)
+    def cursor(self) -> Any:
+        return self._module.Cursor(self.connection, row_factory=self._module.rows.tuple_row)
 
     def rows(self, statement: str) -> list[Row]:
         """Of several statements, the last that returns rows. They bypass the connection's loaders.
 
         This runs for each event, so it spares a cursor, and the round trip of a separate BEGIN.
         """
-        from psycopg import errors, generators, pq
-
+        psycopg = self._module
         connection, pgconn = self.connection, self.connection.pgconn
-        if pgconn.transaction_status == pq.TransactionStatus.IDLE and not connection.autocommit:
-            if (connection.isolation_level, connection.read_only, connection.deferrable) == (
-                None,
-                None,
-                None,
-            ):
+        if pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE and not connection.autocommit:
+            if connection.isolation_level is connection.read_only is connection.deferrable is None:
                 statement = f"begin; {statement}"
             else:
                 self.run("")  # psycopg begins it with those options
         encoding = connection.info.encoding.replace("ascii", "utf-8")  # SQL_ASCII takes any bytes
         with connection.lock:
             pgconn.send_query(statement.encode(encoding))
-            results = connection.wait(generators.execute(pgconn))
+            results = connection.wait(psycopg.generators.execute(pgconn))
         for result in results:
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                raise errors.error_from_result(result, encoding)
+            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+                raise psycopg.errors.error_from_result(result, encoding)
         result = next((each for each in reversed(results) if each.nfields), results[0])
         return [
             tuple([_text(result.get_value(row, column), encoding) for column in range(result.nfields)])
