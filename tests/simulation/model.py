@@ -70,7 +70,9 @@ class Model:
                 yield 0, client.name, partial(setattr, client, "claim_stored", True)
             when, verdict = presence.next_verdict(self, client)
             if when < inf:
-                yield when, client.name, partial(verdict, self, client)
+                # A channel's clients fall asleep in one write, so the search need not try each subset of them.
+                kind = (client.channel.path, "sleep") if verdict is presence.sleep else client.name
+                yield when, kind, partial(verdict, self, client)
         for xid, each in self.globals.items():
             if each.is_running:
                 yield each.deadline, xid, partial(presence.check_global_deadline, self, each)

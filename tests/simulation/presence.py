@@ -214,7 +214,7 @@ def next_verdict(m, client):
         return inf, None
     may_sleep = client.kind == "worker" or (client.kind == "puller" and client.channel.persistent)
     if not subscription or (subscription.kind != "own" and may_sleep):
-        return inf if client.is_at_work else silent_at, _sleep
+        return inf if client.is_at_work else silent_at, sleep
     if client.state == CONNECTED:
         return inf if client.kind == "pushed" else silent_at, mark_absent
     if subscription.kind == "named" and client.expected:
@@ -244,7 +244,7 @@ def _time_may_be_up(m, client):
         _time_is_up(m, client)
 
 
-def _sleep(m, client):
+def sleep(m, client):
     enter(m, client, DORMANT)
     client.in_memory = bool(client.transaction) and (client.kind != "worker" or client.attached)
     client.in_memory |= client.kind != "worker" and client.filter is not None

@@ -13,6 +13,7 @@ from tests.simulation.state import GONE
 
 CRASH = ()
 STORY_RATE = 0.03  # of the rounds in which none is being told
+TOLD_TWICE_AS_OFTEN = ("keeping", "delays")
 
 
 class Scene(NamedTuple):
@@ -40,7 +41,9 @@ class Storyteller(Planner):
                 "keeping": self._a_worker_that_keeps,
                 "delays": self._timers_whose_writes_fail,
             }
-            told = [stories[feature] for feature in (*stories, "keeping") if feature in self.features]
+            told = [
+                stories[feature] for feature in (*stories, *TOLD_TWICE_AS_OFTEN) if feature in self.features
+            ]
             if told and random.random() < STORY_RATE:
                 self._story = random.choice(told)(random.choice(list(m.channels)))
             return None
@@ -187,7 +190,7 @@ class Storyteller(Planner):
         )
         consumer = yield from self._connect("puller", path)
         yield from self._publish(path, delayed=True)
-        yield Scene([], "fail", random.choice([0, 0, 1]), self._m.now + SOON)
+        yield Scene([], "fail", random.choice([0, 0, 0, 1]), self._m.now + SOON)
         if channels[path].persistent and not channels[path].ptp:
             declare = call("declare", path, name := f"s{next(self._names)}", None, self._times[0] - 0.5)
             yield Scene([[declare]], "fail", random.choice([1, 1, 2]))

@@ -47,7 +47,7 @@ SIZES = {
     "core.log.log.SHORT_SPAN": (1, 8),
     "core.log.tally.MAX_CACHED": (0, 64),
     "core.channel.retention.TRIM_ROWS": (2, 256),
-    "core.channel.schedule.PER_TURN": (2, 500),
+    "core.channel.schedule.PER_TURN": (1, 2, 500),
     "core.channel.upkeep.PER_TURN": (2, 1000),
     "core.subscription.consumer.PER_TURN": (2, 1000),
     "core.subscription.subscriptions.PER_TURN": (2, 1000),
