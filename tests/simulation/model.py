@@ -233,7 +233,7 @@ class Model:
         presence.leave_transaction(client)
         client.ticket = None
         if work := client.last_work:
-            work.forgotten = work.skipped_in_memory
+            work.untold, work.skipped_in_memory = work.untold + work.skipped_in_memory, 0
         client.attached = client.committing = client.died = client.missed = client.was_busy = False
         client.claimed, client.seen, client.cut_off = client.claim_stored, self.now, False
         client.doubted = client.kind == "pushed" and client.subscription.kind == "named"

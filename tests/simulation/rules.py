@@ -78,7 +78,10 @@ def _apply_steps(m, work):
             orphaned = room.lacks_consumer(channel, work.needs_consumer)
             if not channel.publish(event, m.now, orphaned=orphaned):
                 work.skipped += event.counts_as
-                work.skipped_in_memory += event.counts_as * (not channel.persistent)
+                if work.is_stored:  # a prepare has been answered already
+                    work.untold += event.counts_as
+                elif not channel.persistent:
+                    work.skipped_in_memory += event.counts_as
         history.note_pressure(m)
         yield
 
@@ -815,7 +818,7 @@ def _refuse(m, client, keep):
 def _skipped(work):
     """A stalled commit has yet to meet some keys, and a restart forgets what volatile channels met."""
     most = work.skipped + sum(event.counts_as for _, event in work.sends if event.key)
-    return Either(range(work.skipped - work.forgotten, most + 1))
+    return Either(range(work.skipped - work.untold, most + 1))
 
 
 def _repeat(m, client):

@@ -312,7 +312,7 @@ class Work:
     needs_consumer: bool = False
     skipped: int = 0  # what the events with known keys count as
     skipped_in_memory: int = 0  # of that, in volatile channels
-    forgotten: int = 0  # of that, before a restart
+    untold: int = 0  # of that, what a repeat's answer may lack
     ticket: Ticket = field(default_factory=Ticket)
     parts: list = field(default_factory=list)  # of a global one: (client, its acks)
     targets: set = field(default_factory=set)  # while it is applied in slices

@@ -128,7 +128,7 @@ def _out_of_bounds(m, seen):
                     yield f"{_copy(copy)} in {name} has failed {failures} times, and not {copy.failures}"
                 if (copy.not_before > m.now) != (not_before > m.now) and not copy.due:
                     yield f"{_copy(copy)} in {name} is postponed to {not_before}, and not {copy.not_before}"
-                if priority != copy.priority and not copy.due:
+                if priority != copy.priority:
                     yield f"{_copy(copy)} in {name} has the priority {priority}, and not {copy.priority}"
 
 
@@ -242,7 +242,7 @@ class _ChannelReader:
             found = [(queue, delivery) for queue in queues for delivery in self._queues[queue]]
             view["queue " + name] = [self._copy(*pair) for pair in found]
             measures[channel.path, name] = [
-                (d.failures, d.retry_alone, d.not_before / 1000 - EPOCH, PLAIN_RANK - d.key_rank)
+                (d.failures, d.retry_alone, d.not_before / 1000 - EPOCH, PLAIN_RANK - (d.rank or d.key_rank))
                 for _, d in found
             ]
             older = sum(entry.id < record.first_id for entry in self._entries)
