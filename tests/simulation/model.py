@@ -70,7 +70,7 @@ class Model:
                 yield 0, client.name, partial(setattr, client, "claim_stored", True)
             when, verdict = presence.next_verdict(self, client)
             if when < inf:
-                # A channel's clients fall asleep in one write, so the search need not try each subset of them.
+                # A channel's clients fall asleep in one write, so the search need not try each subset.
                 kind = (client.channel.path, "sleep") if verdict is presence.sleep else client.name
                 yield when, kind, partial(verdict, self, client)
         for xid, each in self.globals.items():
