@@ -76,9 +76,9 @@ def pack(data: object) -> bytes | None:
 
 
 @lru_cache(maxsize=1024)
-def _packed_name(name: str) -> bytes:
+def _packed_name(name: object) -> bytes:
     """A dict's key, with the padding after it."""
-    if "\0" in name:
+    if type(name) is not str or len(name) > MAX_NAME or "\0" in name:
         raise _NotSimple
     text = name.encode() + b"\0"
     return _ulong(len(text)) + text + _PADDING[len(text) & 3]
@@ -89,16 +89,17 @@ def _write(out: bytearray, items: Iterable[Any], named: bool, typecodes: _TypeCo
     if depth > MAX_NESTING:
         raise _NotSimple
     for item in items:
-        out += _PADDING[len(out) & 3]
+        if len(out) & 3:
+            out += _PADDING[len(out) & 3]
         if named:
             name, item = item
-            if type(name) is not str or len(name) > MAX_NAME:
-                raise _NotSimple
             out += _packed_name(name)
         of = type(item)
         if of is str and "\0" not in item:
-            text = item.encode() + b"\0"
-            out += _string_start(_STRING, 0, len(text)) + text
+            text = item.encode()
+            out += _string_start(_STRING, 0, len(text) + 1)
+            out += text
+            out.append(0)
         elif of is int:
             is_long = -(1 << 31) <= item < 1 << 31
             out += _long(_LONG, item) if is_long else _long_long[len(out) & 7](_LONG_LONG, item)
@@ -133,7 +134,8 @@ def _text(terminated: bytes) -> str:
 @lru_cache(maxsize=1024)
 def _name_in(packed: bytes) -> tuple[str, bool]:
     """The reverse of `_packed_name`, and whether the padding holds garbage."""
-    end = 4 + _long_at(packed)[0]
+    if not 4 < (end := 4 + _long_at(packed)[0]) <= 4 + MAX_NAME:
+        raise _NotSimple
     return _text(packed[4:end]), any(packed[end:])
 
 
@@ -162,25 +164,28 @@ class Reader:
         found: Any = {} if named else []
         value: object
         for _ in range(count):
-            self.garbage |= words[at >> 2] & _PADDING_BITS[at & 3]
-            at = (at + 3) & ~3
+            if at & 3:
+                self.garbage |= words[at >> 2] & _PADDING_BITS[at & 3]
+                at = (at | 3) + 1
             if named:
-                if (length := words[at >> 2]) > MAX_NAME:
-                    raise _NotSimple
-                name, garbage = _name_in(data[at : (at := (at + 7 + length) & ~3)])
-                self.garbage |= garbage
+                name, garbage = _name_in(data[at : (at := (at + 7 + words[at >> 2]) & ~3)])
+                if garbage:
+                    self.garbage = 1
             kind = words[at >> 2]
             if kind == _STRING:
                 if words[(at >> 2) + 1]:  # a bounded string
                     raise _NotSimple
-                end = at + 12 + words[(at >> 2) + 2]
-                value, at = _text(data[at + 12 : end]), end
+                end = at + 12 + (length := words[(at >> 2) + 2])
+                value, at = data[at + 12 : end - 1].decode(), end
+                if data[end - 1] or "\0" in value or not length:
+                    raise _NotSimple
             elif kind == _LONG:
                 value, at = _long_at(data, at + 4)[0], at + 8
             elif kind in _EIGHT_BYTES:
-                self.garbage |= 0 if at & 7 else words[(at >> 2) + 1]
-                at = (at + 19) & ~7
-                value = _EIGHT_BYTES[kind](data, at - 8)[0]
+                if not at & 7:
+                    at += 4
+                    self.garbage |= words[at >> 2]
+                [value], at = _EIGHT_BYTES[kind](data, at + 4), at + 12
             elif kind == _ALIAS and data[at : (end := at + len(dictionary))] == dictionary:
                 value, at = self._read(end + 4, words[end >> 2], True, depth + 1)
             elif kind == _BOOLEAN:
