@@ -45,10 +45,7 @@ def outgoing(
     channel: str, data: object, key: str | None, codeset: str, order_key: OrderKey = None, delay: float = 0
 ) -> Outgoing:
     """A received event keeps its order key, unless it is given another."""
-    if not isinstance(channel, str):
-        raise TypeError(f"a channel is named by a str such as 'shop/orders', not by {channel!r}")
-    if _UNSENDABLE.search(channel):
-        raise NoSuchChannel(ascii(channel))
+    _check_channel(channel)
     if key is not None and not (isinstance(key, str) and key and not _UNSENDABLE.search(key)):
         raise ValueError(f"a key is valid text that is not empty and holds no NUL, not {key!r}")
     if isinstance(data, Keyed):  # as a tuple, it would be sent whole
@@ -67,7 +64,9 @@ def outgoing_many(
     if isinstance(events, str | bytes | dict):
         raise TypeError("push_many takes a list of events; use push for one")
 
-    _, _, _, checked_order_key, delay_ms = outgoing(channel, None, None, codeset, order_key, delay)
+    _check_channel(channel)
+    checked_order_key = "" if order_key is None else _checked_order_key(order_key)
+    delay_ms = milliseconds("delay", delay) if delay else 0
 
     def special(event: Keyed | Event) -> Outgoing:
         data, key, its_order_key, its_delay = event if isinstance(event, Keyed) else Keyed(event)
@@ -87,6 +86,13 @@ def milliseconds(name: str, seconds: object) -> int:
     if not (isinstance(seconds, int | float) and 0 <= seconds <= MAX_DELAY_SECONDS):
         raise ValueError(f"{name} must be from 0 to {MAX_DELAY_SECONDS} seconds, not {seconds!r}")
     return math.ceil(seconds * 1000)
+
+
+def _check_channel(channel: object) -> None:
+    if not isinstance(channel, str):
+        raise TypeError(f"a channel is named by a str such as 'shop/orders', not by {channel!r}")
+    if _UNSENDABLE.search(channel):
+        raise NoSuchChannel(ascii(channel))
 
 
 def _checked_order_key(given: object) -> str:
