@@ -163,29 +163,26 @@ class Reader:
         data, words, (dictionary, sequence, octets) = self._bytes, self._words, self._typecodes
         found: Any = {} if named else []
         value: object
+        garbage = 0
         for _ in range(count):
             if at & 3:
-                self.garbage |= words[at >> 2] & _PADDING_BITS[at & 3]
+                garbage |= words[at >> 2] & _PADDING_BITS[at & 3]
                 at = (at | 3) + 1
             if named:
-                name, garbage = _name_in(data[at : (at := (at + 7 + words[at >> 2]) & ~3)])
-                if garbage:
-                    self.garbage = 1
+                name, padding = _name_in(data[at : (at := (at + 7 + words[at >> 2]) & ~3)])
+                garbage |= padding
             kind = words[at >> 2]
             if kind == _STRING:
-                if words[(at >> 2) + 1]:  # a bounded string
-                    raise _NotSimple
-                end = at + 12 + (length := words[(at >> 2) + 2])
-                value, at = data[at + 12 : end - 1].decode(), end
-                if data[end - 1] or "\0" in value or not length:
+                bound, length = words[(at >> 2) + 1], words[(at >> 2) + 2]
+                value = data[at + 12 : (at := at + 12 + length) - 1].decode()
+                if bound or not length or data[at - 1] or "\0" in value:
                     raise _NotSimple
             elif kind == _LONG:
                 value, at = _long_at(data, at + 4)[0], at + 8
             elif kind in _EIGHT_BYTES:
-                if not at & 7:
-                    at += 4
-                    self.garbage |= words[at >> 2]
-                [value], at = _EIGHT_BYTES[kind](data, at + 4), at + 12
+                garbage |= 0 if at & 7 else words[(at >> 2) + 1]
+                at = (at + 19) & ~7
+                [value] = _EIGHT_BYTES[kind](data, at - 8)
             elif kind == _ALIAS and data[at : (end := at + len(dictionary))] == dictionary:
                 value, at = self._read(end + 4, words[end >> 2], True, depth + 1)
             elif kind == _BOOLEAN:
@@ -206,6 +203,7 @@ class Reader:
                 found.append(value)
         if len(found) < count:  # a name was repeated
             raise _NotSimple
+        self.garbage |= garbage
         return found, at
 
     def _formatted_or_fixed(self, kind: int, at: int) -> tuple[object, int]:
