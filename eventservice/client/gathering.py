@@ -81,15 +81,14 @@ class Gatherer(Batch):
             tx = Transaction(self, events[0])
             if self._in_database:
                 self.begin(tx)
-            started_at, is_lone = time.monotonic(), self.window > 1
+            started_at = time.monotonic()
             handlers.call(tx)
             if not tx._ends_simply(False):
                 return self._set_apart(tx)
             self._fit_window(1, time.monotonic() - started_at)
             if self._in_database:
                 return self.commit([tx], self.wanted(1), self.wait, True)
-            # Nothing follows a lone event. Setting up the wait for the next would only hold up its pushes.
-            return self._commit_in_parts([tx], 0 if is_lone else self.wanted(1))
+            return self._commit_in_parts([tx], self.wanted(1))
         except HandlerFailed:
             raise
         except Exception:

@@ -96,18 +96,6 @@ def _sending_nothing(changes: Any) -> Any:
     return changes
 
 
-def _arrived(handle: Handle, sent: _Sent) -> tuple[Sequence[str], Sequence[Any]]:
-    """Each event's channel, and its ES::Event."""
-    bodies = sent.bodies
-    if handle.packed and (bodies or sent.payloads):
-        bodies = packed.unpack_arriving(sent.payloads or map(packed.unwrap, bodies))
-    count = len(sent.payloads) + len(sent.bodies)
-    channels = [sent.channels[0]] * count if len(sent.channels) == 1 else sent.channels
-    if not len(bodies) == len(channels) == (len(sent.keys) or count) == (len(sent.places) or count) == count:
-        raise Refused(Cause.BAD_ARGUMENT)
-    return channels, bodies
-
-
 class SessionServant(Servant, ES__POA.Session):
     def _call(self) -> Call:
         return self.caller(), _parse(self._object_id()[:MAX_KEY_BYTES], self.service.record.store_id)
@@ -236,11 +224,29 @@ class SessionServant(Servant, ES__POA.Session):
                 self._refused(call, error)
             raise
 
+    def _arrived(self, handle: Handle, sent: _Sent) -> tuple[Sequence[str], Sequence[Any]]:
+        """Each event's channel, and its ES::Event."""
+        bodies = sent.bodies
+        if handle.packed and (bodies or sent.payloads):
+            held = self.service.sessions.held_payloads(handle)
+            bodies = packed.unpack_arriving(sent.payloads or map(packed.unwrap, bodies), held)
+        count = len(sent.payloads) + len(sent.bodies)
+        channels = [sent.channels[0]] * count if len(sent.channels) == 1 else sent.channels
+        if (
+            not len(bodies)
+            == len(channels)
+            == (len(sent.keys) or count)
+            == (len(sent.places) or count)
+            == count
+        ):
+            raise Refused(Cause.BAD_ARGUMENT)
+        return channels, bodies
+
     def _outgoing(self, handle: Handle, sent: _Sent) -> Outgoing:
-        channels, bodies = _arrived(handle, sent)
+        channels, bodies = self._arrived(handle, sent)
         events, structured = [], {}
         for channel, body in zip(channels, bodies, strict=True):
-            if type(body) is packed.StoredEvent:  # simple data, which is never structured
+            if type(body) is packed.StoredEvent:  # never a structured one
                 event = PendingEvent(body.payload)
             elif body._d is ES.ANY_FORM:
                 event = PendingEvent(wire.pack_any(body._v))

@@ -10,6 +10,9 @@ loaded = ctypes.PyDLL(_omnipy.__file__)  # which links the ORB and the C library
 missing: list[str] = []  # so that the check can name them, where an import would only fail
 
 pointer_at = ctypes.c_size_t.from_address
+# All of memory, for what every call reads or writes. An index into it takes a third of ctypes' time.
+octets = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
+pointers = octets.cast("N")  # by an eighth of the address
 _nowhere = (ctypes.c_size_t * 4)()
 
 

@@ -2,7 +2,7 @@
 
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, string_at
 
-from eventservice.orb.library import address_of, function, pointer_at
+from eventservice.orb.library import address_of, function, octets, pointer_at, pointers
 
 CURRENT_CALL_AT = 8  # in omniCurrent
 CALL_HANDLE_AT = 112  # in omniCallDescriptor
@@ -19,7 +19,7 @@ _thread_value = function("_ZN11omni_thread9get_valueEj", c_size_t, c_size_t, c_u
 _current_key = c_uint.from_address(address_of("_ZN11omniCurrent10thread_keyE"))
 _set_selectable = function("_ZN4omni13tcpConnection13setSelectableEib", None, c_size_t, c_int, c_bool)
 _watches_all = c_bool.from_address(address_of("_ZN4omni13orbParameters24connectionWatchImmediateE"))
-_bool_at, _int_at = c_bool.from_address, c_int.from_address
+_int_at = c_int.from_address
 
 
 class Request:
@@ -29,8 +29,8 @@ class Request:
 
     def __init__(self, stream: int) -> None:
         self._stream = stream
-        self._strand = strand = pointer_at(stream + STRAND_AT).value
-        self.connection = pointer_at(strand + CONNECTION_AT).value  # unique until its CLOSED event
+        self._strand = strand = pointers[(stream + STRAND_AT) >> 3]
+        self.connection = pointers[(strand + CONNECTION_AT) >> 3]  # unique until its CLOSED event
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -39,7 +39,7 @@ class Request:
     @property
     def wants_reply(self) -> bool:
         """False for a request sent one-way, and after a CancelRequest over GIOP 1.2."""
-        return _bool_at(self._stream + REPLY_WANTED_AT).value
+        return octets[self._stream + REPLY_WANTED_AT] != 0
 
     @property
     def context_ids(self) -> list[int]:
@@ -77,9 +77,9 @@ def current_request() -> Request | None:
     if (
         (thread := this_thread())
         and (current := _thread_value(thread, _current_key))
-        and (call := pointer_at(current + CURRENT_CALL_AT).value)
-        and (handle := pointer_at(call + CALL_HANDLE_AT).value)
-        and (stream := pointer_at(handle).value)
+        and (call := pointers[(current + CURRENT_CALL_AT) >> 3])
+        and (handle := pointers[(call + CALL_HANDLE_AT) >> 3])
+        and (stream := pointers[handle >> 3])
     ):
         return Request(stream)
     return None

@@ -12,12 +12,12 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable
-from ctypes import PYFUNCTYPE, c_bool, c_char, c_int, c_size_t, c_uint32, c_void_p, py_object
+from ctypes import PYFUNCTYPE, c_bool, c_int, c_size_t, c_uint32, c_void_p, py_object
 from functools import cache
 from typing import Literal
 
 from eventservice.orb.descriptors import NATIVE, Descriptor, kind_of, marshal, struct
-from eventservice.orb.library import address_of, pointer_at
+from eventservice.orb.library import address_of, octets, pointer_at
 
 BYTE_SWAP_AT, WRITE_POINTER_AT, WIDE_CODE_SET_AT = 8, 40, 56  # in cdrStream
 READ_POSITION_AT, WRITE_POSITION_AT = 48, 56  # in its table of virtual functions
@@ -26,7 +26,6 @@ _ZEROS = bytes(31)  # for that buffer, after the byte that gives the byte order
 CODE_SET_ID_AT = 8  # in omniCodeSet::TCS_W
 _UTF_16 = 0x00010109
 
-_memory = memoryview((c_char * (1 << 60)).from_address(0)).cast("B")  # all of it; ctypes itself is slower
 _position_function = cache(PYFUNCTYPE(c_uint32, c_size_t))
 _READ = address_of("_ZN6omniPy20unmarshalPyObjectFnsE")
 _WRITE = address_of("_ZN6omniPy18marshalPyObjectFnsE")
@@ -83,8 +82,8 @@ class _Cleared:
 
 def _on_write(address: int, _descriptor: int, value: Callable[[Stream], None] | Literal[True] | None) -> None:
     if value is True:
-        _memory[address + CLEARS_MEMORY_AT] = 1
-        _memory[address + FIRST_BUFFER_AT + 1 : address + FIRST_BUFFER_AT + 32] = _ZEROS
+        octets[address + CLEARS_MEMORY_AT] = 1
+        octets[address + FIRST_BUFFER_AT + 1 : address + FIRST_BUFFER_AT + 32] = _ZEROS
     elif value is not None:
         value(Stream(address))
 

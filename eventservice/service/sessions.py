@@ -1,6 +1,6 @@
 """What a session's holder does."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import TypeVar
@@ -8,6 +8,7 @@ from typing import TypeVar
 from eventservice.core.clients.presence import CONNECTED
 from eventservice.core.clients.session import MustCommit, Sends, Session
 from eventservice.core.commit import Commit
+from eventservice.core.log.entry import SMALL_PAYLOAD
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.subscription.consumer import Consumer
 from eventservice.core.transaction.stored import Preparer
@@ -83,6 +84,12 @@ class Sessions:
 
     def exists(self, token: str) -> bool:
         return token in self._sessions.by_token
+
+    def held_payloads(self, handle: Handle) -> Container[bytes | None]:
+        """The small ones. It takes no lock, so some may no longer be held."""
+        session = self._sessions.by_token.get(handle.token)
+        held = session.participant.held if session else ()
+        return {each.payload for each in held if each.size <= SMALL_PAYLOAD}
 
     def _find(self, caller: Caller, handle: Handle) -> Session:
         """Waits for any commit of the session's own, which lets go of the lock."""

@@ -6,8 +6,6 @@ an event that has been accepted must always be readable again.
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from eventservice.wire.refusal import TooIntricate, refusal
@@ -64,11 +62,11 @@ def spend(parts: int) -> None:
         _budget.left = left - parts
 
 
-@contextmanager
-def counting_parts() -> Iterator[None]:
-    """For a call whose reply brings events in."""
-    start()
-    try:
-        yield
-    finally:
+class counting_parts:
+    """A context, for a call that brings events in."""
+
+    def __enter__(self) -> None:
+        start()
+
+    def __exit__(self, *_: object) -> None:
         stop_after(None, None)

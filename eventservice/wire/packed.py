@@ -3,7 +3,7 @@
 The service then sends an event without decoding it, and a client decodes only the events that it reads.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cache
 from typing import Any
 
@@ -88,10 +88,16 @@ def unwrap(event: Any) -> bytes:
     return payload
 
 
-def unpack_arriving(payloads: Iterable[bytes]) -> list[Any]:
-    """What a client has sent in one call, with the checks and the limit of a call that is not packed."""
+def unpack_arriving(payloads: Iterable[bytes], stored: Container[bytes] = ()) -> list[Any]:
+    """What a client has sent in one call, with the checks and the limit of a call that is not packed.
+
+    An any that is among the `stored` payloads has passed them already, so forwarding it costs no decoding.
+    """
     with budget.counting_parts():
-        return list(map(_checked, payloads))
+        return [
+            StoredEvent(each) if stored and each in stored and not is_structured(each) else _checked(each)
+            for each in payloads
+        ]
 
 
 def _checked(payload: bytes) -> Any:
