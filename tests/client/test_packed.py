@@ -73,6 +73,28 @@ def test_an_event_goes_on_whether_or_not_it_was_read(client, drain, data):
     assert drain() == [data, data]
 
 
+def test_only_the_very_payload_that_a_session_holds_goes_on_unchecked(client, front, drain):
+    client.push("g/in", "abc")
+    handle = front.open_session("", "g/in").handle.packed()
+
+    def forward(number, change):
+        [event] = handle.receive(1, 1000)
+        body = ES.Event(data=to_any(change(event.body.data.value())))
+        handle.commit(ES.Work(number, [event.id], [], [], [ES.Outgoing("g/out", "", body)], 0, [], []))
+
+    with pytest.raises(CORBA.MARSHAL):
+        forward(1, lambda payload: payload[:-1])
+    forward(2, lambda payload: payload)
+    assert drain() == ["abc"]
+
+
+def test_a_structured_event_that_goes_on_unread_keeps_its_priority(client, drain):
+    client.push("g/out", "plain")
+    client.push("g/in", urgent := Structured(name="urgent", header={"Priority": 5}))
+    client.process("g/in", lambda event, tx: tx.push("g/out", event), limit=1)
+    assert drain() == [urgent, "plain"]
+
+
 def test_elements_of_simple_data_that_move_and_change_keep_their_types(client, drain):
     def change(event, tx):
         event.data["lines"].reverse()
