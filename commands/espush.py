@@ -242,7 +242,7 @@ def _prepared_ahead(
         for read in reads:
             for start in range(0, len(read), LINES_PER_COMMIT):
                 ahead.append(thread.submit(prepare, read[start : start + LINES_PER_COMMIT]))
-            while len(ahead) > is_file:  # nothing may wait for a pipe's next line
+            while len(ahead) > (1 if is_file else 0):  # a pipe's next line may be long in coming
                 yield ahead.popleft().result()
         if ahead:
             yield ahead.pop().result()

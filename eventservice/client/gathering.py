@@ -28,7 +28,7 @@ MAX_EVENTS = 500
 MAX_EVENTS_WITH_DATABASE = 60  # over 64 savepoints in a transaction slow down all of PostgreSQL's sessions
 # Transactions of several events can deadlock where those of one cannot. After one, so many events go singly.
 SINGLY_AFTER_CONFLICT = 10_000
-LOCK_SECONDS = 4  # that a wait for room may hold up others. Python's sqlite3 waits 5 for a lock
+LOCK_SECONDS = 4  # how long a commit may keep its locks while it waits for room. Python's sqlite3 waits 5
 SPARE_SECONDS = 60  # that done events wait beyond -ltrntime for a handler in their database transaction
 
 
@@ -37,7 +37,6 @@ class Gatherer(Batch):
         self.window = 1  # until it knows how long a handler takes
         self._most = MAX_EVENTS_WITH_DATABASE if self._in_database else MAX_EVENTS
         self._capacity = math.inf  # of the smallest target. A commit with more could never be taken
-        self._refused = 0, 0.0  # a commit's number, and since when it has waited for room
         if self._in_database:
             self.session.on_refusal = self._wait_for_room
         self._singly_until = 0  # a value of `processed`
@@ -174,7 +173,7 @@ class Gatherer(Batch):
         self.window = window
 
     def spare_others(self) -> bool:
-        """Their rows cannot commit before the running handler returns. So only its event times out."""
+        """Earlier handlers' rows cannot commit while one runs, so the worker times out its event itself."""
         with self._changed:
             tx = self._current
             if not (tx and self._done and self._in_database):
@@ -259,9 +258,7 @@ class Gatherer(Batch):
             return False
         if errors.lacks_room(error):
             self.participant.note_lack_of_room()
-        if self._refused[0] != self.session.number:
-            self._refused = self.session.number, time.monotonic()
-        seconds = time.monotonic() - self._refused[1]
+        seconds = time.monotonic() - self._prepared_at
         # Whoever would make room may need its locks, and a full store may only ever take smaller commits.
         if seconds >= LOCK_SECONDS and (
             seconds >= self.source.transaction_time

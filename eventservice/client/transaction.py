@@ -96,6 +96,7 @@ class Batch:
         self.processed = self.dead = 0
         self.extended_at = 0.0  # when the running handler was last given more time
         self._in_database = participant.has_databases
+        self._prepared_at = 0.0  # when the databases were last ready to commit
         shared = session.options.subscription  # the tab keeps it apart from every session's name
         self._subscription = f"\t{shared}" if shared else session.name or secrets.token_hex(12)
         self.handled: list[int] = []  # ids of the events whose handlers ran in the databases' transaction
@@ -207,6 +208,7 @@ class Batch:
             work.sent += going_on._sent
         if self._in_database:
             self.participant.prepare(work)
+            self._prepared_at = time.monotonic()
         if self._has_other_services:
             self._send_elsewhere([*(tx for tx in ended if tx._outcome is None), going_on], keep)
         received = (self.participant if self._in_database else session).commit(work, max_events, wait, keep)
@@ -448,6 +450,8 @@ class Transaction:
     def keep_alive(self) -> None:
         """Start the transaction's clock (-ltrntime) again."""
         self._check_open()
+        if self._failure:  # its event has timed out, and only the earlier handlers' events are still held
+            raise Abandoned
         self._or_abandon(self._batch.keep_alive)
 
     # ---- After its handler ----
@@ -499,6 +503,8 @@ class Transaction:
             log.warning(
                 "event %d of %s failed: %s", self._received.id, self._batch.session.source, self._outcome
             )
+        elif failure and isinstance(raised, Abandoned):
+            raise failure
         elif raised:
             raise HandlerFailed(self._received.id, self._batch.session.source) from raised
         elif failure and self._outcome is None:

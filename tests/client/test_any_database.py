@@ -816,6 +816,11 @@ def test_a_rollback_in_sql_loses_no_row(client, kind, shared, billed):
     assert bool(handler.repeated) == (kind == "postgres")
 
 
+def test_an_event_that_is_too_deep_fails_only_its_sender(shared, billed):
+    handler = Biller(lambda tx: tx.push("g/out", json.loads("[" * 200 + "]" * 200)))
+    assert (shared(handler), billed(), handler.repeated) == ((50, 0), list(range(50)), [40])
+
+
 @in_both_protocols
 def test_a_handler_that_overruns_times_out_alone(service, client, shared, billed):
     service.set(ltrntime=1)
@@ -832,6 +837,20 @@ def test_a_handler_that_overruns_times_out_alone(service, client, shared, billed
 
     assert shared(handler := Biller(overrun)) == (50, 0)
     assert (billed(), handler.repeated, taken) == (list(range(50)), [40], [40])
+
+
+def test_a_handler_that_has_timed_out_alone_cannot_ask_for_more_time(service, client, shared, billed):
+    service.set(ltrntime=1)
+    went_on = []
+
+    def overrun(tx):
+        wait_until(lambda: tx._failure)
+        with suppress(Exception):
+            tx.keep_alive()
+        went_on.append(True)
+
+    assert shared(handler := Biller(overrun)) == (50, 0)
+    assert (billed(), handler.repeated, went_on) == (list(range(50)), [40], [])
 
 
 def test_a_handler_that_hangs_does_not_hold_the_others_for_ever(service, client, shared, billed, monkeypatch):
@@ -873,6 +892,29 @@ def test_a_commit_waits_for_room_in_another_service(service, url, shared, backgr
         service.set("g/far", edmax=2)
         assert (work.result(60), handler.repeated) == ((50, 0), [])
     assert (service.ledger("g/far")["queued"], sql(url, "select count(*) from paid")) == (2, [50])
+
+
+def test_each_commit_has_its_own_time_to_wait_for_room(service, client, process, monkeypatch):
+    service.make("g/far", ptp=True)
+    for path in ("g/out", "g/far"):
+        service.set(path, edmax=1)
+        client.push(path, "in the way")
+    client.push_many("g/in", ["g/out", "g/far"])
+    monkeypatch.setattr(gathering, "LOCK_SECONDS", 1)
+    runs = []
+
+    def make_room(_error):
+        client.process(runs[-1], lambda *_: None, limit=1)
+        time.sleep(1 if len(runs) == 1 else 0)
+        return True
+
+    def handler(event, tx):
+        runs.append(event.data)
+        tx.push(event.data, 1, service=other if event.data == "g/far" else None)
+        tx._batch.session.retry.pause = make_room
+
+    with connect(service.address) as other:
+        assert (process(handler), runs) == ((2, 0), ["g/out", "g/far"])
 
 
 @in_both_protocols

@@ -109,7 +109,8 @@ class Session:
         self._sent = 0  # events given to the open transaction
         self._unstored = 0  # of those, the ones that were left out, as `Commit.skipped` counts them
         self._kept: set[int] = set()  # the ids that the open transaction took over from the one before
-        self.undecided: dict[int, list[Delivery]] = {}  # by number: what it prepared while it kept others
+        # By commit number: the events of prepared work, which the events that it kept must not overtake.
+        self.undecided: dict[int, list[Delivery]] = {}
         self._grace = Timer(runtime.timers, self._give_up, writes_records=True)
 
     @property
@@ -215,7 +216,7 @@ class Session:
         if taken:
             if not participant.transaction:
                 self._transaction(consumer.channel)
-            if self.undecided and not participant.held:
+            if self.undecided and not participant.held:  # the queue itself holds their keys back again
                 self.undecided = {}
             participant.held += taken
             participant.made_dead_letter = False

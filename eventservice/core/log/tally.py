@@ -124,7 +124,7 @@ class TallyDelta:
                 ended.append(event)
                 lone += 1
                 continue
-            if not step:
+            if not step:  # the first change to this bucket, which has to be copied
                 bucket, step = self._changing(number), UNITS.get(target, 0) - UNITS[source]
             old = old or new_tally(event_id, event.audience or UNKNOWN)
             new = bucket[event_id] = old + step
