@@ -12,7 +12,7 @@ missing: list[str] = []  # so that the check can name them, where an import woul
 pointer_at = ctypes.c_size_t.from_address
 # All of memory, for what every call reads or writes. An index into it takes a third of ctypes' time.
 octets = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
-pointers = octets.cast("N")  # by an eighth of the address
+pointers = octets.cast("P")  # by an eighth of the address
 _nowhere = (ctypes.c_size_t * 4)()
 
 

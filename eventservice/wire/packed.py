@@ -88,7 +88,7 @@ def unwrap(event: Any) -> bytes:
     return payload
 
 
-def unpack_arriving(payloads: Iterable[bytes], stored: Container[bytes] = ()) -> list[Any]:
+def unpack_arriving(payloads: Iterable[bytes], stored: Container[bytes | None] = ()) -> list[Any]:
     """What a client has sent in one call, with the checks and the limit of a call that is not packed.
 
     An any that is among the `stored` payloads has passed them already, so forwarding it costs no decoding.

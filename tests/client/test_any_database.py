@@ -723,7 +723,7 @@ def test_what_lasts_until_the_commit_does_not_reach_the_next_handler(
         assert tx.database.execute("select current_setting('shop.tenant', true)").fetchone() != ("a",)
         assert not tx.database.execute("select 1 from pg_locks where locktype = 'advisory'").fetchall()
         if event.data > 10:
-            run(tx, statement)
+            run(tx, statement) if event.data % 2 else tx.database.cursor().executemany(statement, [()])
 
     assert (process(handler), billed()) == ((30, 0), list(range(30)))
 

@@ -61,6 +61,10 @@ class Driver:
                     watch(query)
                     return super().execute(query, *arguments, **options)
 
+                def executemany(self, query: object, *arguments: Any, **options: Any) -> Any:
+                    watch(query)
+                    return super().executemany(query, *arguments, **options)
+
             self.connection.cursor_factory = Cursor
 
     def stop_watching(self) -> None:
