@@ -101,6 +101,17 @@ def test_old_history_is_trimmed_though_the_write_for_one_page_failed(monkeypatch
     assert world.listing(path="g/c", history=True) == []
 
 
+def test_history_is_not_trimmed_under_a_fill():
+    world = InProcess(settings={"keep": 10})
+    consumer = world.connect()
+    push(world, b"event")
+    world.pull(consumer)
+    world.time += 20  # so that the trim is due before the fill's first step
+    worker = Worker(world, "w", options=SourceOptions(since=1))
+    world.advance(1)
+    assert worker.drain() == [b"event"]
+
+
 def test_a_backlog_that_is_handed_over_keeps_its_age():
     world = InProcess(settings={"ltime": 100})
     gone = world.connect()

@@ -131,3 +131,11 @@ def test_workers_do_not_wait_to_top_up_behind_an_event_that_must_come_alone():
     failing.fail()
     story.finish(*(story.spawn(lambda w=each: got.append(top_up(story, w, 5))) for each in workers))
     assert (got, story.scheduler.now) == ([[], []], pytest.approx(0, abs=1))
+
+
+def test_a_checkpoints_event_makes_no_room_for_what_is_sent_with_it():
+    _, worker, (held,) = holding(b"a1", settings={"edmax": 1})
+    work = {"sent": [("g/c", PendingEvent(b"next"))], "keep": True}
+    assert refusal(worker.commit, checkpoint=(held.id, b"state"), **work) is Cause.CHANNEL_FULL
+    worker.commit([held], **work)
+    assert worker.drain() == [b"next"]
