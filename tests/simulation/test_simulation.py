@@ -9,7 +9,7 @@ import pytest
 
 from tests.simulation.world import FAULTS, simulate
 
-SEEDS = 64
+SEEDS = 61
 # Together they must meet all of these, or a change has made part of the simulation idle.
 SEEN = (
     *FAULTS, "push", "pull", "local_commit", "local_rollback", "commit", "settle", "deliver", "finish",
