@@ -60,7 +60,8 @@ class Upkeep(NamedTuple):
     erased: Collection[int] = ()  # events to be taken out of history; the change's acks are then not noted
 
 
-class Change(NamedTuple):
+@dataclass(slots=True)  # in place of a tuple, which is slower to make and to read
+class Change:
     """To one channel. Its events have room reserved, and the deliveries that it ends are in flight."""
 
     channel: int

@@ -1,7 +1,6 @@
 """Room for events, in bytes. It is reserved at the push, so that no commit fails later for lack of it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 ROW_BYTES = 100  # part of the store's format
 MAX_IN_MEMORY = 1 << 30  # bytes of volatile events
@@ -11,7 +10,8 @@ HEADROOM_PER_MIB = 1024  # bytes
 OWN_SHARE, MAX_OWN_SHARE, OVERDRAFT = 0.05, 16 << 20, 1.1
 
 
-class Charges(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Charges:
     """What is charged besides an event's payload."""
 
     event: int

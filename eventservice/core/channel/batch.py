@@ -47,14 +47,13 @@ class ChannelDelta:
         self._filled: set[tuple[Queue, int]] = set()  # the positions of events that have become due
 
     def add(self, commit: Commit, change: Change) -> None:
-        _, events, acks, moves, updates, checkpoint, upkeep = change
-        self._log.wall = self.channel.runtime.wall()
-        for queue, deliveries, fate, actor, lapsed in acks:
+        self._log.wall, upkeep = self.channel.runtime.wall(), change.upkeep
+        for queue, deliveries, fate, actor, lapsed in change.acks:
             self._withdraw(queue, deliveries, fate, None if upkeep and upkeep.erased else actor, lapsed)
-        if moves or updates or checkpoint or upkeep:
+        if change.moves or change.updates or change.checkpoint or upkeep:
             self._rearrange(change)
-        if events:
-            self._publish(commit, events)
+        if change.events:
+            self._publish(commit, change.events)
 
     def write(self) -> Rows:
         channel = self.channel

@@ -59,26 +59,26 @@ class Room:
 
     def reserve(self, events: Sequence[PendingEvent]) -> int:
         """Whether there is room or not. Returns the bytes reserved."""
-        (event_bytes, row_bytes, _), size = self.charges, 0
+        charges, size = self.charges, 0
         for event in events:
-            event.charge = len(event.payload) + event_bytes
+            event.charge = len(event.payload) + charges.event
             if event.targets or event.key:
-                event.charge += row_bytes * (len(event.targets) + bool(event.key))
+                event.charge += charges.row * (len(event.targets) + bool(event.key))
             size += event.charge
-        self._promise(len(events), size)
+        self.reserved += len(events)
+        self._reserved_bytes += size
+        for quota in self.quotas:
+            quota.reserved += size
         return size
 
     def release(self, events: Sequence[PendingEvent]) -> None:
         size = 0
         for event in events:
-            size -= event.charge
-        self._promise(-len(events), size)
-
-    def _promise(self, events: int, size: int) -> None:
-        self.reserved += events
-        self._reserved_bytes += size
+            size += event.charge
+        self.reserved -= len(events)
+        self._reserved_bytes -= size
         for quota in self.quotas:
-            quota.reserved += size
+            quota.reserved -= size
 
     # ---- Checking ----
 

@@ -40,14 +40,15 @@ def _weight(event: PendingEvent) -> int:
 
 def slices_of(work: Work) -> Iterator[Change]:
     """All of it but its checkpoints and upkeep, in its order."""
-    for channel, events, acks, moves, updates, _, _ in work:
+    for change in work:
+        channel, events, updates = change.channel, change.events, change.updates
         for at in range(0, len(updates), SLICE_WEIGHT):
             yield Change(channel, updates=updates[at : at + SLICE_WEIGHT])
-        for ack in acks:
+        for ack in change.acks:
             for at in range(0, len(ack.deliveries), SLICE_WEIGHT):
                 yield Change(channel, acks=[ack._replace(deliveries=ack.deliveries[at : at + SLICE_WEIGHT])])
         count = max(SLICE_WEIGHT // MOVE_WEIGHT, 1)
-        for move in moves:
+        for move in change.moves:
             for at in range(0, len(move.deliveries), count):
                 yield Change(channel, moves=[move._replace(deliveries=move.deliveries[at : at + count])])
         start, weight = 0, 0
@@ -76,8 +77,9 @@ def room_for(work: Work) -> int:
 def encode(work: Work, **head: Any) -> bytes:
     """A line of JSON, and then the payloads and checkpoints that it gives the sizes of."""
     changes, parts = [], []
-    for channel, events, acks, moves, _, checkpoint, _ in work:
-        change: dict[str, Any] = {"channel": channel}
+    for each in work:
+        events, acks, moves, checkpoint = each.events, each.acks, each.moves, each.checkpoint
+        change: dict[str, Any] = {"channel": each.channel}
         if events:
             change["events"] = [
                 [len(e.payload), len(e.targets), e.key.hex(), *_event_fields(e)] for e in events

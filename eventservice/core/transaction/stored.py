@@ -13,6 +13,7 @@ a retry succeeds, and those are refused instead.
 
 import secrets
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -225,7 +226,7 @@ class StoredWorks:
 
     def _refused(self, stored: StoredWork, whole: Commit, error: Exception) -> Steps:
         if not stored.xid:  # the head's failure has given its checkpoints back
-            whole.work = tuple(change._replace(checkpoint=None) for change in whole.work)
+            whole.work = tuple(replace(change, checkpoint=None) for change in whole.work)
         self._end(stored, committed=False)
         stored.writing = None
         self._committer.fail(whole, error)
