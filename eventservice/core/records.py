@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
 from eventservice.settings import Values
@@ -190,6 +191,24 @@ class SessionRecord(Record):
     # above the number `decided_after`.
     decided: list[list[int]] = field(default_factory=list)
     decided_after: int = 0
+
+    def encode(self) -> bytes:
+        """Every commit stores it, and `json` would take a twentieth of a small one's time."""
+        texts = _session_texts(self.token, self.name, self.source, self.subscription, self.constraint)
+        numbers = self.epoch, self.used, self.committed, self.skipped, self.first_epoch, self.decided_after
+        return _SESSION_ROW % (texts, *numbers, self.decided)
+
+
+_SESSION_ROW = (
+    b'%b, "epoch": %d, "used": %d, "committed": %d, "skipped": %d, "first_epoch": %d, "decided_after": %d, '
+    b'"decided": %a}'
+)
+
+
+@lru_cache(256)
+def _session_texts(*texts: str) -> bytes:
+    names = "token", "name", "source", "subscription", "constraint"
+    return json.dumps(dict(zip(names, texts, strict=True))).encode().removesuffix(b"}")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The commits that wait for a write: which go into the next batch, and what becomes of them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Reversible, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Protocol
@@ -137,7 +137,7 @@ class Committer:
 
     # ---- Writing a batch ----
 
-    def stage(self, commits: Sequence[Commit], rows: Rows) -> tuple[list[Commit], Iterable[ChannelDelta]]:
+    def stage(self, commits: Sequence[Commit], rows: Rows) -> tuple[list[Commit], Reversible[ChannelDelta]]:
         """Add the commits' rows to `rows`. Returns those that were not refused, and what to apply."""
         staged = []
         deltas: dict[Channel, ChannelDelta] = {}
@@ -193,9 +193,9 @@ class Committer:
                 return Refused(Cause.ROLLED_BACK, "the dead letter's subscriber has left")
         return None
 
-    def apply(self, commits: Sequence[Commit], deltas: Iterable[ChannelDelta]) -> None:
+    def apply(self, commits: Sequence[Commit], deltas: Reversible[ChannelDelta]) -> None:
         """Bring memory up to date, and finish the commits."""
-        for delta in deltas:
+        for delta in reversed(deltas):  # a consumer that the newest commit wakes gets going meanwhile
             delta.apply(self.crowded)
             self._spare[delta.channel] = delta
         for commit in commits:
