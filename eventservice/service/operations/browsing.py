@@ -6,6 +6,7 @@ Text that a call emits is a hint on why `where` has matched nothing.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from eventservice.core.channel.channel import Channel
@@ -102,7 +103,7 @@ class Browsing(Jobs):
             if free and not dry_run:
                 erasure = Upkeep(erased={delivery.id for delivery in free})
                 job.commit(
-                    Commit(channel.dispose([(queue, free)], REMOVED)._replace(upkeep=erasure)), len(free)
+                    Commit(replace(channel.dispose([(queue, free)], REMOVED), upkeep=erasure)), len(free)
                 )
                 self._engine.store.erase_deleted_soon()
             counts["removed"] += len(free)
