@@ -52,7 +52,8 @@ class Bequest(NamedTuple):
 class Upkeep(NamedTuple):
     """What only the service itself or an operator does to a channel."""
 
-    restores: tuple[Queue, Sequence[Delivery], Sequence[bytes]] | None = None  # consumed, but never sent
+    # Consumed, but never sent: with their payloads, and whether they become dead letters.
+    restores: tuple[Queue, Sequence[Delivery], Sequence[bytes], bool] | None = None
     expired_keys: Sequence[tuple[bytes, bytes]] = ()  # the two rows of each remembered key
     bequests: Sequence[Bequest] = ()
     gifts: Sequence[Gift] = ()

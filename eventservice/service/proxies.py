@@ -210,10 +210,8 @@ class Proxies:
         in_doubt, failure = why in (Undelivered.IN_DOUBT, Undelivered.RESET), None
         if why is not Undelivered.ABANDONED:
             # A plain pull is at most once, so what its client may have must not come again by itself.
-            final = not within and (in_doubt or why is Undelivered.UNSENDABLE)
-            failure = Failure(
-                why.value, prompt=True, splits=not (final and in_doubt), certain=True, final=final
-            )
+            final = not within and (in_doubt or (why is Undelivered.UNSENDABLE and len(taken) == 1))
+            failure = Failure(why.value, prompt=True, splits=True, certain=True, final=final)
         fields = {
             "channel": proxy.channel.path,
             "client": proxy.label,

@@ -285,13 +285,18 @@ class ChannelDelta:
             self._withdraw(source, others, REMOVED, "its subscriber has gone", lapsed=bool(heir))
         channel.room.recount()
 
-    def _restore(self, queue: Queue, deliveries: Sequence[Delivery], payloads: Sequence[bytes]) -> None:
-        """Undo their acks. The queue already has them, as in flight."""
+    def _restore(
+        self, queue: Queue, deliveries: Sequence[Delivery], payloads: Sequence[bytes], dead: bool
+    ) -> None:
+        """Undo their acks. The queue gets them as in flight."""
         self._log.restore(deliveries, payloads)
+        self.channel.room.recount()
         for delivery in deliveries:
             delivery.checkpoint_size = delivery.span_start = 0
             self._expires_at = min(self._expires_at, self.channel.expiry_of(delivery))
         self._delta(queue).restored = [*self._delta(queue).restored, *deliveries]
+        if dead:
+            self._move(Move(queue, deliveries, self.channel.dead_letters))
 
     def _checkpoint(self, queue: Queue, delivery: Delivery, state: bytes) -> None:
         self._rows[self.channel.keys.checkpoint(delivery.origin, delivery.id)] = state

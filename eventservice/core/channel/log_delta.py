@@ -8,7 +8,7 @@ from eventservice.core.event import PendingEvent
 from eventservice.core.ledger import CONSUMED, DEAD, DISCARDED, QUEUED
 from eventservice.core.log.entry import EARLY, MARK, SMALL_PAYLOAD, UNWANTED, Entry
 from eventservice.core.log.history import HistoryDelta, delete_entry
-from eventservice.core.log.tally import COUNT, UNITS, TallyDelta, count, new_tally
+from eventservice.core.log.tally import COUNT, LOSS_SHIFT, UNITS, TallyDelta, count, new_tally
 from eventservice.core.queue.delivery import Delivery
 from eventservice.core.schema import Rows, by_order_key, u64
 from eventservice.core.timers import NEVER
@@ -100,13 +100,15 @@ class LogDelta:
                 return 0
             position = self._marked[delivery.id] = self.ledger.take_id()
             if entry:
-                mark = Entry(position, None, 0, self.wall, 0, MARK | self._stamp())
-                mark.link, entry.position = entry.id, position
-                self._rows.update(
-                    {self._channel.keys.entry(each.id, False): each.encode() for each in (entry, mark)}
-                )
+                self._mark(entry, position, self.wall, self._stamp())
+                self._rows[self._channel.keys.entry(entry.id, False)] = entry.encode()
         delivery.position = self._marked[delivery.id]
         return delivery.position
+
+    def _mark(self, entry: Entry, position: int, wall: float, flags: int) -> None:
+        mark = Entry(position, None, 0, wall, 0, MARK | flags)
+        mark.link, entry.position = entry.id, position
+        self._rows[self._channel.keys.entry(position, False)] = mark.encode()
 
     # ---- The states of events ----
 
@@ -172,7 +174,7 @@ class LogDelta:
         if has_ended:
             self._begin(event, QUEUED)
         if self.tallies:
-            tally = new_tally(event.id, 0) if has_ended else self.tallies.of(event) + change
+            tally = (self.tallies.reopen(event.id) if has_ended else self.tallies.of(event)) + change
             if not (has_ended or tally & COUNT):
                 self.ledger.counts[DEAD] -= 1
                 self.ledger.counts[QUEUED] += 1
@@ -186,14 +188,25 @@ class LogDelta:
         there = self._channel.log.get((each.id, each.broadcast) for each in deliveries)
         for each, payload in zip(deliveries, payloads, strict=True):
             tally = self.tallies.stored(each.id) if self.tallies else 0
-            if not tally:  # if another subscription lost it, nothing says any more in which state it ended
-                likeliest = max(range(CONSUMED, len(counts)), key=counts.__getitem__)
-                counts[CONSUMED if counts[CONSUMED] else likeliest] -= 1
-            change = -UNITS[CONSUMED] * bool(count(tally, CONSUMED))
+            outcome = self.tallies.outcome(each) if self.tallies and not tally else 0
+            if not tally:
+                state = outcome >> LOSS_SHIFT or CONSUMED
+                if not counts[state]:  # a loss has been forgotten, so take the likeliest
+                    state = max(range(CONSUMED, len(counts)), key=counts.__getitem__)
+                counts[state] -= 1
+            change = outcome - UNITS[CONSUMED] * bool(count(tally or outcome, CONSUMED))
             self._add_delivery(each, has_ended=not tally, change=change)
             if each.id not in there:
-                each.position = each.id  # any mark of it has gone too
-                self._store(each.to_entry(payload))
+                self._store_again(each, payload)
+
+    def _store_again(self, delivery: Delivery, payload: bytes) -> None:
+        """Its entry has gone, with the mark of when it became due."""
+        entry = delivery.to_entry(payload)
+        entry.expires_at = delivery.expires_at
+        if self._channel.persistent and delivery.position not in (0, delivery.id):
+            entry.due_rank = int(delivery.accepted_at * 1000)
+            self._mark(entry, delivery.position, delivery.accepted_at, EARLY)
+        self._store(entry)
 
     # ---- Finishing ----
 

@@ -6,6 +6,7 @@ last is, so a push writes none. The tallies of a bucket of ids share a row, with
 """
 
 import struct
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
@@ -15,13 +16,15 @@ from eventservice.core.schema import BUCKET_BITS, ChannelKeys, Rows, Store, is_s
 # From its lowest bit, a tally has three counts, the state of the first loss, and its place in its bucket.
 COUNT_BITS = 18
 COUNT = (1 << COUNT_BITS) - 1
-UNITS = {QUEUED: 1, DEAD: 1 << COUNT_BITS, CONSUMED: 1 << 2 * COUNT_BITS}
+CONSUMED_SHIFT = 2 * COUNT_BITS
+UNITS = {QUEUED: 1, DEAD: 1 << COUNT_BITS, CONSUMED: 1 << CONSUMED_SHIFT}
 UNFINISHED = UNITS[CONSUMED] - 1
 LOSS_SHIFT = 3 * COUNT_BITS
 PLACE_SHIFT = LOSS_SHIFT + 3
 PLACE_MASK = (1 << BUCKET_BITS) - 1
 UNKNOWN = COUNT // 2  # as an audience: others may still need the event, so it never ends
 MAX_CACHED = 64  # buckets of a persistent channel
+MAX_MIXED = 8192  # outcomes that a channel remembers; more than a reply has events
 
 Bucket = dict[int, int]  # by event id
 
@@ -58,6 +61,9 @@ class Tallies:
         self.store = store
         self._on_damage = on_damage
         self._cached: dict[int, Bucket] = {}
+        # For undoing a pull: the last tallies of events that ended with some, but not all, consuming them.
+        self.mixed: OrderedDict[int, int] = OrderedDict()
+        self.forgotten = 0  # the highest id that has been dropped from those
 
     def bucket(self, number: int) -> Bucket:
         if number in self._cached or self.store is None:
@@ -81,6 +87,11 @@ class Tallies:
             del self._cached[next(iter(self._cached))]
         return bucket
 
+    def remember(self, mixed: dict[int, int]) -> None:
+        self.mixed.update(mixed)
+        while len(self.mixed) > MAX_MIXED:
+            self.forgotten = max(self.forgotten, self.mixed.popitem(last=False)[0])
+
 
 class TallyDelta:
     """The tallies as a batch leaves them."""
@@ -88,6 +99,7 @@ class TallyDelta:
     def __init__(self, tallies: Tallies) -> None:
         self._tallies = tallies
         self.changed: dict[int, Bucket] = {}
+        self._mixed: dict[int, int] = {}
 
     def _bucket(self, number: int) -> Bucket:
         return self.changed[number] if number in self.changed else self._tallies.bucket(number)
@@ -107,6 +119,18 @@ class TallyDelta:
 
     def set(self, event_id: int, tally: int) -> None:
         self._changing(event_id >> BUCKET_BITS)[event_id] = tally
+
+    def outcome(self, event: Counted) -> int:
+        """Of an event that was consumed and has ended: its last tally, without its place."""
+        if last := self._tallies.mixed.get(event.id):
+            return last & (1 << PLACE_SHIFT) - 1
+        return UNITS[CONSUMED] * (event.audience if event.id > self._tallies.forgotten else 1)
+
+    def reopen(self, event_id: int) -> int:
+        """The empty tally of an event that had ended, and is queued again."""
+        if event_id in self._tallies.mixed:
+            self._mixed[event_id] = 0
+        return new_tally(event_id, 0)
 
     def is_last_chance(self, event: Counted) -> bool:
         """Whether one delivery of it is left, and no consumer has got it."""
@@ -134,7 +158,10 @@ class TallyDelta:
                 continue
             after = QUEUED if new & COUNT else DEAD
             if not new & UNFINISHED:
-                after = new >> LOSS_SHIFT & 7 or (CONSUMED if count(new, CONSUMED) else target)
+                consumed = new >> CONSUMED_SHIFT & COUNT
+                after = new >> LOSS_SHIFT & 7 or (CONSUMED if consumed else target)
+                if consumed and (consumed != event.audience or after != CONSUMED):
+                    self._mixed[event_id] = new
                 del bucket[event_id]
                 ended.append(event)
             ledger.move(1, QUEUED if old & COUNT else DEAD, after)
@@ -150,3 +177,6 @@ class TallyDelta:
         for number, bucket in self.changed.items():
             self._tallies.keep(number, bucket)
         self.changed = {}
+        if self._mixed:
+            self._tallies.remember(self._mixed)
+            self._mixed = {}

@@ -19,7 +19,7 @@ class QueueDelta:
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
         self.added: list[Delivery] = []
-        self.restored: Sequence[Delivery] = ()  # added too, but they stay in flight
+        self.restored: Sequence[Delivery] = ()  # added too, but as in flight
         self.updated: dict[bytes, Delivery] = {}
         self.gone: list[Delivery] = []
         self.dead = 0  # the change in the count of its dead letters
@@ -80,7 +80,7 @@ class QueueDelta:
         self._offset += len(self.added) + len(self.restored)
         key_size = len(stored.prefix) + PLACE.size  # a stand-in for a missing one had no row
         self._rows = max(len(new) - sum([len(each.key) == key_size for each in old]), -stored.rows)
-        stored.arriving = {each.key for each in self.added}
+        stored.arriving = {each.key for each in (*self.added, *self.restored)}
         return charges.row * (len(new) - len(old)) + charges.index_entry * indexed
 
     def _leave_log(self, rows: Rows) -> set[bytes]:
@@ -109,6 +109,8 @@ class QueueDelta:
                 queue.waiters.listen_to_log()
             for delivery in self.updated.values():
                 delivery.span_start = 0
+            for delivery in self.restored:
+                queue.in_flight[delivery.key] = delivery
             if self.added:
                 queue.put(self.added)
         # Last, since this may read a key's next events from the store, and would find the new ones there.

@@ -29,7 +29,7 @@ class Failure(NamedTuple):
     prompt: bool = False  # the first retries come at once
     splits: bool = False  # a batch is retried one event at a time, and not counted
     certain: bool = False  # the service knows that the event is at fault
-    final: bool = False  # and that a retry would fail too
+    final: bool = False  # of a plain pull: a retry would fail too, or might repeat the events
 
 
 class Backoff:
@@ -110,7 +110,7 @@ class Backoff:
         """Returns whether that was its last chance."""
         delivery.failures += 1
         delivery.reason = failure.reason[:MAX_REASON]
-        dies = bool(limits.redeliver) and (failure.final or delivery.failures >= limits.redeliver)
+        dies = bool(limits.redeliver) and delivery.failures >= limits.redeliver
         if dies:
             self._suspects.pop(delivery.key, None)
         return dies

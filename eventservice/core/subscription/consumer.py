@@ -336,15 +336,17 @@ class Consumer:
         channel, queue = self.channel, self.queue
         if channel.removed or not channel.is_live(queue):
             return
-        # First, or another consumer could read their rows before they are applied.
-        queue.in_flight.update((each.key, each) for each in deliveries)
-        try:
-            commit = Commit.of_upkeep(channel.id, restores=(queue, deliveries, payloads))
-            (channel.runtime.write if channel.persistent else channel.runtime.defer)(commit)
-        except Exception:
-            queue.remove(deliveries)
-            raise
-        self.requeue(deliveries, failure)
+        dead = bool(failure and failure.final)  # in the same write, or a crash would let them come again
+        for each in deliveries:
+            if failure and dead:
+                each.failures, each.reason = each.failures + 1, failure.reason
+        commit = Commit.of_upkeep(channel.id, restores=(queue, deliveries, payloads, dead))
+        (channel.runtime.write if channel.persistent else channel.runtime.defer)(commit)
+        if not dead:
+            # They rejoin their order keys' chains, so that one that waits for a retry holds back its key.
+            queue.requeue(deliveries, wake=False)
+            queue.take(deliveries)
+            self.requeue(deliveries, failure)
 
     def postpone(self, delivery: Delivery, seconds: float) -> Change:
         """Offers it again after this long, uncounted."""
