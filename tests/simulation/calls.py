@@ -17,6 +17,7 @@ from eventservice.service.values import (
     Handle,
     Request,
     SourceOptions,
+    Undelivered,
     key_digest,
 )
 from tests.simulation.machine import EPOCH
@@ -55,7 +56,7 @@ class Clients:
     def use(self, service):
         self.service, self.broker = service, service._engine.broker
         self.operations = service.operations(Home(Path("/simulated")), running=True)
-        self.dispatchers = {}
+        self.dispatchers, self.replies = {}, {}
         self.arrivals = {}  # by a client's name and stamp
 
     def caller(self, name, stamp=None):
@@ -164,8 +165,14 @@ class ProxyCalls:
         self._service.proxies.push(*self._on(name, stamp), [_event(*each) for each in specs])
 
     def pull(self, name, count, wait):
-        found = self._clients.waiting(self._service.proxies.pull, *self._on(name), count, wait=wait)
+        clients, reply = self._clients, SimpleNamespace(fit=len)
+        found = clients.waiting(self._service.proxies.pull, *self._on(name), count, wait=wait, reply=reply)
+        if found:
+            clients.replies[name] = reply
         return list(map(number_of, found))
+
+    def lose_reply(self, name, why):
+        self._clients.replies.pop(name).undo(Undelivered[why])
 
     def begin(self, name):
         self._local(self._service.proxies.local_begin, name, None)

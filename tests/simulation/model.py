@@ -231,7 +231,7 @@ class Model:
 
     def _restart_client(self, client):
         presence.leave_transaction(client)
-        client.ticket = None
+        client.ticket, client.reply = None, ()
         if work := client.last_work:
             work.untold, work.skipped_in_memory = work.untold + work.skipped_in_memory, 0
         client.attached = client.committing = client.died = client.missed = client.was_busy = False

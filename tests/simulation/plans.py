@@ -5,6 +5,7 @@ from itertools import count
 from math import inf
 
 from tests.simulation import history
+from tests.simulation.reply_rules import CAUSES
 from tests.simulation.search import Call
 from tests.simulation.state import COLOURS, CONNECTED, GONE, KEEP, OPEN, SHARED
 
@@ -26,10 +27,11 @@ def call(name, *arguments):
 
 
 class Planner:
-    def __init__(self, random, clients):
+    def __init__(self, random, clients, *, loses_replies):
         self._random, self._clients = random, clients
         share = random.choice([0.3, 0.6, 0.9])
         self.features = {each for each in FEATURES if random.random() < share}
+        self.features |= {"lost replies"} if loses_replies else set()
         self._supply = random.choice([1, 2, 4])
         self._numbers, self._names = count(1), count(1)
         self._dues, self._times = set(), []
@@ -212,6 +214,8 @@ class Planner:
         name, may_change = client.name, self._fault != "full"
         if client.kind == "worker":
             return self._of_worker(client)
+        if self._may_lose_reply(client) and self._sometimes("lost replies", 0.5):
+            return [[call("lose_reply", name, self._random.choice(CAUSES))]]
         if client.state == GONE and client.kind == "puller":
             return [[] if self._fault else [call("come_back", name)]]
         if client.state != GONE and self._sometimes("leaving", 0.04) and client.kind != "pushed":
@@ -233,6 +237,18 @@ class Planner:
         if client.channel.ots and self._random.random() < (0.05 if client.is_running else 0.5):
             return [self._in_global(client)]
         return self._of_stock(client)
+
+    def _may_lose_reply(self, client):
+        """Not where the manual is silent: on a checkpoint, a reclaimed subscription, or an event that a
+        subscription's `since` would have found if history had not lost it.
+        """
+        if not client.reply or self._fault in ("fail", "break") or client.subscription.keeps:
+            return False
+        channel, copies = client.channel, client.reply[0]
+        lost = [each.event for each in copies if each.event not in channel.events]
+        starts = [each for each in channel.subscriptions.values() if each.since]
+        was_missed = any(s.since <= e.pushed and e.id < s.first_id for s in starts for e in lost)
+        return not (was_missed or any(each.checkpoint for each in copies))
 
     def _of_stock(self, client):
         random, name = self._random, client.name

@@ -34,7 +34,6 @@ def give_back(m, client, copies, failure=None):
         copy.holder = ""
     if not failure or subscription.ended:
         return
-    limit = subscription.channel.settings["redeliver"]
     suspects = subscription.suspects.setdefault(client.selects and client.name, set())
     suspects.update(copies)
     for copy in copies:
@@ -43,14 +42,17 @@ def give_back(m, client, copies, failure=None):
             copy.alone_since = copy.alone_since or m.now
             continue
         # While several events fail, the consumer may be at fault, so only their first failures must count.
-        least, most = copy.failures
-        is_sure = not most or len(suspects) == 1 or limit == 1
-        copy.failures = least + is_sure, most + 1
-        if limit and (copy.failures[0] >= limit or (most + 1 >= limit and m.maybe())):
-            m.soon(copy, "dead")
-            copy.failures = least, most + 1  # a restart may come first
-        else:
-            copy.resting, copy.failed_at = True, m.now
+        count_failure(m, copy, is_sure=not copy.failures[1] or len(suspects) == 1)
+
+
+def count_failure(m, copy, *, is_sure):
+    (least, most), limit = copy.failures, copy.subscription.channel.settings["redeliver"]
+    copy.failures = least + (is_sure or limit == 1), most + 1
+    if limit and (copy.failures[0] >= limit or (most + 1 >= limit and m.maybe())):
+        m.soon(copy, "dead")
+        copy.failures = least, most + 1  # a restart may come first
+    else:
+        copy.resting, copy.failed_at = True, m.now
 
 
 def abort(m, client, failure=None):

@@ -449,6 +449,8 @@ def pull(m, name, count, wait):
         yield from apply(m, work, in_one_piece=True)
     if wait and not taken:
         raise No("WAIT_TIMEOUT")
+    if taken:
+        client.reply = taken, client.ticket if client.channel.tran else None
     return _numbers(taken)
 
 
@@ -588,7 +590,7 @@ def subscribe(m, channel, name, since, **fields):
 
 
 def start_in_history(subscription, since):
-    channel = subscription.channel
+    channel, subscription.since = subscription.channel, since
     if since:
         found = [
             each for each in channel.in_due_order() if each.pushed >= since and each.id > channel.lost_id

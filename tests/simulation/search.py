@@ -9,13 +9,13 @@ import pickle
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from tests.simulation import global_rules, history, operator_rules, rules, views
+from tests.simulation import global_rules, history, operator_rules, reply_rules, rules, views
 from tests.simulation.state import Either, No
 
 MAX_STEPS = 2000  # of one order
 SET_UP_STEPS = 10  # what copying the model and comparing it cost
 MAX_WORK = 200_000  # steps of all the orders of a round
-RULES = rules, global_rules, operator_rules
+RULES = rules, global_rules, operator_rules, reply_rules
 UNANSWERED = "unanswered"  # the service died first
 
 

@@ -1,5 +1,6 @@
 """What the model knows: events, their copies in subscriptions, and clients. It never looks at the core."""
 
+from bisect import insort
 from collections import Counter
 from dataclasses import dataclass, field
 from math import inf
@@ -56,7 +57,7 @@ class Event:
     became_due: float = 0
     state: str = ""  # in the ledger
     loss: str = ""  # how the first subscription to lose it did
-    consumed: bool = False
+    consumed: list = field(default_factory=list)  # the copies that were
     copies: list = field(default_factory=list)
     notes: list = field(default_factory=list)
 
@@ -73,6 +74,7 @@ class Note:
     subscription: "Subscription"
     at: float
     final: bool
+    copy: "Copy"
     must_go: bool = False
 
 
@@ -132,6 +134,7 @@ class Subscription:
     away: bool = False
     filling: list | None = None  # the events that `since` has yet to give it
     has_gap: bool = False
+    since: float = 0
     ended: bool = False
     keeps: bool = False  # once it has ended, what no consumer got is not to be lost
     heir: "Subscription | None" = None
@@ -207,6 +210,7 @@ class Client:
     sent_ahead: int = 0
     ticket: "Ticket | None" = None  # of its latest transaction
     last_puller: "Part | None" = None
+    reply: tuple = ()  # of its last pull that took any: the copies, and the ticket of its transaction
     # A worker's session.
     shares: str = ""
     where: frozenset | None = None
@@ -446,16 +450,29 @@ class Channel:
         event.copies.remove(copy)
         counted = "removed" if fate == "moved" else fate
         if fate == "consumed":
-            event.consumed = True
+            event.consumed.append(copy)
         elif not lapsed:
             event.loss = event.loss or counted
         self._recount(event, event.loss or ("consumed" if event.consumed else counted))
         if erased:
             self.erase(event)
         elif self.keep or self.is_filling:
-            event.notes.append(Note(fate, subscription, now, event.has_ended))
+            event.notes.append(Note(fate, subscription, now, event.has_ended, copy))
         elif event.has_ended:
             self.lose(event)
+
+    def take_back(self, copy):
+        """It was consumed, and is now as if it had never been. History may have lost its event meanwhile."""
+        event, subscription = copy.event, copy.subscription
+        if event not in self.events:
+            insort(self.events, event, key=lambda each: each.id)
+        event.consumed = [each for each in event.consumed if each is not copy]
+        event.notes = [each for each in event.notes if each.copy is not copy]
+        for note in event.notes:
+            note.final = False
+        event.copies.append(copy)
+        subscription.copies.append(copy)
+        self._recount(event)
 
     def _recount(self, event, outcome=""):
         waits = "dead" if all(each.dead for each in event.copies) else "queued"
@@ -484,7 +501,7 @@ class Channel:
 
     def revive(self, event):
         """An event of history is accepted again."""
-        event.state, event.loss, event.consumed = "", "", False
+        event.state, event.loss, event.consumed = "", "", []
         self.ledger["accepted"] += 1
         for note in event.notes:
             note.final = False

@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tests.simulation.plans import SOON, Planner, call
-from tests.simulation.state import GONE
+from tests.simulation.reply_rules import CAUSES
+from tests.simulation.state import GONE, OPEN
 
 CRASH = ()
 STORY_RATE = 0.03  # of the rounds in which none is being told
@@ -46,6 +47,8 @@ class Storyteller(Planner):
             ]
             if told and random.random() < STORY_RATE:
                 self._story = random.choice(told)(random.choice(list(m.channels)))
+            elif self._sometimes("lost replies", 0.2):
+                self._story = self._lost_replies(random.choice(list(m.channels)))
             return None
         if isinstance(script, Scene):
             return script
@@ -114,6 +117,40 @@ class Storyteller(Planner):
             yield [call(*self._random.choice(late), stamp)]
             yield [call("local_commit", name)] if self._alive(name) else CRASH
         yield from self._leave(name)
+
+    def _lost_replies(self, path):
+        """Consumers pull the same events, and lose replies at once or after others have had their turns."""
+        random, names = self._random, []
+        for _ in range(random.randint(1, 2)):
+            names.append((yield from self._connect("puller", path)))
+        yield from self._publish(path, ordered=random.random() < 0.5)
+        causes, most = random.choice([(CAUSES, 8), (CAUSES, 3), (["UNREAD"], 1)])
+        for _ in range(12):
+            if not (client := self._alive(name := random.choice(names))):
+                continue
+            pull = call("pull", name, random.randint(1, most), False)
+            if client.channel.tran and client.transaction != OPEN:
+                yield [call("local_rollback", name), call("begin", name), pull]
+            elif not self._may_lose_reply(client) or random.random() < 0.15:
+                yield [pull]
+            elif random.random() < 0.2:
+                yield from self._meanwhile(client, names)
+            else:
+                lose = [call("lose_reply", name, random.choice(causes))]
+                rivals = [each for each in names if each != name and self._alive(each)]
+                scripts = [lose + [pull] * (random.random() < 0.6)]
+                scripts += [[call("pull", each, most, False)] for each in rivals if random.random() < 0.3]
+                yield Scene(scripts, random.choice(["", "", "", "", "", "crash"]))
+        for name in names:
+            yield from self._leave(name)
+
+    def _meanwhile(self, client, names):
+        """History is trimmed or erased, or another subscription loses the events."""
+        random, channel = self._random, client.channel
+        others = [each for each in names if each != client.name and self._alive(each)]
+        scenes = [Scene([], at=self._m.now + SOON), [call("remove", channel.path, self._colours(), False)]]
+        scenes += [[call("erase_history", channel.path, None)]] * channel.persistent
+        yield random.choice(scenes + [[call("disconnect", each)] for each in others])
 
     def _a_lost_outcome(self, path):
         """A worker prepares, someone may decide, and after a restart the worker asks what happened."""

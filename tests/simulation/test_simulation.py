@@ -9,7 +9,7 @@ import pytest
 
 from tests.simulation.world import FAULTS, simulate
 
-SEEDS = 61
+SEEDS = 69
 # Together they must meet all of these, or a change has made part of the simulation idle.
 SEEN = (
     *FAULTS, "push", "pull", "local_commit", "local_rollback", "commit", "settle", "deliver", "finish",
@@ -22,6 +22,7 @@ SEEN = (
     "global timed out", "global heuristic_commit", "global heuristic_rollback", "forget_global",
     "kept", "kept after a refusal", "kept until its write failed", "kept beside a prepare", "topped up",
     "not topped up", "repeated with events kept", "released with its key", "shared with known keys",
+    "taken back", "taken back without history", "dead for a lost reply", "reply lost in a transaction",
 )  # fmt: skip
 
 

@@ -42,7 +42,7 @@ def _copy(copy):
 
 def _event(event):
     notes = sorted(f"{each.fate} {_name(each.subscription)}" for each in event.notes)
-    return event.number, "" if event.has_ended else event.loss + "+" * event.consumed, notes
+    return event.number, "" if event.has_ended else event.loss + "+" * bool(event.consumed), notes
 
 
 def _of_model_channel(channel):

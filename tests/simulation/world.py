@@ -32,6 +32,7 @@ from tests.simulation.stories import Storyteller
 
 ROUNDS = 150
 FAULTS = ("crash", "full", "fail", "break")
+LOSING_SEEDS = range(61, 100)  # of each hundred, those in which replies are lost
 REST_SECONDS = 6  # after a round's calls; longer than any of the service's own retries
 MARGIN_SECONDS = 30  # no round begins this close to a deadline
 MAX_STEPS = 20_000  # of a round
@@ -100,7 +101,7 @@ class World:
         self._trace = trace
         self.scheduler, self.disk = Scheduler(self.random), Disk()
         self.clients = Clients(self.scheduler)
-        self._planner = Storyteller(self.random, self.clients)
+        self._planner = Storyteller(self.random, self.clients, loses_replies=seed % 100 in LOSING_SEEDS)
         self._callers = [
             kind(self.clients) for kind in (ProxyCalls, SessionCalls, GlobalCalls, OperatorCalls)
         ]
@@ -157,6 +158,8 @@ class World:
         random, broker = self.random, self.clients.broker
         paths = ["g/a", "g/b", "h/c"][: random.choice([1, 1, 2, 2, 3])]
         channels = [_channel(random, path, is_roomy, "global" in self._planner.features) for path in paths]
+        if "lost replies" in self._planner.features:  # only a plain pull has an ack to undo
+            channels[0].tran = channels[0].ots = False
         settings, of_group = (_limits(random, 0 if is_roomy else rate) for rate in (0.3, 0.2))
         self.model = Model(channels, settings, {"g": of_group}, **traits)
         records = [
