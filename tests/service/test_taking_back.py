@@ -170,3 +170,14 @@ def test_it_counts_toward_edmax_while_a_subscriber_is_absent():
     undo(Undelivered.ABANDONED)
     with pytest.raises(Refused, match="-edmax"):
         world.push(supplier, b"6")
+
+
+def test_a_large_reply_after_a_restart_hides_no_waiting_event():
+    world, payloads = InProcess(settings={"keep": 0}), [b"%d" % each for each in range(2000)]
+    key = world.connect().record.key
+    world.push(world.supplier(), *payloads)
+    world.restart()
+    consumer = world.broker.directory.proxies[key]
+    pull(world, consumer, 600)(Undelivered.ABANDONED)
+    assert world.pull(consumer, 2000) == payloads
+    assert world.problems() == []

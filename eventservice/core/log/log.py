@@ -59,7 +59,7 @@ class Log:
             for event_id in ids[: -MAX_CACHED // 2]:
                 self._cached.pop(event_id, None)
             del ids[: -MAX_CACHED // 2]
-            self._cached_from = ids[0]
+            self._cached_from = max(self._cached_from, ids[0])  # a restored one may be older
 
     def forget(self, ended: Iterable[int]) -> None:
         cached, ids = self._cached, self._cached_ids
