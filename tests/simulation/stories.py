@@ -138,9 +138,11 @@ class Storyteller(Planner):
             else:
                 lose = [call("lose_reply", name, random.choice(causes))]
                 rivals = [each for each in names if each != name and self._alive(each)]
-                scripts = [lose + [pull] * (random.random() < 0.6)]
+                # After a crash, an undo and a second pull would look like neither.
+                fault = "crash" if random.random() < 0.15 else ""
+                scripts = [lose + [pull] * (not fault and random.random() < 0.6)]
                 scripts += [[call("pull", each, most, False)] for each in rivals if random.random() < 0.3]
-                yield Scene(scripts, random.choice(["", "", "", "", "", "crash"]))
+                yield Scene(scripts, fault)
         for name in names:
             yield from self._leave(name)
 
