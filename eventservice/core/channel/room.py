@@ -65,20 +65,20 @@ class Room:
             if event.targets or event.key:
                 event.charge += charges.row * (len(event.targets) + bool(event.key))
             size += event.charge
-        self.reserved += len(events)
-        self._reserved_bytes += size
-        for quota in self.quotas:
-            quota.reserved += size
+        self._promise(len(events), size)
         return size
 
     def release(self, events: Sequence[PendingEvent]) -> None:
         size = 0
         for event in events:
             size += event.charge
-        self.reserved -= len(events)
-        self._reserved_bytes -= size
+        self._promise(-len(events), -size)
+
+    def _promise(self, events: int, size: int) -> None:
+        self.reserved += events
+        self._reserved_bytes += size
         for quota in self.quotas:
-            quota.reserved -= size
+            quota.reserved += size
 
     # ---- Checking ----
 

@@ -223,10 +223,7 @@ class Router:
             if not event.wanted:
                 continue
             # A broadcast is the same for all who follow the log. Any other event is a row in each queue.
-            expires, is_for_some = (
-                event.expires_at and event.expires_at != NEVER,
-                event.only or event.left_out,
-            )
+            expires, is_for_some = 0 < event.expires_at < NEVER, event.only or event.left_out
             if not (event.priority or expires or event.due_rank or is_for_some or event.rejection):
                 event.followers, listed = len(self.followers), self._others
             if routes := listed.routes:

@@ -16,8 +16,7 @@ from eventservice.core.schema import BUCKET_BITS, ChannelKeys, Rows, Store, is_s
 # From its lowest bit, a tally has three counts, the state of the first loss, and its place in its bucket.
 COUNT_BITS = 18
 COUNT = (1 << COUNT_BITS) - 1
-CONSUMED_SHIFT = 2 * COUNT_BITS
-UNITS = {QUEUED: 1, DEAD: 1 << COUNT_BITS, CONSUMED: 1 << CONSUMED_SHIFT}
+UNITS = {QUEUED: 1, DEAD: 1 << COUNT_BITS, CONSUMED: 1 << 2 * COUNT_BITS}
 UNFINISHED = UNITS[CONSUMED] - 1
 LOSS_SHIFT = 3 * COUNT_BITS
 PLACE_SHIFT = LOSS_SHIFT + 3
@@ -158,7 +157,7 @@ class TallyDelta:
                 continue
             after = QUEUED if new & COUNT else DEAD
             if not new & UNFINISHED:
-                consumed = new >> CONSUMED_SHIFT & COUNT
+                consumed = count(new, CONSUMED)
                 after = new >> LOSS_SHIFT & 7 or (CONSUMED if consumed else target)
                 if consumed and (consumed != event.audience or after != CONSUMED):
                     self._mixed[event_id] = new

@@ -120,10 +120,8 @@ class Queue:
 
     def look_at_log(self) -> None:
         """Take in the broadcasts that have come since it last looked, up to its horizon."""
-        if self._seen == self._ledger.last_broadcast:
-            return
-        seen, self._seen, cursor = self._seen, self._ledger.last_broadcast, self.stored.cursor
-        if not (cursor.position or cursor.closed):
+        seen, self._seen = self._seen, self._ledger.last_broadcast
+        if seen == self._seen or self.stored.cursor.is_empty:
             return
         if self._horizon == self._end or self.stored.plain + u64(seen) < self._horizon:
             page, stop = self.stored.newer_than(seen, WINDOW)

@@ -297,7 +297,7 @@ class Consumer:
 
     def ack(self, deliveries: Sequence[Delivery], *, succeeded: bool = True) -> Change:
         """Consumes them. If that is only being prepared, they have not yet `succeeded`."""
-        if succeeded and (self.selector or not self.subscription.backoff.healthy):
+        if succeeded and not self.backoff.healthy:
             self.backoff.succeeded()
         return Change(self.channel.id, (), [Ack(self.queue, deliveries, CONSUMED, self.label)])
 
